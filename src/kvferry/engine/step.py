@@ -1,0 +1,92 @@
+"""What the scheduler asks of the model in one step, and what comes back: plain data, no torch."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True):
+    """How a token is chosen from the logits: bias, penalties, temperature, top-k, then top-p."""
+
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int | None = None
+    """With a seed, a draw depends only on it, the token's position and the logits."""
+    presence_penalty: float = 0.0
+    """Subtracted from the logit of each token that has been generated."""
+    frequency_penalty: float = 0.0
+    """The same, once for each time that it was generated."""
+    repetition_penalty: float = 1.0
+    """Scales down the logit of each token that is in the prompt or has been generated."""
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    """(token, amount added to its logit)."""
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
+
+    def __post_init__(self) -> None:
+        amounts = (self.presence_penalty, self.frequency_penalty, *dict(self.logit_bias).values())
+        rules = {
+            "temperature must be finite and at least 0": 0 <= self.temperature < math.inf,
+            "top_k must be at least 1": self.top_k is None or self.top_k >= 1,
+            "top_p must be between 0 and 1": 0 <= self.top_p <= 1,
+            "repetition_penalty must be finite and above 0": 0 < self.repetition_penalty < math.inf,
+            "penalties and logit_bias must be finite": all(map(math.isfinite, amounts)),
+            "logprobs must be at least 0": self.logprobs is None or self.logprobs >= 0,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(rule)
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Draw(Struct, frozen=True):
+    """Asks for the token that follows one sequence's last token in the step."""
+
+    row: int
+    """Which of the step's sequences. Several draws may name one."""
+    params: SamplingParams
+    prompt: Sequence[int] = ()
+    generated: Sequence[int] = ()
+    """This and `prompt` are read only for penalties."""
+    banned: Sequence[int] = ()
+    """Tokens that must not be drawn, such as the end of text before `min_tokens`."""
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """One forward pass over the new tokens of some sequences, in any order of long and short."""
+
+    token_ids: NDArray[np.int32]
+    """[num_tokens]: each sequence's new tokens, one sequence after another."""
+    starts: NDArray[np.int32]
+    """[num_sequences]: the position of its first new token. The KV before that is in its pages."""
+    counts: NDArray[np.int32]
+    """[num_sequences]: how many new tokens it has, at least 1. The step writes their KV."""
+    page_tables: tuple[NDArray[np.int32], ...]
+    """Per layer group, [num_sequences, any width], indexed by position // tokens_per_page.
+
+    Only entries for the new tokens and for `group.visible(start)` are read.
+    """
+    draws: tuple[Draw, ...] = ()
+
+
+class Logprobs(Struct, frozen=True):
+    """The model's own log-probabilities, before bias, penalties and temperature."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+    """(token, logprob), likeliest first."""
+
+
+class Sample(Struct, frozen=True):
+    """The answer to one `Draw`."""
+
+    token: int
+    logprobs: Logprobs | None = None
