@@ -1,0 +1,50 @@
+"""What the worker and the router share of HTTP. Nothing here imports torch."""
+
+from kvferry.serve.api.app import (
+    DONE,
+    event,
+    event_stream,
+    exit_stack,
+    json_response,
+    make_app,
+    read_json,
+    require_bearer,
+)
+from kvferry.serve.api.errors import ApiError
+from kvferry.serve.api.requests import (
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    KVTransferParams,
+    parse,
+    split_prompts,
+)
+from kvferry.serve.api.server import listen, serving, until_stopped, url_of
+from kvferry.serve.api.status import Handoffs, IndexSlots, Pages, Status, WorkerStatus
+
+__all__ = [
+    "DONE",
+    "ApiError",
+    "ChatRequest",
+    "CompletionRequest",
+    "GenerationRequest",
+    "Handoffs",
+    "IndexSlots",
+    "KVTransferParams",
+    "Pages",
+    "Status",
+    "WorkerStatus",
+    "event",
+    "event_stream",
+    "exit_stack",
+    "json_response",
+    "listen",
+    "make_app",
+    "parse",
+    "read_json",
+    "require_bearer",
+    "serving",
+    "split_prompts",
+    "until_stopped",
+    "url_of",
+]

@@ -1,0 +1,183 @@
+"""The bodies of completion and chat requests. Unknown fields are ignored; null is the default."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvferry.serve.api import limits
+from kvferry.serve.api.errors import ApiError
+
+_T = TypeVar("_T")
+
+_Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+_Length = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Logprobs = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
+_Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
+_SHORT = Meta(max_length=limits.MAX_TOKEN_LIST)
+
+# Fields of OpenAI's and vLLM's that would change the answer, with the values that would not.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "min_p": (0,),
+    "modalities": (["text"],),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+
+
+class KVTransferParams(Struct, frozen=True, kw_only=True):
+    """The proxy protocol. It has no address field: a ticket names its source, and is signed."""
+
+    do_remote_decode: bool | None = None
+    generation_first: bool | None = None
+    label: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
+    """Lets a router that never saw the reply decline the ticket in it."""
+    do_remote_prefill: bool | None = None
+    ticket: Annotated[str, Meta(max_length=limits.MAX_TICKET_CHARS)] | None = None
+    cached_tokens: _Count | None = None
+    """The prefill worker's prefix hit, for `usage`."""
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class CachePriority(Struct, frozen=True, kw_only=True):
+    """The pages of tokens [start, end) are evicted after those of lower priority."""
+
+    start: _Count = 0
+    end: _Count | None = None
+    priority: Annotated[int, Meta(ge=0, le=100)]
+
+
+class GenerationRequest(Struct, frozen=True, kw_only=True):
+    """What completions and chat have in common."""
+
+    model: str | None = None
+    max_tokens: _Length | None = None
+    max_completion_tokens: _Length | None = None
+    min_tokens: _Count = 0
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: Annotated[dict[_Count, Annotated[float, Meta(ge=-100, le=100)]], _SHORT] = {}
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[_Count], _SHORT] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
+    cache_priorities: Annotated[list[CachePriority], _SHORT] = []
+    kv_transfer_params: KVTransferParams = KVTransferParams()
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+
+class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
+    prompt: str | list[Any]
+    """Checked by `split_prompts`."""
+    logprobs: _Logprobs | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class TextPart(Struct, frozen=True):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content)
+        return self.content or ""
+
+
+class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+    logprobs: bool = False
+    top_logprobs: _Logprobs = 0
+    echo: bool = False
+    add_special_tokens: bool = False
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, bool | int | float | str | None] = {}
+
+
+def parse(body: dict[str, Any], kind: type[_T]) -> _T:
+    """Convert a body to a struct, or raise a 400 that names the field."""
+    given = {name: value for name, value in body.items() if value is not None}
+    if issubclass(kind, GenerationRequest):
+        for name, harmless in _UNSUPPORTED.items():
+            if name in given and given[name] not in harmless:
+                raise ApiError(
+                    400, f"{name} is not supported", param=name, code="unsupported_parameter"
+                )
+    try:
+        return msgspec.convert(given, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)[^`]*`$|field `(\w+)`$", str(error))
+        param = (named[1] or named[2]) if named else None
+        raise ApiError(400, str(error).replace("`$.", "`"), param=param) from None
+
+
+def split_prompts(prompt: object, n: int = 1) -> list[str | list[int]]:
+    """The prompts in a `prompt` field, which is a text, token ids, or a list of either."""
+    prompts = prompt if isinstance(prompt, list) and not _is_token_ids(prompt) else [prompt]
+    if not all(isinstance(one, str) or _is_token_ids(one) for one in prompts):
+        raise ApiError(400, "prompt must be a text, token ids, or a list of either", param="prompt")
+    if len(prompts) * n > limits.MAX_CHOICES:
+        raise ApiError(
+            400,
+            f"{len(prompts)} prompts with n={n} exceed the limit of {limits.MAX_CHOICES} choices",
+            param="prompt",
+        )
+    return prompts
+
+
+def _is_token_ids(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}

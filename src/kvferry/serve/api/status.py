@@ -1,0 +1,71 @@
+"""The body of `GET /status`."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Pages(Struct, frozen=True, kw_only=True):
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    """Evictable."""
+    held: int = 0
+    """All others in use, quarantined ones too."""
+
+
+class IndexSlots(Struct, frozen=True, kw_only=True):
+    total: int = 0
+    used: int = 0
+
+
+class Handoffs(Struct, frozen=True, kw_only=True):
+    open: int = 0
+    quarantined: int = 0
+    """Open ones that have ended, but whose pages a copy may still touch."""
+    completed: int = 0
+    failed: int = 0
+    recomputed: int = 0
+    bytes: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    failures: dict[str, int] = {}
+    """By cause."""
+
+
+class WorkerStatus(Struct, frozen=True, kw_only=True):
+    role: str
+    url: str
+    pid: int = 0
+    ready: bool = False
+    stage: str = ""
+    """What the worker is doing: a step of its start-up, `serving` or `draining`."""
+    requests: int = 0
+    """Prompts that have arrived and not ended."""
+    waiting: int = 0
+    """Those of them that are not admitted."""
+    preemptions: int = 0
+    transport: str | None = None
+    transport_reason: str | None = None
+    endpoint: str | None = None
+    """Where its transceiver listens."""
+    pages: Pages = Pages()
+    index_slots: IndexSlots = IndexSlots()
+    handoffs: Handoffs = Handoffs()
+    cache: dict[str, Any] = {}
+    """The cache manager's statistics."""
+    model: str = ""
+    device: str = ""
+    max_model_len: int = 0
+    max_queue: int = 0
+    tokens_per_page: int = 0
+    capacity_tokens: int = 0
+    """Tokens that the cache holds on the device."""
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self.requests or self.pages.held or self.index_slots.used or self.handoffs.open)
+
+
+class Status(Struct, frozen=True):
+    workers: list[WorkerStatus]

@@ -1,0 +1,115 @@
+"""A worker's settings. Each field is a flag and a key of the config file, under the same name."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvferry.errors import KVFerryError
+
+__all__ = ["Role", "WorkerConfig", "parse_size"]
+
+Role = Literal["prefill", "decode", "both"]
+
+_Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_Bytes = Annotated[int, Meta(ge=0, le=2**60)]
+_Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+_Port = Annotated[int, Meta(ge=0, le=65_535)]
+
+_SIZE_FIELDS = ("cache_size", "host_cache_size", "disk_cache_size")
+_SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(text: str) -> int:
+    """The bytes in `2GiB`, `1.5 GB` or `4096`."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise KVFerryError(f"{text!r} is not a size: write it like 512MiB, 2GiB or 1.5GB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Build it with `from_options` to have every value checked."""
+
+    model: str
+    """A hub name or a folder."""
+    role: Role = "both"
+    served_model_name: str | None = None
+    """The name in the API. By default, `model`."""
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    threads: _Positive | None = None
+    """CPU threads for the model. By default, torch's own choice."""
+    cuda_graphs: bool = True
+
+    tokens_per_page: _Positive = 16
+    cache_size: _Bytes | None = None
+    """Bytes of KV on the device. By default, what the GPU has left, or 1 GiB on the CPU."""
+    cache_tokens: _Positive | None = None
+    """The same in tokens."""
+    host_cache_size: _Bytes = 0
+    disk_cache_size: _Bytes = 0
+    disk_cache_dir: str | None = None
+    """By default, the system's temporary folder."""
+    eviction: str | None = None
+    """An eviction policy's name. By default, the cache manager's."""
+    sink_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
+    """First tokens that sliding-window layers keep in view. This changes the model's output."""
+    kv_events: str | None = None
+    """A ZeroMQ address to publish cache events on, such as tcp://127.0.0.1:5557."""
+
+    max_batch_size: _Positive = 64
+    """Index slots: the most sequences that run at once."""
+    max_batch_tokens: _Positive | None = None
+    """Tokens in one step, and so in one prefill chunk. By default 8,192 on a GPU, else 2,048."""
+    max_model_len: _Positive | None = None
+    max_queue: _Positive = 4096
+    """Prompts that may wait for admission. More get a 429."""
+
+    transport: Literal["auto", "local", "tcp", "nixl"] = "auto"
+    on_handoff_failure: Literal["recompute", "fail"] = "recompute"
+    key_file: str | None = None
+    lease_s: _Seconds = 30.0
+    handoff_timeout_s: _Seconds = 10.0
+    checksum: bool = True
+    advertised_host: str | None = None
+    """The address at which peers reach this worker, if not the one that it listens on."""
+    handoff_port: _Port = 0
+    data_port: _Port = 0
+
+    api_key: str | None = None
+    drain_timeout_s: _Seconds = 300.0
+
+    def __post_init__(self) -> None:
+        if self.cache_size is not None and self.cache_tokens is not None:
+            raise KVFerryError("give --cache-size or --cache-tokens, not both")
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, object]) -> Self:
+        """Check and convert flags or a config file. None is the default; sizes may have units."""
+        given = {
+            name: parse_size(value) if name in _SIZE_FIELDS and isinstance(value, str) else value
+            for name, value in options.items()
+            if value is not None
+        }
+        try:
+            return msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            problem, _, field = str(error).partition(" - at `$.")
+            if field := field.rstrip("`"):
+                flag = field.replace("_", "-")
+                raise KVFerryError(f"--{flag} cannot be {given[field]!r}: {problem}") from None
+            raise KVFerryError(f"bad settings: {problem}") from None
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    def step_tokens(self, on_gpu: bool) -> int:
+        """`max_batch_tokens`, or its default."""
+        return self.max_batch_tokens or (8192 if on_gpu else 2048)
