@@ -18,7 +18,7 @@ _Bytes = Annotated[int, Meta(ge=0, le=2**60)]
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 _Port = Annotated[int, Meta(ge=0, le=65_535)]
 
-_SIZE_FIELDS = ("cache_size", "host_cache_size", "disk_cache_size")
+_SIZE_FIELDS = ("cache_size", "max_cache_size", "host_cache_size", "disk_cache_size")
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
@@ -52,19 +52,21 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """Bytes of KV on the device. By default, what the GPU has left, or 1 GiB on the CPU."""
     cache_tokens: _Positive | None = None
     """The same in tokens."""
+    max_cache_size: _Bytes | None = None
+    """The most that a live resize may ask for. By default, 8 times the size at start-up."""
     host_cache_size: _Bytes = 0
     disk_cache_size: _Bytes = 0
     disk_cache_dir: str | None = None
     """By default, the system's temporary folder."""
-    eviction: str | None = None
-    """An eviction policy's name. By default, the cache manager's."""
+    eviction: Literal["adaptive", "lru"] = "adaptive"
+    prefix_reuse: Literal["partial", "pages", "off"] = "partial"
     sink_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
     """First tokens that sliding-window layers keep in view. This changes the model's output."""
     kv_events: str | None = None
     """A ZeroMQ address to publish cache events on, such as tcp://127.0.0.1:5557."""
 
     max_batch_size: _Positive = 64
-    """Index slots: the most sequences that run at once."""
+    """Sequences in one step, and index slots. A decode worker has twice as many slots."""
     max_batch_tokens: _Positive | None = None
     """Tokens in one step, and so in one prefill chunk. By default 8,192 on a GPU, else 2,048."""
     max_model_len: _Positive | None = None

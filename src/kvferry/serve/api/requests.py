@@ -71,11 +71,11 @@ class StreamOptions(Struct, frozen=True):
 
 
 class CachePriority(Struct, frozen=True, kw_only=True):
-    """The pages of tokens [start, end) are evicted after those of lower priority."""
+    """The pages of tokens [start, end) are evicted after those of a lower level."""
 
     start: _Count = 0
     end: _Count | None = None
-    priority: Annotated[int, Meta(ge=0, le=100)]
+    level: Annotated[int, Meta(ge=-100, le=100)]
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):
