@@ -1,0 +1,149 @@
+"""A step as the kernels read it: index arrays that are made once and serve every layer."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvferry.engine.step import Step
+from kvferry.memory import NO_PAGE, KVMemory
+
+TILE_TOKENS = 64
+"""Attention works on tiles: runs of at most this many of one sequence's new tokens."""
+NO_WINDOW = 1 << 30
+
+
+class LayerPages(NamedTuple):
+    """Where one layer's KV lies, in bytes, and how much of it a token sees."""
+
+    key_base: int
+    value_base: int
+    page_stride: int
+    head_stride: int
+    token_stride: int
+    tokens_per_page: int
+    group: int
+    num_groups: int
+    window: int
+    sink_tokens: int
+
+
+def locate_layers(memory: KVMemory) -> list[LayerPages]:
+    """In the model's order of layers."""
+    layers = {
+        layer: LayerPages(
+            key_base=layout.bases[2 * index],
+            value_base=layout.bases[2 * index + 1],
+            page_stride=layout.page_stride,
+            head_stride=layout.head_stride,
+            token_stride=layout.token_stride,
+            tokens_per_page=layout.tokens_per_page,
+            group=group,
+            num_groups=len(memory.layouts),
+            window=min(layout.group.window or NO_WINDOW, NO_WINDOW),
+            sink_tokens=layout.group.sink_tokens,
+        )
+        for group, layout in enumerate(memory.layouts)
+        for index, layer in enumerate(layout.group.layers)
+    }
+    return [layers[layer] for layer in sorted(layers)]
+
+
+class Batch(NamedTuple):
+    """Views of one int64 buffer, so that a step costs one upload.
+
+    A token's page is `pages[table_start + position // tokens_per_page * num_groups + group]`.
+    `NO_PAGE` there is neither written nor read, which is how padding and warm-up touch no KV.
+    """
+
+    token_ids: torch.Tensor  # [num_tokens]
+    positions: torch.Tensor  # [num_tokens]
+    table_starts: torch.Tensor  # [num_tokens]
+    wanted: torch.Tensor  # the tokens whose logits are needed
+    decode_tiles: torch.Tensor  # [n, 4]: first token, count (1), its position, its table start
+    prefill_tiles: torch.Tensor  # [n, 4]: the same, for sequences with several new tokens
+    pages: torch.Tensor  # last, so that the others stay in place as sequences grow
+
+
+class PackedBatch(NamedTuple):
+    """A `Batch` on the host, before its upload."""
+
+    buffer: torch.Tensor
+    sections: tuple[tuple[int, tuple[int, ...]], ...]
+    """(offset, shape) of each of the batch's fields."""
+
+    @classmethod
+    def of(cls, step: Step, wanted_rows: NDArray[np.int64], tokens_per_page: int) -> Self:
+        arrays = _index_arrays(step, wanted_rows, tokens_per_page)
+        # Sections start at multiples of 16 bytes, or Triton would compile for each alignment.
+        offsets = np.cumsum([0] + [array.size + array.size % 2 for array in arrays]).tolist()
+        buffer = np.zeros(offsets.pop(), np.int64)
+        for offset, array in zip(offsets, arrays, strict=True):
+            buffer[offset : offset + array.size] = array.ravel()
+        shapes = (array.shape for array in arrays)
+        return cls(torch.from_numpy(buffer), tuple(zip(offsets, shapes, strict=True)))
+
+    def view(self, buffer: torch.Tensor) -> Batch:
+        """The batch, in a buffer that holds or will hold a copy of this one."""
+        return Batch(*(buffer[at:][: np.prod(shape)].view(shape) for at, shape in self.sections))
+
+
+def pageless_step(counts: list[int], num_groups: int) -> Step:
+    """A step that runs every kernel that a real one would, but touches no page."""
+    table = np.full((len(counts), max(counts)), NO_PAGE, np.int32)
+    return Step(
+        token_ids=np.zeros(sum(counts), np.int32),
+        starts=np.zeros(len(counts), np.int32),
+        counts=np.array(counts, np.int32),
+        page_tables=(table,) * num_groups,
+    )
+
+
+def pad_step(step: Step, num_sequences: int) -> Step:
+    """Fill a step up with one-token sequences that have no pages."""
+    extra = num_sequences - len(step.counts)
+    if not extra:
+        return step
+
+    def padded(array: NDArray[np.int32], value: int) -> NDArray[np.int32]:
+        return np.concatenate([array, np.full((extra, *array.shape[1:]), value, np.int32)])
+
+    return Step(
+        token_ids=padded(step.token_ids, 0),
+        starts=padded(step.starts, 0),
+        counts=padded(step.counts, 1),
+        page_tables=tuple(padded(table, NO_PAGE) for table in step.page_tables),
+    )
+
+
+def _index_arrays(
+    step: Step, wanted_rows: NDArray[np.int64], tokens_per_page: int
+) -> list[NDArray[np.integer]]:
+    """`Batch`'s fields, in its order."""
+    counts = step.counts
+    ends = counts.cumsum()
+    rows = np.arange(len(counts)).repeat(counts)
+    offsets = np.arange(ends[-1]) - (ends - counts)[rows]
+    positions = step.starts[rows] + offsets
+
+    num_pages = (step.starts + counts - 1) // tokens_per_page + 1
+    width = num_pages.max()
+    used = np.arange(width) < num_pages[:, None]
+    pages = np.stack([table[:, :width][used] for table in step.page_tables], axis=1)
+    table_starts = ((num_pages.cumsum() - num_pages) * len(step.page_tables))[rows]
+
+    # Late tiles read the most, and a launch ends sooner if they start first.
+    firsts = np.flatnonzero(offsets % TILE_TOKENS == 0)[::-1]
+    sizes = np.minimum(ends[rows[firsts]] - firsts, TILE_TOKENS)
+    tiles = np.stack([firsts, sizes, positions[firsts], table_starts[firsts]], axis=1)
+    decoding = counts[rows[firsts]] == 1
+    return [
+        step.token_ids,
+        positions,
+        table_starts,
+        ends[wanted_rows] - 1,
+        tiles[decoding],
+        tiles[~decoding],
+        pages.ravel(),
+    ]

@@ -1,0 +1,144 @@
+"""Builds a transformers model on a device, with its own weights or with seeded random ones."""
+
+import contextlib
+import hashlib
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import Struct
+from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+from transformers.utils import logging as transformers_logging
+
+from kvferry.engine.model.attention import ATTENTION_NAME, Attention, AttentionCheck
+from kvferry.engine.model.facts import ModelFacts, failing_as, read_config
+from kvferry.engine.model.substitutions import substitute_modules
+from kvferry.errors import KVFerryError
+from kvferry.memory import Device
+
+_NOISE_PERIOD = 1_048_573  # a prime, so that no two rows of a weight start at one place in it
+_FINGERPRINT_WORDS = 1 << 20
+
+
+class Model(Struct, frozen=True):
+    """A model that is ready to run."""
+
+    module: torch.nn.Module
+    facts: ModelFacts
+    device: Device
+    model_id: str
+    """Equal wherever the config, the dtype and the weights are, whatever the path or the device."""
+
+    def forward(
+        self,
+        token_ids: torch.Tensor,  # [num_tokens], sequences packed end to end
+        positions: torch.Tensor,  # [num_tokens]
+        wanted: torch.Tensor,  # indices of the tokens whose logits are returned
+        attention: Attention,
+    ) -> torch.Tensor:
+        output = self.module(
+            input_ids=token_ids[None],
+            position_ids=positions[None],
+            logits_to_keep=wanted,
+            use_cache=False,
+            kvferry_attention=attention,
+        )
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+
+def load_model(facts: ModelFacts, device: Device, load_format: str = "auto") -> Model:
+    """Load the checkpoint (`auto`), or make the same random weights in every process (`dummy`)."""
+    if load_format not in _LOADERS:
+        raise ValueError(f"unknown load format {load_format!r}: use one of {list(_LOADERS)}")
+    with failing_as(f"cannot load model {facts.name!r}"), torch.no_grad():
+        module = _LOADERS[load_format](facts, torch.device(str(device)))
+        module.eval().requires_grad_(False)
+        identity = (facts.model_type, facts.dtype, facts.config_digest[:16], _fingerprint(module))
+        substitute_modules(module)
+        model = Model(module, facts, device, "/".join(identity))
+        _check_attention(model)
+    if device.is_cuda:
+        torch.cuda.empty_cache()  # the pools take their memory from the driver, not from torch
+    return model
+
+
+def _load_checkpoint(facts: ModelFacts, device: torch.device) -> Any:
+    def load(*, local_files_only: bool) -> Any:
+        module, report = AutoModelForCausalLM.from_pretrained(
+            facts.name,
+            dtype=getattr(torch, facts.dtype),
+            attn_implementation=ATTENTION_NAME,
+            local_files_only=local_files_only,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise KVFerryError(
+                f"model {facts.name!r} lacks {len(missing)} of its weights, first {missing[0]}"
+            )
+        return module.to(device)
+
+    # Left on, these put a progress bar and a table of weights around a one-line error.
+    transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()
+    with contextlib.suppress(OSError):
+        return load(local_files_only=True)
+    return load(local_files_only=False)
+
+
+def _make_dummy(facts: ModelFacts, device: torch.device) -> Any:
+    """Repeats one block of the host's noise: torch's own generators differ between devices."""
+    config, dtype = read_config(facts.name), getattr(torch, facts.dtype)
+    with device, no_init_weights():
+        module = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=ATTENTION_NAME, trust_remote_code=False
+        )
+    module.tie_weights()
+    spread = getattr(config, "initializer_range", 0.02)
+    block = np.random.RandomState(0).normal(0, spread, _NOISE_PERIOD)
+    noise = torch.from_numpy(block).to(dtype).to(device)
+    for name, weight in module.named_parameters():
+        if weight.dim() == 1 and name.endswith("weight"):  # a norm's scale
+            weight.fill_(1)
+            continue
+        period = noise.roll(zlib.crc32(name.encode()) % _NOISE_PERIOD)
+        flat, rest = weight.view(-1), weight.numel() % _NOISE_PERIOD
+        flat[:rest] = period[:rest]
+        flat[rest:].view(-1, _NOISE_PERIOD).copy_(period)
+    return module
+
+
+_LOADERS: dict[str, Callable[[ModelFacts, torch.device], Any]] = {
+    "auto": _load_checkpoint,
+    "dummy": _make_dummy,
+}
+
+
+def _fingerprint(module: torch.nn.Module) -> str:
+    """Covers every bit of every weight, at the speed of the device that holds them.
+
+    Each run of words is summed with odd random multipliers, modulo 2**64, and the sums are hashed.
+    That catches mistakes; it does not stop someone who sets out to forge a match.
+    """
+    weights = [weight for _, weight in sorted(module.named_parameters())]
+    odd = np.random.PCG64(0).random_raw(_FINGERPRINT_WORDS) | np.uint64(1)
+    multipliers = torch.from_numpy(odd.view(np.int64)).to(weights[0].device)
+    products = torch.empty_like(multipliers)
+    sums = []
+    for weight in weights:
+        words = weight.reshape(-1).view(torch.int16 if weight.itemsize == 2 else torch.int32)
+        for run in words.split(_FINGERPRINT_WORDS):
+            sums.append(products[: len(run)].copy_(run).mul_(multipliers[: len(run)]).sum())
+    return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()[:32]
+
+
+def _check_attention(model: Model) -> None:
+    """A config does not tell all, so run three tokens and see what the layers really ask for."""
+    check = AttentionCheck(model.facts)
+    tokens = torch.arange(3, device=str(model.device))
+    model.forward(tokens, tokens, tokens[-1:], check)
+    check.finish()

@@ -1,0 +1,116 @@
+"""Runs the scheduler's steps: a forward pass over the pages, then sampling."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from kvferry.engine.model.attention import PagedAttention, kernels_for
+from kvferry.engine.model.batch import Batch, PackedBatch, locate_layers, pageless_step
+from kvferry.engine.model.graphs import DecodeGraphs
+from kvferry.engine.model.loading import Model
+from kvferry.engine.sampling import sample
+from kvferry.engine.step import Sample, Step
+from kvferry.memory import KVMemory
+
+_log = logging.getLogger(__name__)
+
+
+class ModelRunner:
+    """A model joined to the memory that holds its KV. One thread may use it at a time.
+
+    Making one compiles the kernels and captures the graphs, and touches no page. Meanwhile other
+    threads may use the GPU, but CUDA forbids them to wait for the whole device.
+    """
+
+    def __init__(
+        self, model: Model, memory: KVMemory, *, max_batch_size: int, max_model_len: int
+    ) -> None:
+        _check_memory(model, memory)
+        self._model = model
+        self._max_model_len = min(max_model_len, model.facts.max_length)
+        self._tokens_per_page = memory.layouts[0].tokens_per_page
+        self._num_groups = len(memory.layouts)
+        self._layers = locate_layers(memory)
+        self._kernels = kernels_for(model.device)
+        self._graphs: DecodeGraphs | None = None
+        with self._running():
+            self._run_eagerly(pageless_step([2, 1], self._num_groups), [0])
+            if model.device.is_cuda:
+                self._capture_graphs(memory, max_batch_size)
+
+    def run(self, step: Step) -> list[Sample]:
+        """Write the step's KV and answer its draws.
+
+        On a GPU the work goes to the current stream, and is waited for only if there are draws.
+        """
+        logits = self.logits(step)
+        if not step.draws:
+            return []
+        positions = (step.starts + step.counts)[[draw.row for draw in step.draws]]
+        with self._running():
+            return sample(logits, step.draws, positions.tolist())
+
+    def logits(self, step: Step) -> torch.Tensor:
+        """Write the step's KV. Returns [num_draws, vocab_size], valid until the next step."""
+        self._check_step(step)
+        rows = [draw.row for draw in step.draws]
+        with self._running():
+            if self._graphs is None or not self._graphs.can_run(step):
+                return self._run_eagerly(step, rows)
+            logits = self._graphs.run(step)
+            if rows == list(range(len(rows))):
+                return logits[: len(rows)]
+            return logits[torch.tensor(rows).to(logits.device, non_blocking=True)]
+
+    def _run_eagerly(self, step: Step, rows: list[int]) -> torch.Tensor:
+        packed = PackedBatch.of(step, np.array(rows, np.int64), self._tokens_per_page)
+        buffer = packed.buffer.to(str(self._model.device), non_blocking=True)
+        return self._forward(packed.view(buffer))
+
+    def _forward(self, batch: Batch) -> torch.Tensor:
+        attention = PagedAttention(self._layers, self._kernels(batch))
+        return self._model.forward(batch.token_ids, batch.positions, batch.wanted, attention)
+
+    def _capture_graphs(self, memory: KVMemory, max_batch_size: int) -> None:
+        try:
+            self._graphs = DecodeGraphs(self._forward, memory, max_batch_size, self._max_model_len)
+        except RuntimeError as error:  # the model's own code waits for the GPU, as some experts do
+            reason = str(error.__context__ or error).partition("\n")[0]
+            _log.warning("decoding without CUDA graphs, which is slower: %s", reason)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Triton launches on the calling thread's current device, whatever its arguments say."""
+        device = self._model.device
+        on_device = torch.cuda.device(device.index) if device.is_cuda else contextlib.nullcontext()
+        with torch.inference_mode(), on_device:
+            yield
+
+    def _check_step(self, step: Step) -> None:
+        """On a GPU, an index out of range would end every request, and not say why."""
+        if not len(step.counts) or step.counts.min() < 1 or step.starts.min() < 0:
+            raise ValueError("a step needs sequences, each with a start and a new token")
+        if step.counts.sum() != len(step.token_ids):
+            raise ValueError(f"counts add up to {step.counts.sum()}, not {len(step.token_ids)}")
+        vocab_size = self._model.facts.vocab_size
+        if step.token_ids.min() < 0 or step.token_ids.max() >= vocab_size:
+            raise ValueError(f"token ids must be from 0 to {vocab_size - 1}")
+        length = (step.starts + step.counts).max()
+        if length > self._max_model_len:
+            raise ValueError(f"{length} tokens is past the limit of {self._max_model_len}")
+        widths = [table.shape[1] * self._tokens_per_page for table in step.page_tables]
+        if len(widths) != self._num_groups or min(widths) < length:
+            raise ValueError(f"expected {self._num_groups} page tables that span {length} tokens")
+
+
+def _check_memory(model: Model, memory: KVMemory) -> None:
+    groups = tuple(replace(layout.group, sink_tokens=0) for layout in memory.layouts)
+    if memory.device != model.device or groups != model.facts.groups:
+        raise ValueError(
+            f"the model needs {model.facts.groups} on {model.device}, "
+            f"not {groups} on {memory.device}"
+        )

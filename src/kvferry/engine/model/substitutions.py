@@ -1,0 +1,106 @@
+"""Swaps modules for faster ones that compute the same, knowing no model by name.
+
+A decode step is hundreds of small operations, so most of what can be saved is their number.
+"""
+
+import torch
+from torch import nn
+
+# What transformers calls the linear layers that read one tensor, in the order that it calls them.
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def substitute_modules(model: nn.Module) -> None:
+    # Only parents are listed, so that each weight that is replaced is freed at once.
+    for parent in [module for module in model.modules() if any(module.children())]:
+        for names in _SIBLINGS:
+            _merge_linears(parent, names)
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.Linear:
+                setattr(parent, name, _fastest_linear(child))
+            elif norm := _as_rms_norm(child):
+                setattr(parent, name, norm)
+
+
+def _as_rms_norm(module: nn.Module) -> nn.Module | None:
+    """Torch's one-kernel RMS norm, if the module is seen to compute what that does."""
+    eps = getattr(module, "variance_epsilon", None)
+    weights = dict(module.named_parameters())
+    if eps is None or list(weights) != ["weight"] or weights["weight"].dim() != 1:
+        return None
+    weight = weights["weight"]
+    norm = nn.RMSNorm(len(weight), eps, device="meta")
+    norm.weight = weight
+    # The mean is not 0, to tell a layer norm, and one row is so small that epsilon matters.
+    ramp = torch.linspace(-1, 3, len(weight))
+    probe = torch.stack([ramp, ramp * eps**0.5])[None].to(weight)
+    try:
+        expected = module(probe)
+    except TypeError:  # it takes more than one tensor
+        return None
+    tolerance = 4 * torch.finfo(weight.dtype).eps
+    same = expected.dtype == weight.dtype and torch.allclose(norm(probe), expected, tolerance, 1e-6)
+    return norm if same else None
+
+
+class _PackedLinear(nn.Module):
+    """A linear layer in oneDNN's own layout, to which torch otherwise converts at every call."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 16)
+        self._bias = None if linear.bias is None else linear.bias.data
+        self._multiply = torch.ops.mkldnn._linear_pointwise.default
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        product: torch.Tensor = self._multiply(x, self._packed, self._bias, "none", [], "")
+        return product
+
+
+def _fastest_linear(linear: nn.Linear) -> nn.Module:
+    can_pack = (
+        linear.weight.is_cpu
+        and linear.weight.dtype == torch.bfloat16
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    return _PackedLinear(linear) if can_pack else linear
+
+
+class _MergedLinears:
+    """Several linear layers as one product, made when the first of them is given a new tensor."""
+
+    def __init__(self, linears: list[nn.Linear]) -> None:
+        self._sizes = [linear.out_features for linear in linears]
+        merged = nn.Linear(linears[0].in_features, sum(self._sizes), bias=False, device="meta")
+        merged.weight = nn.Parameter(torch.cat([linear.weight for linear in linears]), False)
+        if linears[0].bias is not None:
+            merged.bias = nn.Parameter(torch.cat([linear.bias for linear in linears]), False)
+        self._linear = _fastest_linear(merged)
+        self._input: torch.Tensor | None = None
+        self._outputs: dict[int, torch.Tensor] = {}
+
+    def output(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        if x is not self._input or index not in self._outputs:
+            self._outputs = dict(enumerate(self._linear(x).split_with_sizes(self._sizes, -1)))
+        output = self._outputs.pop(index)
+        self._input = x if self._outputs else None
+        return output
+
+
+class _MergedPart(nn.Module):
+    def __init__(self, merged: _MergedLinears, index: int) -> None:
+        super().__init__()
+        self._merged, self._index = merged, index
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._merged.output(self._index, x)
+
+
+def _merge_linears(parent: nn.Module, names: tuple[str, ...]) -> None:
+    linears = [child for name in names if type(child := getattr(parent, name, None)) is nn.Linear]
+    kinds = {(linear.in_features, linear.bias is None) for linear in linears}
+    if len(linears) == len(names) and len(kinds) == 1:
+        merged = _MergedLinears(linears)
+        for index, name in enumerate(names):
+            setattr(parent, name, _MergedPart(merged, index))

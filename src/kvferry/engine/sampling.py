@@ -1,0 +1,140 @@
+"""Chooses tokens from logits, a whole batch at a time, on the device that holds them."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from kvferry.engine.step import Draw, Logprobs, Sample, SamplingParams
+
+# Outside these, dividing float32 logits overflows. Below the least, sampling is greedy anyway.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-5, 1e30
+
+
+def sample(logits: torch.Tensor, draws: Sequence[Draw], positions: Sequence[int]) -> list[Sample]:
+    """Answer each draw from its row of `logits`. `positions` are those of the tokens to draw."""
+    scores = _adjusted(logits, draws)
+    tokens = _argmax(scores)
+    if rows := [i for i, draw in enumerate(draws) if draw.params.temperature >= _MIN_TEMPERATURE]:
+        index = _upload(rows, logits, torch.int64)
+        params = [draws[row].params for row in rows]
+        tokens[index] = _draw(scores[index].float(), params, [positions[row] for row in rows])
+    logprobs = _logprobs(logits, tokens, draws)
+    return [Sample(token, logprobs.get(row)) for row, token in enumerate(tokens.tolist())]
+
+
+def _upload(values: ArrayLike, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Without waiting for the forward pass, so that these launches overlap it."""
+    return torch.as_tensor(values, dtype=dtype).to(like.device, non_blocking=True)
+
+
+def _argmax(scores: torch.Tensor) -> torch.Tensor:
+    """On the CPU, NumPy's is vectorised and torch's is not. The same holds for sorting."""
+    if scores.is_cpu:
+        return torch.from_numpy(scores.float().numpy().argmax(axis=1))
+    return scores.argmax(dim=1)
+
+
+def _descending(scores: torch.Tensor) -> torch.Tensor:
+    if scores.is_cpu:
+        return torch.from_numpy(np.sort(scores.numpy(), axis=1)).flip(1)
+    return scores.sort(dim=1, descending=True).values
+
+
+def _adjusted(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+    """The logits after bias, penalties and bans, which touch few of them."""
+    vocab_size = logits.shape[1]
+    edits = [
+        _edits(draw, row * vocab_size, vocab_size)
+        for row, draw in enumerate(draws)
+        if draw.banned or draw.params.logit_bias or draw.params.has_penalties
+    ]
+    if not edits:
+        return logits
+    places, amounts = zip(*edits, strict=True)
+    index = _upload(np.concatenate(places), logits, torch.int64)
+    bias, repetition, penalty = _upload(np.concatenate(amounts, axis=1), logits, torch.float32)
+    scores = logits.to(torch.float32, copy=True)
+    edited = scores.view(-1)[index] + bias
+    edited = torch.where(edited > 0, edited / repetition, edited * repetition)
+    scores.view(-1)[index] = edited.nan_to_num().clamp(-1e30, 1e30) - penalty
+    return scores
+
+
+def _edits(draw: Draw, offset: int, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places that one draw changes, and [3, places]: their bias, divisor and penalty."""
+    params, biases = draw.params, dict(draw.params.logit_bias)
+    prompt = draw.prompt if params.repetition_penalty != 1 else ()
+    generated = draw.generated if params.has_penalties else ()
+    lists = [np.asarray(ids, np.int64) for ids in (list(biases), prompt, generated, draw.banned)]
+    tokens, slots = np.unique(np.concatenate(lists), return_inverse=True)
+    if len(tokens) and not 0 <= tokens[0] <= tokens[-1] < vocab_size:
+        raise ValueError(f"token ids must be from 0 to {vocab_size - 1}")
+    biased, prompted, repeated, banned = np.split(slots, np.cumsum([len(x) for x in lists[:-1]]))
+
+    amounts = np.zeros((3, len(tokens)))
+    bias, repetition, penalty = amounts
+    bias[biased] = list(biases.values())
+    repetition[:] = 1
+    repetition[prompted] = repetition[repeated] = params.repetition_penalty
+    counts = np.bincount(repeated, minlength=len(tokens))
+    penalty[:] = counts * params.frequency_penalty + (counts > 0) * params.presence_penalty
+    penalty[banned] = np.inf
+    return tokens + offset, amounts
+
+
+def _draw(scores: torch.Tensor, params: list[SamplingParams], positions: list[int]) -> torch.Tensor:
+    """The largest score after adding Gumbel noise is a sample of the softmax.
+
+    Unlike a walk along the cumulative sum, it is not swayed by rounding in the other logits, so
+    a seed gives the same text however the sequence was batched or its KV was computed.
+    """
+    temperatures = [[min(each.temperature, _MAX_TEMPERATURE)] for each in params]
+    scores = (scores - scores.amax(1, keepdim=True)) / _upload(temperatures, scores, torch.float32)
+    if any(each.top_k or each.top_p < 1 for each in params):
+        scores.masked_fill_(scores < _least_kept(scores, params), -torch.inf)
+    noise = torch.empty_like(scores)
+    generator = torch.Generator(scores.device)
+    for row, each, position in zip(noise, params, positions, strict=True):
+        row.uniform_(generator=generator.manual_seed(_noise_seed(each.seed, position)))
+    return _argmax(scores.sub_(noise.clamp_min_(1e-30).log_().neg_().log_()))
+
+
+def _noise_seed(seed: int | None, position: int) -> int:
+    if seed is None:
+        return secrets.randbits(64)
+    return int.from_bytes(hashlib.blake2b(b"%x %x" % (seed, position), digest_size=8).digest())
+
+
+def _least_kept(scores: torch.Tensor, params: list[SamplingParams]) -> torch.Tensor:
+    """[rows, 1]: the lowest score that top-k and then top-p keep. Ties with it are kept too."""
+    vocab_size = scores.shape[1]
+    top_k = _upload([[min(p.top_k or vocab_size, vocab_size)] for p in params], scores, torch.int64)
+    # A rounded sum can reach 1 early, so a top_p of 1 is put out of its reach.
+    top_p = _upload([[p.top_p if p.top_p < 1 else 2] for p in params], scores, torch.float32)
+    ranked = _descending(scores)
+    ranked.masked_fill_(ranked < ranked.gather(1, top_k - 1), -torch.inf)
+    last = torch.searchsorted(ranked.softmax(1).cumsum_(1), top_p)
+    return ranked.gather(1, torch.minimum(last, top_k - 1))
+
+
+def _logprobs(
+    logits: torch.Tensor, tokens: torch.Tensor, draws: Sequence[Draw]
+) -> dict[int, Logprobs]:
+    """By row, for the draws that ask."""
+    counts = {i: n for i, draw in enumerate(draws) if (n := draw.params.logprobs) is not None}
+    if not counts:
+        return {}
+    index = _upload(list(counts), logits, torch.int64)
+    logprobs = logits[index].float().log_softmax(1)
+    chosen = logprobs.gather(1, tokens[index, None]).flatten().tolist()
+    values, ids = (
+        part.tolist() for part in logprobs.topk(min(max(counts.values()), logits.shape[1]))
+    )
+    return {
+        row: Logprobs(chosen[i], tuple(zip(ids[i][:count], values[i][:count], strict=True)))
+        for i, (row, count) in enumerate(counts.items())
+    }

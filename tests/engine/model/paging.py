@@ -1,0 +1,65 @@
+"""Pages for the model's tests, as awkward as a cache manager may ever make them."""
+
+import contextlib
+
+import numpy as np
+import torch
+
+from kvferry.engine.step import Step
+from kvferry.memory import NO_PAGE, KVMemory, granularity, make_pool
+
+
+class ScatteredPages(contextlib.ExitStack):
+    """Real pools full of NaN, in which each sequence owns shuffled pages.
+
+    With `first_page`, the pages before that one are mapped but never used.
+    """
+
+    def __init__(self, groups, device, tokens_per_page, num_sequences, max_length, first_page=0):
+        super().__init__()
+        width = -(-max_length // tokens_per_page)
+        num_pages = first_page + num_sequences * width
+        chunk_size = granularity(device) * (64 if first_page else 1)
+        self.pools, self.tables = [], []
+        for seed, group in enumerate(groups):
+            num_chunks = -(-num_pages * tokens_per_page * group.token_bytes // chunk_size)
+            pool = self.enter_context(make_pool(device, num_chunks * chunk_size, chunk_size))
+            pool.resize(num_chunks)
+            pool.tensor()[: pool.size_bytes].fill_(0xFF)
+            self.pools.append(pool)
+            order = np.random.default_rng(seed).permutation(num_sequences * width)
+            self.tables.append(first_page + order.astype(np.int32).reshape(num_sequences, width))
+        self.memory = KVMemory.from_pools(groups, self.pools, tokens_per_page)
+
+    def step(self, spans, token_ids=None, draws=()):
+        """`spans` maps sequences to (start, end). What they no longer see is taken from them."""
+        starts, ends = np.array(list(spans.values()), np.int32).T
+        for sequence, (start, _) in spans.items():
+            self._spoil_behind_window(sequence, start)
+        return Step(
+            token_ids=np.array(token_ids or [0] * (ends - starts).sum(), np.int32),
+            starts=starts,
+            counts=ends - starts,
+            page_tables=tuple(table[list(spans)] for table in self.tables),
+            draws=tuple(draws),
+        )
+
+    def pages(self, index):
+        """One group's pool as bytes: [page, layer and buffer and head, token, byte]."""
+        layout, pool = self.memory.layouts[index], self.pools[index]
+        whole = pool.tensor()[: pool.size_bytes // layout.page_stride * layout.page_stride]
+        num_rows = layout.page_stride // layout.head_stride
+        return whole.view(-1, num_rows, layout.tokens_per_page, layout.group.row_bytes)
+
+    def _spoil_behind_window(self, sequence, start):
+        for index, layout in enumerate(self.memory.layouts):
+            group, size, table = layout.group, layout.tokens_per_page, self.tables[index][sequence]
+            if group.window is None:
+                continue
+            hidden = np.arange(group.sink_tokens, start - group.window + 1)
+            hidden = hidden[table[hidden // size] != NO_PAGE]
+            pages = torch.from_numpy(table[hidden // size]).long()
+            self.pages(index)[pages, :, torch.from_numpy(hidden % size)] = 0xFF
+            table[-(-group.sink_tokens // size) : max(start - group.window + 1, 0) // size] = (
+                NO_PAGE
+            )

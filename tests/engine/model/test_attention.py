@@ -1,0 +1,140 @@
+"""Each device's kernels against attention in float64, written the plain way."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from kvferry.engine.model.attention import kernels_for
+from kvferry.engine.model.batch import PackedBatch, locate_layers, pageless_step
+from kvferry.memory import HOST, Device, LayerGroup
+from tests.engine.model.paging import ScatteredPages
+
+GPU = Device.parse("cuda:0")
+# TF32, Triton's default for float32, would give about 3e-4.
+TOLERANCE = {"float32": 3e-6, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+class Case(NamedTuple):
+    dtype: str = "float32"
+    num_heads: int = 2
+    share: int = 3
+    head_dim: int = 32
+    tokens_per_page: int = 16
+    window: int | None = None
+    sink_tokens: int = 0
+    softcap: float = 0.0
+    sink_logits: bool = False
+
+
+CASES = {
+    "grouped heads": Case(),
+    "llama 8b": Case("bfloat16", num_heads=8, share=4, head_dim=128),
+    "odd sizes": Case("float16", num_heads=3, share=1, head_dim=40, tokens_per_page=7),
+    "one token a page, one head": Case("bfloat16", num_heads=1, share=20, tokens_per_page=1),
+    "window": Case(window=24, tokens_per_page=5),
+    "window and sinks": Case(window=70, sink_tokens=19, head_dim=256, tokens_per_page=24),
+    "softcap and sink logits": Case(softcap=1.5, sink_logits=True, tokens_per_page=256),
+}
+# Whole prompts, later chunks and single tokens, side by side: sequence to (start, end).
+STEPS = [
+    {0: (0, 150), 1: (0, 1), 2: (0, 65)},
+    {2: (65, 66), 0: (150, 290), 1: (1, 3)},
+    {0: (290, 291), 1: (3, 4), 2: (66, 67)},
+]
+
+
+def reference(case, query, key, value, sink_logits):
+    """[token, head, dim] in, and out."""
+    query, key, value = (x.double().transpose(0, 1) for x in (query, key, value))
+    key, value = (x.repeat_interleave(case.share, 0) for x in (key, value))
+    scores = query @ key.transpose(1, 2) * case.head_dim**-0.5
+    if case.softcap:
+        scores = torch.tanh(scores / case.softcap) * case.softcap
+    index = torch.arange(scores.shape[1])
+    age = index[:, None] - index
+    visible = (age >= 0) & ((age < (case.window or len(index))) | (index < case.sink_tokens))
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.exp().sum(2, keepdim=True)
+    if sink_logits is not None:
+        total += sink_logits.double().exp()[:, None, None]
+    return (scores.exp() / total @ value).transpose(0, 1)
+
+
+def group_of(case):
+    fields = ("num_heads", "head_dim", "dtype", "window", "sink_tokens")
+    return LayerGroup(layers=(0, 1, 2), **{name: getattr(case, name) for name in fields})
+
+
+def attend(case, kernels, memory, step, inputs, sink_logits=None):
+    """Run the middle layer, on strided views such as a fused projection gives."""
+    device = str(memory.device)
+    packed = PackedBatch.of(step, np.arange(0), case.tokens_per_page)
+    heads = [case.num_heads * case.share, case.num_heads, case.num_heads]
+    query, key, value = inputs.to(device)[None].transpose(1, 2).split(heads, 1)
+    sinks = None if sink_logits is None else sink_logits.to(device)
+    return kernels(packed.view(packed.buffer.to(device))).attend(
+        locate_layers(memory)[1], query, key, value, case.head_dim**-0.5, case.softcap, sinks
+    )[0]
+
+
+def check(case, device, kernels, steps=STEPS, first_page=0):
+    generator = torch.Generator().manual_seed(0)
+    num_query_heads, length = case.num_heads * case.share, steps[-1][0][1]
+    shape = (3, length, num_query_heads + 2 * case.num_heads, case.head_dim)
+    inputs = torch.randn(shape, generator=generator).to(getattr(torch, case.dtype))
+    sinks = torch.randn(num_query_heads, generator=generator) + 2 if case.sink_logits else None
+    heads = [num_query_heads, case.num_heads, case.num_heads]
+    expected = [reference(case, *inputs[s].split(heads, 1), sinks) for s in steps[0]]
+
+    groups = [group_of(case)]
+    with ScatteredPages(groups, device, case.tokens_per_page, 3, length, first_page) as pages:
+        for spans in steps:
+            packed = torch.cat([inputs[s, start:end] for s, (start, end) in spans.items()])
+            wanted = torch.cat([expected[s][start:end] for s, (start, end) in spans.items()])
+            output = attend(case, kernels, pages.memory, pages.step(spans), packed, sinks)
+            errors = (output.cpu() - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))
+            assert errors.max() < TOLERANCE[case.dtype]
+        layers = pages.pages(0).unflatten(1, (3, -1))
+        assert layers[:, 0].min() == layers[:, 2].min() == 0xFF
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_matches_float64(name, device):
+    check(CASES[name], device, kernels_for(device))
+
+
+@pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the GPU runs these kernels")
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(num_heads=1, share=2, window=70, sink_tokens=19, softcap=1.5, sink_logits=True),
+        Case("float16", share=1, head_dim=24, tokens_per_page=7),
+    ],
+)
+def test_gpu_kernels_match_float64_in_the_interpreter(case):
+    check(
+        case, HOST, kernels_for(GPU), steps=[{0: (0, 200), 1: (0, 1)}, {0: (200, 201), 1: (1, 3)}]
+    )
+
+
+@pytest.mark.gpu
+def test_pages_past_32_bit_offsets_and_across_chunks():
+    case = CASES["llama 8b"]
+    page_bytes = case.tokens_per_page * group_of(case).token_bytes
+    check(case, GPU, kernels_for(GPU), first_page=(4 << 30) // page_bytes - 20)
+
+
+def test_a_context_of_many_blocks_for_each_split(device):
+    case = Case("float16", num_heads=1, share=1, head_dim=16)
+    check(case, device, kernels_for(device), steps=[{0: (0, 2500)}, {0: (2500, 2501)}])
+
+
+def test_sequences_without_pages_touch_no_memory(device):
+    case = Case()
+    with ScatteredPages([group_of(case)], device, case.tokens_per_page, 1, 16) as pages:
+        step, inputs = pageless_step([3, 1], 1), torch.ones(4, 10, case.head_dim)
+        assert attend(case, kernels_for(device), pages.memory, step, inputs).isfinite().all()
+        assert pages.pages(0).min() == 0xFF

@@ -1,0 +1,158 @@
+"""Whole models over pages, against transformers on the same weights."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from kvferry.engine.model import ModelRunner, inspect_model, load_model
+from kvferry.engine.step import Draw, SamplingParams
+from kvferry.memory import HOST, Device, granularity
+from tests.engine.model.paging import ScatteredPages
+from tests.tiny_models import (
+    SHAPES,
+    WINDOW,
+    reference_logits,
+    reference_tokens,
+    save_tiny_model,
+)
+
+GPU = Device.parse("cuda:0")
+GREEDY = SamplingParams(temperature=0)
+LENGTH = 6 * WINDOW
+TEXTS = np.random.default_rng(0).integers(0, 256, (3, LENGTH)).tolist()
+# Chunked prompts beside single tokens, then decode steps of 3, 2 and 1: sequence to (start, end).
+STEPS = [
+    {0: (0, 70), 1: (0, 1)},
+    {1: (1, 2), 0: (70, 130), 2: (0, 23)},
+    *({0: (130 + i, 131 + i), 1: (2 + i, 3 + i), 2: (23 + i, 24 + i)} for i in range(4)),
+    {2: (27, 28), 0: (134, 135)},
+    {0: (135, 136)},
+]
+
+
+@contextlib.contextmanager
+def running(folder, device, dtype="float32", num_sequences=3):
+    facts = inspect_model(folder, device, dtype)
+    model = load_model(facts, device)
+    with ScatteredPages(facts.groups, device, 7, num_sequences, LENGTH) as pages:
+        yield ModelRunner(model, pages.memory, max_batch_size=4, max_model_len=LENGTH), pages
+
+
+def step_of(pages, spans, draws):
+    tokens = [token for s, (start, end) in spans.items() for token in TEXTS[s % 3][start:end]]
+    return pages.step(spans, tokens, draws)
+
+
+def worst_error(folder, runner, pages, steps=STEPS):
+    expected = [reference_logits(folder, text) for text in TEXTS]
+    errors = []
+    for spans in steps:
+        draws = [Draw(row, GREEDY) for row in range(len(spans))]
+        logits = runner.logits(step_of(pages, spans, draws)).cpu()
+        wanted = torch.stack([expected[s % 3][end - 1] for s, (_, end) in spans.items()])
+        errors.append((logits - wanted).norm(dim=1) / wanted.norm(dim=1))
+    return torch.cat(errors).max()
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_float32_logits_match_transformers_well_past_any_window(kind, tiny, device, caplog):
+    with running(tiny(kind), device) as (runner, pages):
+        assert worst_error(tiny(kind), runner, pages) < 2e-5
+    assert "without CUDA graphs" not in caplog.text
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.08), ("float16", 0.01)])
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_half_precision_logits_are_close(kind, dtype, tolerance, tiny, device):
+    with running(tiny(kind), device, dtype) as (runner, pages):
+        assert worst_error(tiny(kind), runner, pages) < tolerance
+
+
+def test_experts_and_learned_attention_sinks(tmp_path, device):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    folder = save_tiny_model(tmp_path, "gpt_oss", sliding_window=WINDOW, **experts)
+    with running(folder, device) as (runner, pages):
+        assert worst_error(folder, runner, pages) < 2e-5
+
+
+def test_pages_that_straddle_chunks_in_batches_larger_than_any_graph(tiny, device):
+    with running(tiny("llama"), device, num_sequences=40) as (runner, pages):
+        page_bytes, chunk_size = pages.memory.layouts[0].page_stride, granularity(device)
+        assert chunk_size % page_bytes
+        assert chunk_size // page_bytes in pages.tables[0]
+        spans = [(0, LENGTH - 1), (LENGTH - 1, LENGTH)]
+        steps = [dict.fromkeys(range(40), span) for span in spans]
+        assert worst_error(tiny("llama"), runner, pages, steps) < 2e-5
+
+
+def test_greedy_tokens_equal_generate(tiny, device):
+    folder, tokens = tiny("gemma3_text"), TEXTS[0][:10]
+    with running(folder, device) as (runner, pages):
+        assert runner.run(pages.step({0: (0, 9)}, tokens[:9])) == []
+        for start in range(9, 9 + 3 * WINDOW):
+            step = pages.step({0: (start, start + 1)}, tokens[-1:], [Draw(0, GREEDY)])
+            tokens.append(runner.run(step)[0].token)
+    assert tokens[10:] == reference_tokens(folder, tokens[:10], 3 * WINDOW)
+
+
+def test_a_seeded_draw_ignores_the_batch_and_the_chunking(tiny, device):
+    params = [SamplingParams(temperature=2, top_p=0.9, seed=seed) for seed in range(8)]
+    with running(tiny("llama"), device) as (runner, pages):
+        alone = runner.run(step_of(pages, {0: (0, 30)}, [Draw(0, each) for each in params]))
+        runner.run(step_of(pages, {1: (0, 5)}, []))
+        draws = [Draw(1, each) for each in params]
+        batched = runner.run(step_of(pages, {1: (5, 6), 0: (29, 30)}, [Draw(0, GREEDY), *draws]))
+    assert batched[1:] == alone
+    assert len(set(alone)) > 1
+
+
+@pytest.mark.gpu
+def test_another_thread_may_use_the_gpu_during_capture(tiny, caplog):
+    stop, sums = threading.Event(), []
+
+    def disturb():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            while not stop.is_set():
+                sums.append(torch.ones(len(sums) % 50 * 100_000 + 1, device="cuda")[0].item())
+
+    thread = threading.Thread(target=disturb)
+    thread.start()
+    try:
+        with running(tiny("llama"), GPU) as (runner, pages):
+            assert worst_error(tiny("llama"), runner, pages) < 2e-5
+            assert thread.is_alive()
+    finally:
+        stop.set()
+        thread.join()
+    assert set(sums) == {1}
+    assert "without CUDA graphs" not in caplog.text
+
+
+def test_malformed_steps_are_refused_before_they_reach_a_kernel(tiny):
+    with running(tiny("llama"), HOST) as (runner, pages):
+        good = step_of(pages, {0: (0, 10)}, [])
+        for change, message in [
+            ({"token_ids": good.token_ids + 264}, "token ids must be from 0 to 263"),
+            ({"token_ids": good.token_ids - 264}, "token ids must be from 0 to 263"),
+            ({"counts": good.counts + 1}, "counts add up to 11"),
+            ({"counts": good.counts * 0}, "a new token"),
+            ({"starts": good.starts + LENGTH}, f"past the limit of {LENGTH}"),
+            ({"page_tables": (good.page_tables[0][:, :1],)}, "span 10 tokens"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                runner.run(replace(good, **change))
+        assert pages.pages(0).min() == 0xFF
+
+
+def test_memory_for_another_model_is_refused(tiny):
+    model = load_model(inspect_model(tiny("llama"), HOST), HOST)
+    groups = inspect_model(tiny("llama"), HOST, "float16").groups
+    with (
+        ScatteredPages(groups, HOST, 16, 1, 16) as pages,
+        pytest.raises(ValueError, match="float16"),
+    ):
+        ModelRunner(model, pages.memory, max_batch_size=1, max_model_len=16)
