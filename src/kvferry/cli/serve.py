@@ -1,0 +1,85 @@
+"""The commands that run servers."""
+
+import asyncio
+import contextlib
+import functools
+import sys
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from kvferry.cli.progress import StartProgress
+from kvferry.cli.settings import with_settings
+from kvferry.serve.config import WorkerConfig
+from kvferry.serve.logs import configure_logging
+from kvferry.serve.router.config import RouterConfig
+
+PER_WORKER = ("role", "advertised_host", "handoff_port", "data_port", "kv_events")
+"""Settings that several workers cannot share."""
+
+
+class Address(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
+
+
+class Shape(Struct, frozen=True):
+    prefill: Annotated[int, Meta(ge=0, description="Prefill workers.")] = 1
+    decode: Annotated[int, Meta(ge=0, description="Decode workers, or colocated ones.")] = 1
+    colocated: bool = False
+    ray: str | None = None
+
+
+class Members(Struct, frozen=True):
+    decode: Annotated[list[str], Meta(description="A decode worker's URL. Repeat for several.")]
+    prefill: Annotated[
+        list[str], Meta(description="A prefill worker's URL. With none, decode does both phases.")
+    ] = []
+
+
+@with_settings(omit=PER_WORKER)
+def serve(address: Address, shape: Shape, config: WorkerConfig, routing: RouterConfig) -> None:
+    """Start a router and its workers, and serve the OpenAI API."""
+    from kvferry.serve import launch
+    from kvferry.serve.api import listen, url_of
+
+    configure_logging("router")
+    configs = launch.worker_configs(config, shape.prefill, shape.decode, colocated=shape.colocated)
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(listen(address.host, address.port))
+        if shape.ray:
+            from kvferry.integrations.ray_launcher import connect
+
+            place = functools.partial(stack.enter_context(connect(shape.ray)), configs)
+        else:
+            place = functools.partial(launch.place_workers, configs)
+        progress = stack.enter_context(StartProgress())
+
+        def announce() -> None:
+            progress.finish()
+            message = f"Serving {config.name} at {url_of(listener)} after {progress.seconds:.1f} s"
+            print(message, file=sys.stderr)
+
+        asyncio.run(launch.serve(place, routing, listener, progress.update, announce))
+
+
+@with_settings()
+def worker(address: Address, config: WorkerConfig) -> None:
+    """Run one worker, to stand behind a router."""
+    from kvferry.serve.api import listen
+    from kvferry.serve.worker import run_worker
+
+    configure_logging(config.role)
+    with listen(address.host, address.port) as listener:
+        run_worker(config, listener)
+
+
+@with_settings()
+def router(address: Address, members: Members, config: RouterConfig) -> None:
+    """Route requests to kvferry or vLLM workers that were started apart."""
+    from kvferry.serve.api import listen
+    from kvferry.serve.router.app import run_router
+
+    configure_logging("router")
+    with listen(address.host, address.port) as listener:
+        asyncio.run(run_router(config, listener, members.prefill, members.decode))

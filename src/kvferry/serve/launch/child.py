@@ -1,0 +1,56 @@
+"""The entry point of the launcher's child processes."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+
+import msgspec
+
+from kvferry.errors import KVFerryError
+from kvferry.serve.launch.tasks import Budget, Outcome, Serve
+from kvferry.serve.logs import configure_logging
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with(parent_pid: int) -> None:
+    """Have the kernel do it: that works if the parent is killed, and if this process is stuck."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent_pid:
+        sys.exit(1)
+
+
+def _run(task: Serve | Budget) -> Outcome:
+    if isinstance(task, Budget):
+        from kvferry.serve.launch.gpus import budget_workers
+
+        return Outcome(configs=budget_workers(task.configs))
+
+    if task.cores:
+        os.sched_setaffinity(0, task.cores)  # before any library starts threads, which inherit it
+    from kvferry.serve.worker import run_worker
+
+    configure_logging(task.config.role)
+    os.set_inheritable(task.listener_fd, False)
+    run_worker(task.config, socket.socket(fileno=task.listener_fd))
+    return Outcome()
+
+
+def main() -> None:
+    _die_with(int(sys.argv[1]))
+    task = msgspec.json.decode(sys.stdin.buffer.read(), type=Serve | Budget)
+    with open(os.dup(1), "wb") as to_parent:
+        os.dup2(2, 1)
+        try:
+            outcome = _run(task)
+        except KVFerryError as error:
+            outcome = Outcome(error=str(error))
+        to_parent.write(msgspec.json.encode(outcome))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(KeyboardInterrupt):
+        main()

@@ -1,0 +1,98 @@
+"""Child processes that do one task each, and cannot outlive this process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+
+import msgspec
+
+from kvferry.errors import KVFerryError
+from kvferry.serve.api import listen, url_of
+from kvferry.serve.config import WorkerConfig
+from kvferry.serve.launch.cores import CoreShare
+from kvferry.serve.launch.tasks import Budget, Outcome, Serve
+
+_STOP_TIMEOUT_S = 5.0
+
+
+class WorkerProcess:
+    """A worker on this machine. Each life listens on a new port."""
+
+    def __init__(self, config: WorkerConfig, share: CoreShare, host: str = "127.0.0.1") -> None:
+        self.role = config.role
+        self._config = msgspec.structs.replace(config, threads=config.threads or share.num_threads)
+        is_pinned = (config.threads or 0) <= share.num_threads
+        self._cores = share.cores if is_pinned else None
+        self._host = host
+        self._process: Process | None = None
+
+    async def start(self) -> str:
+        # The child gets the only copy of the socket, so that its death refuses connections.
+        with listen(self._host, 0) as listener:
+            task = Serve(self._config, listener.fileno(), self._cores)
+            threads = {"OMP_NUM_THREADS": str(self._config.threads)}
+            self._process = await _spawn(task, threads, (listener.fileno(),))
+            return url_of(listener)
+
+    async def wait(self) -> str:
+        assert self._process is not None
+        outcome = await _outcome(self._process)
+        return outcome.error or f"the {self.role} worker {_describe_exit(self._process)}"
+
+    async def stop(self) -> None:
+        if self._process is not None:
+            await _stop(self._process)
+
+
+async def budget_gpus(configs: list[WorkerConfig]) -> list[WorkerConfig]:
+    """Give each worker a GPU and a cache size, from a child: a CUDA context here would stay."""
+    process = await _spawn(Budget(configs), {}, ())
+    try:
+        outcome = await _outcome(process)
+    finally:
+        await _stop(process)
+    if not outcome.configs:
+        raise KVFerryError(outcome.error or f"the survey of GPUs {_describe_exit(process)}")
+    return outcome.configs
+
+
+async def _spawn(task: Serve | Budget, env: dict[str, str], fds: tuple[int, ...]) -> Process:
+    # A session of its own keeps the terminal's Ctrl-C away: the launcher decides the order.
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "kvferry.serve.launch.child", str(os.getpid())),
+        stdin=PIPE,
+        stdout=PIPE,
+        env=os.environ | env,
+        pass_fds=fds,
+        start_new_session=True,
+    )
+    assert process.stdin is not None
+    process.stdin.write(msgspec.json.encode(task))  # not as an argument: it holds the API key
+    process.stdin.close()
+    return process
+
+
+async def _outcome(process: Process) -> Outcome:
+    assert process.stdout is not None
+    data = await process.stdout.read()
+    await process.wait()
+    return msgspec.json.decode(data, type=Outcome) if data else Outcome()
+
+
+async def _stop(process: Process) -> None:
+    with contextlib.suppress(ProcessLookupError, TimeoutError):
+        process.send_signal(signal.SIGINT)
+        await asyncio.wait_for(process.wait(), _STOP_TIMEOUT_S)
+    with contextlib.suppress(ProcessLookupError):
+        process.kill()
+    await process.wait()
+
+
+def _describe_exit(process: Process) -> str:
+    code = process.returncode or 0
+    if code == -signal.SIGKILL:
+        return "was killed (SIGKILL, which the kernel also sends when memory runs out)"
+    return f"died of {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"

@@ -1,0 +1,1 @@
+"""One OpenAI endpoint in front of prefill and decode workers. Nothing here imports torch."""

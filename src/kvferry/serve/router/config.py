@@ -1,0 +1,25 @@
+"""The router's settings. Each field is a flag and a key of the config file, under the same name."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+PolicyName = Literal["round-robin", "least-loaded", "kv-aware"]
+
+_Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+
+
+class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    policy: PolicyName = "kv-aware"
+    handoff_order: Literal["context-first", "generation-first"] = "context-first"
+    local_prefill_tokens: Annotated[int, Meta(ge=0)] = 0
+    """A decode worker computes a prompt itself if it seems to lack fewer tokens than this."""
+    max_queue: Annotated[int, Meta(ge=1)] = 4096
+    """Prompts that may wait for room on a decode worker. More get a 429."""
+    worker_timeout_s: _Seconds = 10.0
+    """A worker that answers no health check for this long loses the requests that it holds."""
+    restart_wait_s: _Seconds = 30.0
+    """How long requests wait for a worker to come back when none can serve them."""
+    drain_timeout_s: _Seconds = 300.0
+    key_file: str | None = None
+    api_key: str | None = None

@@ -1,0 +1,187 @@
+"""The router's workers: who is there, who is healthy, and who can fetch KV from whom."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+
+from kvferry.errors import KVFerryError
+from kvferry.serve.api import WorkerStatus
+from kvferry.serve.config import Role
+from kvferry.serve.router.worker import (
+    CHECK_TIMEOUT_S,
+    Worker,
+    WorkerLost,
+    WorkerRefusal,
+    normalize_url,
+)
+
+log = logging.getLogger(__name__)
+
+_CHECK_UP_S = 1.0
+_CHECK_DOWN_S = 0.1
+_MEET_TIMEOUT_S = 120.0
+_MEET_AGAIN_S = 2.0
+
+
+class Fleet:
+    """Watches each worker in a task of its own, so that a silent one delays no other."""
+
+    def __init__(self, admin_token: str, timeout_s: float, on_change: Callable[[], None]) -> None:
+        self._authorization = f"Bearer {admin_token}"
+        self._timeout_s = timeout_s
+        self._on_change = on_change
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._meeting: set[tuple[Worker, str | None]] = set()
+        self.workers: list[Worker] = []
+        self.is_disaggregated = False
+        """Stays true while no prefill worker is left: decode never takes their work unasked."""
+
+    def add(self, role: Role, url: str) -> Worker:
+        url = normalize_url(url)
+        if any(worker.url == url for worker in self.workers):
+            raise KVFerryError(f"the worker {url} is listed twice")
+        worker = Worker(role, url)
+        self.workers.append(worker)
+        self.is_disaggregated |= role == "prefill"
+        self._spawn(self._watch(worker))
+        return worker
+
+    def remove(self, worker: Worker) -> None:
+        """Send it no more requests. Those that it holds run to their end."""
+        if worker in self.workers:
+            self.workers.remove(worker)
+        worker.is_leaving = True
+        self._on_change()
+
+    def prefill_workers(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker.role == "prefill" and worker.is_up]
+
+    def sources(self, decode: Worker) -> list[Worker]:
+        return [prefill for prefill in self.prefill_workers() if decode.can_fetch_from(prefill)]
+
+    def decode_workers(self) -> list[Worker]:
+        """Those that could serve a request now."""
+        up = [worker for worker in self.workers if worker.role != "prefill" and worker.is_up]
+        return [worker for worker in up if not self.is_disaggregated or self.sources(worker)]
+
+    def obstacle(self, worker: Worker) -> str | None:
+        """Why a worker is not ready, if it is not."""
+        if worker.problem is not None or worker.role == "prefill" or not self.is_disaggregated:
+            return worker.problem
+        if self.sources(worker):
+            return None
+        for prefill in self.prefill_workers():
+            if prefill.is_foreign != worker.is_foreign:
+                return f"cannot fetch from {prefill.url}: only one of the two is a kvferry worker"
+            if refusal := worker.meetings.get(prefill.status.endpoint):
+                return refusal
+        return "waiting for a prefill worker"
+
+    async def statuses(self) -> list[WorkerStatus]:
+        """Ask every worker now."""
+        workers = list(self.workers)
+        await asyncio.gather(*map(self._check, workers))
+        return [
+            msgspec.structs.replace(
+                worker.status,
+                role=worker.role,
+                url=worker.url,
+                ready=self.obstacle(worker) is None,
+                stage=self.obstacle(worker) or worker.status.stage,
+            )
+            for worker in workers
+        ]
+
+    def decline(self, prefill: Worker, label: str) -> None:
+        """Free a prompt's pages that nobody will fetch. If this fails, the lease does it."""
+
+        async def send() -> None:
+            with contextlib.suppress(WorkerLost, WorkerRefusal):
+                await self._admin(prefill, "/handoffs/decline", {"label": label}, self._timeout_s)
+
+        self._spawn(send())
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(worker.close() for worker in self.workers))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _admin(self, worker: Worker, path: str, body: object, timeout_s: float) -> bytes:
+        return await worker.read(path, body, authorization=self._authorization, timeout_s=timeout_s)
+
+    async def _watch(self, worker: Worker) -> None:
+        heard_at = time.monotonic()
+        try:
+            while not worker.is_leaving or worker.load.num_sequences:
+                if await self._check(worker):
+                    heard_at = time.monotonic()
+                elif time.monotonic() - heard_at > self._timeout_s:
+                    await worker.abandon_calls()
+                for _ in range(round(_CHECK_UP_S / _CHECK_DOWN_S)):
+                    await asyncio.sleep(_CHECK_DOWN_S)
+                    if not worker.is_up:
+                        break
+            await asyncio.sleep(CHECK_TIMEOUT_S)  # for declines that are on their way
+        finally:
+            await worker.close()
+
+    async def _check(self, worker: Worker) -> bool:
+        """Refresh what we know of a worker, and return whether it showed any sign of life.
+
+        A refused connection is such a sign: a dead worker's own connections break by themselves,
+        and a draining one may have closed its listener while it still streams.
+        """
+        was_up, has_answered = worker.is_up, True
+        try:
+            worker.update(await worker.fetch_status())
+        except WorkerLost as error:
+            worker.problem, has_answered = str(error), not error.is_silent
+        if was_up and worker.problem is not None:
+            log.warning("the %s worker %s is out: %s", worker.role, worker.url, worker.problem)
+        self._introduce()
+        self._on_change()
+        return has_answered
+
+    def _introduce(self) -> None:
+        """Have each decode worker meet each life of each prefill worker."""
+        prefills = [worker for worker in self.prefill_workers() if not worker.is_foreign]
+        known = {worker.status.endpoint for worker in self.workers}
+        for decode in self.workers:
+            if decode.role == "prefill" or decode.is_foreign or not decode.is_up:
+                continue
+            for gone in decode.meetings.keys() - known:
+                del decode.meetings[gone]
+            for prefill in prefills:
+                pair = (decode, prefill.status.endpoint)
+                if not decode.can_fetch_from(prefill) and pair not in self._meeting:
+                    self._meeting.add(pair)
+                    self._spawn(self._meet(*pair, prefill.url))
+
+    async def _meet(self, decode: Worker, endpoint: str | None, url: str) -> None:
+        meetings = decode.meetings  # replaced if the worker restarts meanwhile
+        try:
+            await self._admin(decode, "/peers/meet", {"endpoint": endpoint}, _MEET_TIMEOUT_S)
+            meetings[endpoint] = None
+            self._on_change()
+        except WorkerRefusal as refusal:
+            cause = "its key is not the router's" if refusal.status == 401 else refusal.message
+            reason = f"cannot fetch from {url}: {cause}"
+            if meetings.get(endpoint) != reason:
+                log.warning("the decode worker %s %s", decode.url, reason)
+            meetings[endpoint] = reason
+            await asyncio.sleep(_MEET_AGAIN_S)
+        except WorkerLost:
+            await asyncio.sleep(_CHECK_DOWN_S)
+        finally:
+            self._meeting.discard((decode, endpoint))

@@ -1,0 +1,94 @@
+"""A client's request as jobs of one prompt each, and the bodies that workers get for them.
+
+Bodies are edited, never rebuilt, so that fields which only a worker understands reach it.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from kvferry.serve.api import split_prompts
+from kvferry.serve.router.prefixes import Sketch
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+
+# Clients ask for far more than they get. If this guess is low, the worker preempts.
+_EXPECTED_OUTPUT_TOKENS = 256
+
+
+class Job(Struct, frozen=True):
+    path: str
+    body: dict[str, Any]
+    authorization: str | None
+    prompt: Sketch
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.body.get("stream") is True
+
+    @property
+    def num_sequences(self) -> int:
+        return _count(self.body, "n") or 1
+
+    @property
+    def max_tokens(self) -> int | None:
+        return _count(self.body, "max_completion_tokens") or _count(self.body, "max_tokens")
+
+    @property
+    def expected_tokens(self) -> int:
+        """What a decode worker is likely to hold by the end."""
+        output = min(self.max_tokens or _EXPECTED_OUTPUT_TOKENS, _EXPECTED_OUTPUT_TOKENS)
+        return self.prompt.num_tokens + self.num_sequences * output
+
+    def for_prefill(self, label: str, generation_first: bool) -> dict[str, Any]:
+        """A kvferry worker sees the real lengths, and so refuses early what could never finish."""
+        params = {"do_remote_decode": True, "generation_first": generation_first, "label": label}
+        return self._unstreamed() | {"kv_transfer_params": params}
+
+    def for_foreign_prefill(self) -> dict[str, Any]:
+        """vLLM really generates what it is asked for, so it is asked for one token."""
+        body = self._unstreamed() | {"max_tokens": 1}
+        for field in ("max_completion_tokens", "min_tokens", "n"):
+            body.pop(field, None)
+        unset = dict.fromkeys(
+            ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
+        )
+        params = {"do_remote_decode": True, "do_remote_prefill": False} | unset
+        return body | {"kv_transfer_params": params}
+
+    def for_decode(self, params: dict[str, Any] | None) -> dict[str, Any]:
+        return self.body | {"kv_transfer_params": params} if params else self.body
+
+    def _unstreamed(self) -> dict[str, Any]:
+        return _without(self.body, "stream_options") | {"stream": False}
+
+
+def split_request(path: str, body: dict[str, Any], authorization: str | None) -> list[Job]:
+    """Prompts travel apart: together, they could need more than a prefill worker has."""
+    body = _without(body, "kv_transfer_params")
+    salt = str(body.get("cache_salt"))
+    if path == CHAT or not isinstance(body.get("prompt"), str | list):
+        text = msgspec.json.encode([body.get("tools"), body.get("messages")])
+        return [Job(path, body, authorization, Sketch.of_text(text, salt))]
+    return [
+        Job(path, body | {"prompt": prompt}, authorization, _sketch(prompt, salt))
+        for prompt in split_prompts(body["prompt"], _count(body, "n") or 1)
+    ]
+
+
+def _sketch(prompt: str | list[int], salt: str) -> Sketch:
+    if isinstance(prompt, str):
+        return Sketch.of_text(prompt.encode(), salt)
+    return Sketch.of_tokens(prompt, salt)
+
+
+def _count(body: dict[str, Any], field: str) -> int | None:
+    """Any other value is the worker's to refuse."""
+    value = body.get(field)
+    return value if type(value) is int and value > 0 else None
+
+
+def _without(body: dict[str, Any], field: str) -> dict[str, Any]:
+    return {name: value for name, value in body.items() if name != field}

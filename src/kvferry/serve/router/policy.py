@@ -1,0 +1,66 @@
+"""Which worker gets a prompt."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from kvferry.serve.router.config import PolicyName
+from kvferry.serve.router.prefixes import PrefixIndex, Sketch
+
+# Without a memory of past work, idle workers would lose every prompt to whichever of them first
+# cached a common system prompt, and their caches would stay empty.
+_RECENT_PROMPTS = 64
+_RECENT_WEIGHT = 0.1
+
+
+@dataclass(eq=False)
+class Load:
+    """What the router has sent to one worker."""
+
+    prefixes: PrefixIndex
+    num_sequences: int = 0
+    """Unfinished ones."""
+    num_tokens: int = 0
+    """Of those sequences: tokens to compute on a prefill worker, or to hold on a decode worker."""
+    recent_tokens: float = 0.0
+    """Uncached prompt tokens, fading with each prompt that is routed."""
+    last_turn: int = -1
+
+
+class _Loaded(Protocol):
+    load: Load
+
+
+_Worker = TypeVar("_Worker", bound=_Loaded)
+
+
+def _kv_aware_cost(load: Load, prompt: Sketch) -> float:
+    uncached_tokens = load.prefixes.uncached_tokens(prompt)
+    return uncached_tokens + load.num_tokens + _RECENT_WEIGHT * load.recent_tokens
+
+
+_COSTS: dict[PolicyName, Callable[[Load, Sketch], float]] = {
+    "round-robin": lambda load, prompt: 0,
+    "least-loaded": lambda load, prompt: load.num_tokens,
+    "kv-aware": _kv_aware_cost,
+}
+
+
+class Policy:
+    """Picks the worker of least cost, and among equals the one that has waited longest."""
+
+    def __init__(self, name: PolicyName) -> None:
+        self._cost = _COSTS[name]
+        self._turns = itertools.count()
+
+    def assign(self, workers: Sequence[_Worker], prompt: Sketch) -> tuple[_Worker, int]:
+        """Choose a worker and note the prompt as cached there. Also return the tokens it lacked."""
+        chosen = min(workers, key=lambda one: (self._cost(one.load, prompt), one.load.last_turn))
+        uncached_tokens = chosen.load.prefixes.uncached_tokens(prompt)
+        for worker in workers:
+            worker.load.recent_tokens *= 1 - 1 / _RECENT_PROMPTS
+        chosen.load.recent_tokens += uncached_tokens
+        chosen.load.last_turn = next(self._turns)
+        chosen.load.prefixes.add(prompt)
+        return chosen, uncached_tokens

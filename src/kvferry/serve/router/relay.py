@@ -1,0 +1,112 @@
+"""Carry one job through prefill and decode, on other workers if these fail before a token."""
+
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+
+from kvferry.serve.api import ApiError
+from kvferry.serve.router.admission import Admission, Route
+from kvferry.serve.router.config import RouterConfig
+from kvferry.serve.router.fleet import Fleet
+from kvferry.serve.router.jobs import Job
+from kvferry.serve.router.metrics import RouterMetrics
+from kvferry.serve.router.replies import from_first_token
+from kvferry.serve.router.worker import Worker, WorkerLost
+
+log = logging.getLogger(__name__)
+
+_MAX_ATTEMPTS = 3
+
+
+class _Prefilled(msgspec.Struct):
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+class Relay:
+    def __init__(
+        self, fleet: Fleet, admission: Admission, config: RouterConfig, metrics: RouterMetrics
+    ) -> None:
+        self._fleet = fleet
+        self._admission = admission
+        self._metrics = metrics
+        self._generation_first = config.handoff_order == "generation-first"
+
+    async def answer(self, job: Job) -> AsyncGenerator[bytes, None]:
+        """Yield the reply's body, or for a streamed job its events, never part of one."""
+        arrived_at, has_begun = time.monotonic(), False
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
+            try:
+                async with aclosing(self._attempt(job, is_retry=attempt > 1)) as parts:
+                    async for part in parts:
+                        if job.is_streamed and not has_begun:
+                            self._metrics.first_token.observe(time.monotonic() - arrived_at)
+                        has_begun = True
+                        yield part
+                return
+            except WorkerLost as error:
+                if has_begun or attempt == _MAX_ATTEMPTS:
+                    raise ApiError(503, str(error), code="worker_lost") from None
+                log.warning("trying a request again: %s", error)
+                self._metrics.retries.inc()
+
+    async def _attempt(self, job: Job, *, is_retry: bool) -> AsyncGenerator[bytes, None]:
+        queued_at = time.monotonic()
+        async with self._admission.route(job, is_retry=is_retry) as route:
+            self._metrics.queue_time.observe(time.monotonic() - queued_at)
+            self._metrics.prompts.labels("remote" if route.prefill else "local").inc()
+            # Unlike a ticket, a label is known even if prefill's reply never gets here.
+            label, is_delivered = secrets.token_hex(16), False
+            try:
+                params = await self._prefill(job, route, label)
+                async with aclosing(self._decode(job, route.decode, params)) as parts:
+                    async for part in parts:
+                        is_delivered = True
+                        route.release(route.prefill)
+                        yield part
+            finally:
+                if route.prefill and not route.prefill.is_foreign and not is_delivered:
+                    self._fleet.decline(route.prefill, label)
+
+    async def _prefill(self, job: Job, route: Route, label: str) -> dict[str, Any] | None:
+        """Return what decode needs to fetch the prompt's KV."""
+        if (worker := route.prefill) is None:
+            return None
+        is_early = self._generation_first and not worker.is_foreign
+        body = job.for_foreign_prefill() if worker.is_foreign else job.for_prefill(label, is_early)
+        with _blame(worker):
+            reply = await worker.read(job.path, body, authorization=job.authorization)
+        if not is_early:
+            route.release(worker)
+        try:
+            return msgspec.json.decode(reply, type=_Prefilled).kv_transfer_params
+        except ValueError as error:
+            raise ApiError(502, f"{worker.url} did not answer with a completion: {error}") from None
+
+    async def _decode(
+        self, job: Job, worker: Worker, params: dict[str, Any] | None
+    ) -> AsyncGenerator[bytes, None]:
+        with _blame(worker):
+            body = job.for_decode(params)
+            async with worker.call(job.path, body, authorization=job.authorization) as reply:
+                if reply.content_type != "text/event-stream":
+                    yield await reply.read()
+                    return
+                async with aclosing(from_first_token(reply.content.iter_any())) as parts:
+                    async for part in parts:
+                        yield part
+
+
+@contextlib.contextmanager
+def _blame(worker: Worker) -> Iterator[None]:
+    """Keep requests off a worker that lost one, until it passes its next health check."""
+    try:
+        yield
+    except WorkerLost as error:
+        worker.problem = str(error)
+        raise

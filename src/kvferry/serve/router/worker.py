@@ -1,0 +1,190 @@
+"""One worker as the router knows it, and the HTTP calls to it."""
+
+import contextlib
+import errno
+import math
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from kvferry.errors import KVFerryError
+from kvferry.serve.api import ApiError, Status, WorkerStatus
+from kvferry.serve.config import Role
+from kvferry.serve.router.jobs import Job
+from kvferry.serve.router.policy import Load
+from kvferry.serve.router.prefixes import PrefixIndex
+
+CHECK_TIMEOUT_S = 2.0
+
+_FOREIGN_CAPACITY_TOKENS = 2**20
+# Sequences still in prefill hold no index slot yet. The margin keeps decode's batch full.
+_SLOT_MARGIN = 1.25
+# Below the 5 s after which vLLM closes an idle connection.
+_KEEP_ALIVE_S = 3.0
+
+
+class WorkerLost(Exception):
+    """A worker did not take a call, or did not finish it. Another one might."""
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether nothing came back at all, as from a stopped process or across a partition."""
+        cause = self.__cause__
+        return isinstance(cause, OSError) and cause.errno != errno.ECONNREFUSED
+
+
+class WorkerRefusal(ApiError):
+    """A worker's own error reply, which reaches the client as it is."""
+
+    def __init__(self, status: int, data: bytes) -> None:
+        super().__init__(status, data.decode(errors="replace"))
+        try:
+            self._body = msgspec.json.decode(data, type=dict[str, Any])
+        except ValueError:
+            self._body = super().body()
+
+    def body(self) -> dict[str, Any]:
+        return self._body
+
+    @property
+    def message(self) -> str:
+        error = self._body.get("error")
+        return str(error.get("message") if isinstance(error, dict) else self)
+
+
+def normalize_url(url: str) -> str:
+    """Accept a worker's URL as people write it: with a last slash, or with /v1."""
+    try:
+        parts = urlsplit(url.strip())
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or parts.query or parts.fragment or "@" in parts.netloc:
+        raise KVFerryError(f"{url!r} is not a server's URL: write it like http://127.0.0.1:8100")
+    return parts.geturl().rstrip("/").removesuffix("/v1")
+
+
+class Worker:
+    """A kvferry worker, or a foreign one such as vLLM, which has /health but no /status."""
+
+    def __init__(self, role: Role, url: str) -> None:
+        self.role = role
+        self.url = url
+        self.status = WorkerStatus(role=role, url=url)
+        self.problem: str | None = "not checked yet"
+        """Why it gets no new requests."""
+        self.is_foreign = False
+        self.has_served = False
+        self.is_leaving = False
+        self.load = Load(PrefixIndex(_FOREIGN_CAPACITY_TOKENS))
+        self.meetings: dict[str | None, str | None] = {}
+        """By a prefill worker's endpoint: None if this worker can fetch from it, else why not."""
+        self._session = _new_session()
+
+    @property
+    def is_up(self) -> bool:
+        return self.problem is None and not self.is_leaving
+
+    def can_fetch_from(self, prefill: "Worker") -> bool:
+        if self.is_foreign or prefill.is_foreign:
+            return self.is_foreign == prefill.is_foreign
+        return self.meetings.get(prefill.status.endpoint, "not met") is None
+
+    def could_hold(self, job: Job) -> bool:
+        limit = min(self.status.max_model_len, self.status.capacity_tokens)
+        return self.is_foreign or job.prompt.num_tokens + (job.max_tokens or 1) <= limit
+
+    def has_room(self, job: Job) -> bool:
+        if self.is_foreign or not self.load.num_sequences:
+            return True
+        max_sequences = math.ceil(self.status.index_slots.total * _SLOT_MARGIN)
+        return (
+            self.load.num_sequences + job.num_sequences <= max_sequences
+            and self.load.num_tokens + job.expected_tokens <= self.status.capacity_tokens
+        )
+
+    async def fetch_status(self) -> WorkerStatus:
+        """Ask the worker how it is. After an outage, another kind of server may be on its port."""
+        try:
+            if not (self.is_foreign and self.is_up):
+                with contextlib.suppress(WorkerRefusal, ValueError):
+                    data = await self.read("/status", timeout_s=CHECK_TIMEOUT_S)
+                    (status,) = msgspec.json.decode(data, type=Status).workers
+                    return status
+            await self.read("/health", timeout_s=CHECK_TIMEOUT_S)
+        except WorkerRefusal as refusal:
+            raise WorkerLost(f"{self.url}/health answered {refusal.status}") from None
+        return WorkerStatus(role=self.role, url=self.url, ready=True, stage="serving")
+
+    def update(self, status: WorkerStatus) -> None:
+        if (status.pid, status.endpoint) != (self.status.pid, self.status.endpoint):
+            self.meetings = {}
+            self.load.prefixes = PrefixIndex(status.capacity_tokens or _FOREIGN_CAPACITY_TOKENS)
+        elif status.capacity_tokens:
+            self.load.prefixes.capacity_tokens = status.capacity_tokens
+        self.status = status
+        self.has_served |= status.ready
+        self.is_foreign = not status.pid
+        self.problem = None if status.ready else status.stage
+        if status.role not in (self.role, "both"):
+            self.problem = f"its role is {status.role}, not {self.role}"
+
+    async def read(
+        self,
+        path: str,
+        body: object = None,
+        *,
+        authorization: str | None = None,
+        timeout_s: float | None = None,
+    ) -> bytes:
+        async with self.call(path, body, authorization=authorization, timeout_s=timeout_s) as reply:
+            return await reply.read()
+
+    @contextlib.asynccontextmanager
+    async def call(
+        self,
+        path: str,
+        body: object = None,
+        *,
+        authorization: str | None = None,
+        timeout_s: float | None = None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """GET, or POST a body. Leaving early closes the connection, which cancels the work."""
+        headers = {"content-type": "application/json"}
+        if authorization:
+            headers["authorization"] = authorization
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                data=None if body is None else msgspec.json.encode(body),
+                headers=headers,
+                timeout=aiohttp.ClientTimeout(total=timeout_s),
+                allow_redirects=False,
+            ) as reply:
+                if reply.status != 200:
+                    refusal = WorkerRefusal(reply.status, await reply.read())
+                    if reply.status == 503:
+                        raise WorkerLost(f"{self.url} is unavailable: {refusal.message}")
+                    raise refusal
+                yield reply
+        except TimeoutError as error:
+            raise WorkerLost(f"{self.url} does not answer") from error
+        except aiohttp.ClientError as error:
+            raise WorkerLost(f"lost {self.url}: {error}") from error
+
+    async def abandon_calls(self) -> None:
+        """Make every call in flight raise WorkerLost."""
+        session, self._session = self._session, _new_session()
+        await session.close()
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def _new_session() -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
