@@ -1,0 +1,113 @@
+"""The pages of one admitted sequence."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from kvferry.cache.page import PRIORITY_STEP, Page
+from kvferry.cache.sequence import Sequence
+from kvferry.cache.store import PageStore
+
+
+class Holding:
+    """`pages[group][token // tokens_per_page]`, which is None exactly in `hidden[group]`."""
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        store: PageStore,
+        tokens_per_page: int,
+        pages: list[list[Page | None]],
+        hidden: list[range],
+        history: int,
+    ) -> None:
+        self.history = history
+        """Tokens that were matched, or are to be handed over, before the first that it computes."""
+        self.pages = pages
+        self.hidden = hidden
+        self.torn = [range(0)] * len(pages)
+        """Pages that are only partly written, and so must never be offered for reuse."""
+        self.offers_pages = True
+        self.fence = 0
+        """The copy between tiers that it is loading until."""
+        self._sequence = sequence
+        self._store = store
+        self._tokens_per_page = tokens_per_page
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.pages[0])
+
+    def count(self, group: int) -> int:
+        return self.num_pages - len(self.hidden[group])
+
+    def present(self) -> list[list[Page]]:
+        return [list(filter(None, pages)) for pages in self.pages]
+
+    def offer_whole_pages(self, start: int, end: int) -> None:
+        if not self.offers_pages:
+            return
+        chain = self._sequence.chain
+        chain.advance(self._tokens_per_page)
+        for group, pages in enumerate(self.pages):
+            for part in self._sound(group, start, end):
+                whole = list(filter(None, pages[part]))
+                self._store.offer(group, whole, part.start, chain.pages[part], self._sequence)
+
+    def offer_last_page(self) -> None:
+        """Offer the page that is partly filled, now that nothing more will be written to it."""
+        sequence = self._sequence
+        index, num_tokens = divmod(sequence.num_committed, self._tokens_per_page)
+        if not self.offers_pages or not num_tokens or sequence.num_committed <= sequence.num_cached:
+            return
+        tokens = sequence.chain.slice(sequence.num_committed - num_tokens, sequence.num_committed)
+        for group, pages in enumerate(self.pages):
+            if (page := pages[index]) and index not in self.torn[group]:
+                self._store.offer(group, [page], index, [tokens], sequence)
+
+    def release(self, group: int, start: int, end: int, now: int) -> None:
+        """Let go of some pages, deepest first, so that of equal ranks the deepest leaves first."""
+        pages = self.pages[group]
+        for offset, run in groupby(reversed(self._rank_offsets(start, end))):
+            first = end - len(list(run))
+            self._store.release(group, list(filter(None, pages[first:end])), now + offset)
+            end = first
+
+    def _sound(self, group: int, start: int, end: int) -> Iterator[slice]:
+        """The parts of `[start, end)` that are neither hidden nor torn."""
+        for gap in sorted((self.hidden[group], self.torn[group]), key=lambda gap: gap.start):
+            if gap:
+                if start < min(gap.start, end):
+                    yield slice(start, min(gap.start, end))
+                start = max(start, gap.stop)
+        if start < end:
+            yield slice(start, end)
+
+    def _rank_offsets(self, start: int, end: int) -> list[int]:
+        grace = self._sequence.chain.grace
+        offsets = grace[start:end]
+        offsets += [grace[-1] if grace else 0] * (end - start - len(offsets))
+        if not self._sequence.priorities:
+            return offsets
+        levels = _priority_levels(self._sequence, range(start, end), self._tokens_per_page)
+        return [each + level * PRIORITY_STEP for each, level in zip(offsets, levels, strict=True)]
+
+
+def _priority_levels(sequence: Sequence, pages: range, tokens_per_page: int) -> list[int]:
+    """A page has the highest level of any token from it on, since those need it."""
+    length = len(sequence)
+    ends = []
+    covered_from = length
+    for priority in sorted(sequence.priorities, key=lambda each: -(each.end or length)):
+        if priority.start < length:
+            ends.append((min(priority.end or length, length), priority.level))
+            if ends[-1][0] >= covered_from:
+                covered_from = min(covered_from, priority.start)
+    ends.append((covered_from, 0))
+    ends.sort()
+    levels, level = [], None
+    for index in reversed(pages):
+        while ends and ends[-1][0] > index * tokens_per_page:
+            other = ends.pop()[1]
+            level = other if level is None else max(level, other)
+        levels.append(level or 0)
+    return levels[::-1]

@@ -1,0 +1,79 @@
+"""Finding the longest prefix that every layer group can supply."""
+
+from itertools import takewhile
+
+from msgspec import Struct
+
+from kvferry.cache.page import Page
+from kvferry.cache.prefix import PrefixTree
+from kvferry.cache.sequence import HashChain
+from kvferry.cache.window import hidden_pages
+from kvferry.memory import LayerGroup
+
+
+class Match(Struct, frozen=True):
+    num_tokens: int
+    pages: list[list[Page | None]]
+    """For each group, the whole pages that match. Hidden ones may be None."""
+    partial: dict[int, Page] = {}
+    """By group, the page to copy the tokens after those from."""
+
+
+class Matcher:
+    """Looks only: it holds no page, and leaves the order of eviction alone.
+
+    `history` is the number of tokens that will be there before the first is computed. It exceeds
+    the match in a hand-off, and then windowed groups need less of the prefix.
+    """
+
+    def __init__(
+        self, groups: tuple[LayerGroup, ...], trees: list[PrefixTree], tokens_per_page: int
+    ) -> None:
+        self._groups = groups
+        self._trees = trees
+        self._tokens_per_page = tokens_per_page
+
+    def whole_pages(self, chain: HashChain, max_tokens: int, history: int) -> Match:
+        count = max_tokens // self._tokens_per_page
+        found: list[list[Page | None]] = []
+        for group, tree in zip(self._groups, self._trees, strict=True):
+            pages = tree.find(chain.hashes, chain.pages[:count])
+            found.append(list(takewhile(bool, pages) if group.window is None else pages))
+            count = len(found[-1])
+        while (missing := self._last_missing(found, count, history)) is not None:
+            count = missing
+        if count and not any(pages[count - 1] for pages in found):
+            count = 0  # Every group hides that prefix: nothing was found at all.
+        return Match(count * self._tokens_per_page, [pages[:count] for pages in found])
+
+    def with_partial_page(
+        self, match: Match, chain: HashChain, max_tokens: int, history: int
+    ) -> Match:
+        """Extend `match` into the next page, if the device has a start of it for every group."""
+        start = match.num_tokens
+        index = start // self._tokens_per_page
+        tokens = chain.slice(start, min(max_tokens, start + self._tokens_per_page - 1))
+        partial, shared = {}, []
+        for number, (group, tree) in enumerate(zip(self._groups, self._trees, strict=True)):
+            if index not in hidden_pages(group, history, self._tokens_per_page):
+                page, num_shared = tree.closest(chain.hashes[index], tokens)
+                if page is None or page.level:
+                    return match
+                partial[number] = page
+                shared.append(num_shared)
+        return Match(start + min(shared, default=0), match.pages, partial)
+
+    def _last_missing(self, found: list[list[Page | None]], count: int, history: int) -> int | None:
+        """A page that a match of `count` pages would need and that some window lacks.
+
+        Any shorter match that still includes that page needs it too.
+        """
+        num_tokens = max(count * self._tokens_per_page, history)
+        for group, pages in zip(self._groups, found, strict=True):
+            if group.window is not None:
+                hidden = hidden_pages(group, num_tokens, self._tokens_per_page)
+                for needed in (range(min(hidden.start, count)), range(hidden.stop, count)):
+                    for index in reversed(needed):
+                        if pages[index] is None:
+                            return index
+        return None

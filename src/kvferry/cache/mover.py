@@ -1,0 +1,100 @@
+"""Copies between tiers, in the background."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import repeat
+
+from msgspec import Struct
+
+from kvferry.cache.page import Page
+from kvferry.cache.storage import Storage
+from kvferry.memory import Event, record_event
+
+
+class _Job(Struct, frozen=True):
+    number: int
+    group: int
+    pages: list[Page]
+    corrupt: Future[list[int]]
+
+
+class Mover:
+    """Runs copies one after another on a thread, and on CUDA a stream, of its own.
+
+    The books change when a copy is queued, not when it ends. Among the copies that is safe,
+    because they keep their order. Only the model can get ahead of them, so each device page has a
+    *fence*: the last job that reads or writes it. Without storage there is nothing to copy.
+    """
+
+    def __init__(self, storage: Storage | None, num_groups: int) -> None:
+        self._storage = storage
+        self._fences: list[dict[int, int]] = [{} for _ in range(num_groups)]
+        self._jobs: deque[_Job] = deque()
+        self._thread = ThreadPoolExecutor(1, "kvferry-tiers")
+        self.reaped = 0
+        """Jobs up to this number have ended, and `reap` has reported their failures."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def submit(
+        self, group: int, pages: list[Page], source: int, sources: list[int], target: int
+    ) -> None:
+        """Queue the copy of `pages`, which were at `sources`, to the numbers that they have now."""
+        if (storage := self._storage) is None:
+            return
+        targets = [page.number for page in pages]
+
+        def run(after: Event) -> list[int]:
+            after.synchronize()
+            return storage.transfer(group, source, sources, target, targets)
+
+        number = self.reaped + len(self._jobs) + 1
+        future = self._thread.submit(run, record_event(storage.device))
+        self._jobs.append(_Job(number, group, pages.copy(), future))
+        if source == 0 or target == 0:
+            self._fences[group].update(zip(targets if source else sources, repeat(number)))
+
+    def fence(self, group: int, pages: list[Page]) -> int:
+        """The job that must end before the model touches these device pages."""
+        if not (fences := self._fences[group]):
+            return 0
+        return max((fences.get(page.number, 0) for page in pages), default=0)
+
+    def wait(self, fence: int) -> None:
+        if fence > self.reaped:
+            self._jobs[fence - self.reaped - 1].corrupt.result()
+
+    def copy(self, group: int, source: Page, target: Page) -> None:
+        """Copy one device page, in order with the model's work."""
+        if self._storage is not None:
+            self.wait(self.fence(group, [source, target]))
+            self._storage.copy(group, 0, [source.number], [target.number])
+
+    def compact(self, group: int, level: int, sources: list[int], targets: list[int]) -> None:
+        """Move pages within a pool that is about to shrink, and end every copy that uses it."""
+        self.wait(self.reaped + len(self._jobs))
+        if self._storage is None or not sources:
+            return
+        if event := self._storage.copy(group, level, sources, targets):
+            event.synchronize()
+        if level == 0 and self._jobs:
+            # A page that came back corrupt must stay fenced until `reap` has said so.
+            fences = self._fences[group]
+            fences.update(zip(targets, [fences.get(number, 0) for number in sources], strict=True))
+
+    def reap(self) -> list[tuple[int, Page]]:
+        """Retire the jobs that have ended. Returns the corrupt pages, each with its group."""
+        corrupt = []
+        while self._jobs and self._jobs[0].corrupt.done():
+            job = self._jobs.popleft()
+            self.reaped = job.number
+            corrupt += [(job.group, job.pages[position]) for position in job.corrupt.result()]
+        if not self._jobs:
+            for fences in self._fences:
+                fences.clear()
+        return corrupt
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)

@@ -1,0 +1,71 @@
+"""From a cache's settings to each tier's quota and chunk size."""
+
+from msgspec import Struct
+
+from kvferry.cache.config import CacheConfig, Tier
+from kvferry.cache.window import count_pages
+from kvferry.errors import KVFerryError
+from kvferry.memory import HOST, Device, granularity
+
+_CHUNKS_PER_QUOTA = 256
+"""Few enough to map and to export quickly, and enough that rounding loses under 0.4%."""
+_GROWTH = 8
+_MAX_CHUNKS = 2 * _CHUNKS_PER_QUOTA * _GROWTH
+
+
+class TierPlan(Struct, frozen=True):
+    tier: Tier
+    size_bytes: int
+    max_bytes: int
+    chunk_size: int | None
+    """None if there is no memory behind the pages, and so a chunk can be exactly one page."""
+
+    def chunk_for(self, page_bytes: int) -> int:
+        return self.chunk_size or page_bytes
+
+    def bytes_for(self, num_pages: int, page_bytes: list[int]) -> int:
+        """What `num_pages` in every group take, in whole chunks."""
+        chunks = [self.chunk_for(size) for size in page_bytes]
+        return sum(
+            -(-num_pages * size // chunk) * chunk
+            for size, chunk in zip(page_bytes, chunks, strict=True)
+        )
+
+    def check(self, size_bytes: int, page_bytes: list[int]) -> None:
+        """Refuse a quota that this tier cannot have. A lower tier can be emptied."""
+        least = self.bytes_for(1, page_bytes)
+        if size_bytes < least and (size_bytes or self.tier is Tier.DEVICE):
+            raise KVFerryError(
+                f"a {self.tier} cache of {size_bytes:,} bytes is too small for one page: "
+                f"give it at least {least:,} bytes"
+            )
+        if size_bytes > self.max_bytes:
+            raise KVFerryError(
+                f"the {self.tier} cache can have at most {self.max_bytes:,} bytes, "
+                f"not {size_bytes:,}: that limit is fixed when it starts"
+            )
+
+
+def plan_tiers(config: CacheConfig, page_bytes: list[int], device: Device | None) -> list[TierPlan]:
+    num_pages = count_pages(config.num_tokens or 0, config.tokens_per_page)
+    size_bytes = config.size_bytes or num_pages * sum(page_bytes)
+    first = _plan(Tier.DEVICE, size_bytes, config.max_size_bytes, device)
+    if num_pages:
+        size_bytes = first.bytes_for(num_pages, page_bytes)
+        max_bytes = config.max_size_bytes or _GROWTH * size_bytes
+        first = TierPlan(Tier.DEVICE, size_bytes, max_bytes, first.chunk_size)
+    lower = {Tier.HOST: config.host_size_bytes, Tier.DISK: config.disk_size_bytes}
+    host = None if device is None else HOST
+    plans = [first, *(_plan(tier, size, None, host) for tier, size in lower.items() if size)]
+    for plan in plans:
+        plan.check(plan.size_bytes, page_bytes)
+    return plans
+
+
+def _plan(tier: Tier, size_bytes: int, max_bytes: int | None, device: Device | None) -> TierPlan:
+    max_bytes = max_bytes or _GROWTH * size_bytes
+    if device is None:
+        return TierPlan(tier, size_bytes, max_bytes, None)
+    unit = granularity(device)
+    wanted = max(size_bytes // _CHUNKS_PER_QUOTA, min(max_bytes // _MAX_CHUNKS, size_bytes // 16))
+    return TierPlan(tier, size_bytes, max_bytes, max(wanted // unit, 1) * unit)

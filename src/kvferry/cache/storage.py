@@ -1,0 +1,115 @@
+"""The memory and the files behind a cache, and the copies between them."""
+
+from contextlib import ExitStack, closing
+
+import numpy as np
+import numpy.typing as npt
+
+from kvferry.cache.config import CacheConfig, Tier
+from kvferry.cache.disk import ScratchFile
+from kvferry.cache.sizing import TierPlan
+from kvferry.memory import HOST, Copier, Device, Event, Pool, granularity, host_array, make_pool
+
+_STAGING_BYTES = 8 << 20
+
+
+class Storage:
+    """`backings[level][group]` is a pool, or on the disk tier a file. All start empty."""
+
+    def __init__(
+        self, device: Device, config: CacheConfig, page_bytes: list[int], plans: list[TierPlan]
+    ) -> None:
+        self.device = device
+        self._page_bytes = page_bytes
+        self._inline = Copier(device)
+        self._background = Copier(device, own_stream=True)
+        self.backings: list[list[Pool | ScratchFile]] = []
+        with ExitStack() as stack:
+            for plan in plans:
+                self.backings.append([self._open(plan, size, config, stack) for size in page_bytes])
+            if plans[-1].tier is Tier.DISK:
+                unit = granularity(HOST)
+                size = -(-max(_STAGING_BYTES, *page_bytes) // unit) * unit
+                pool = stack.enter_context(make_pool(HOST, size, size, pinned=device.is_cuda))
+                pool.resize(1)
+                self._staging = pool
+            self._resources = stack.pop_all()
+
+    def _open(
+        self, plan: TierPlan, page_bytes: int, config: CacheConfig, stack: ExitStack
+    ) -> Pool | ScratchFile:
+        chunk_size = plan.chunk_for(page_bytes)
+        if plan.tier is Tier.DISK:
+            file = ScratchFile(config.disk_dir, page_bytes, chunk_size)
+            return stack.enter_context(closing(file))
+        reserved_bytes = max(plan.max_bytes // chunk_size, 1) * chunk_size
+        if plan.tier is Tier.HOST:
+            pool = make_pool(HOST, reserved_bytes, chunk_size, pinned=self.device.is_cuda)
+        else:
+            pool = make_pool(self.device, reserved_bytes, chunk_size)
+        return stack.enter_context(pool)
+
+    @property
+    def device_pools(self) -> list[Pool]:
+        return [pool for pool in self.backings[0] if not isinstance(pool, ScratchFile)]
+
+    def copy(self, group: int, level: int, sources: list[int], targets: list[int]) -> Event | None:
+        """Copy within one pool; on CUDA, behind the current stream's work."""
+        backing = self.backings[level][group]
+        if isinstance(backing, ScratchFile):
+            backing.move(sources, targets)
+            return None
+        return self._launch(group, backing, sources, backing, targets)
+
+    def transfer(
+        self, group: int, source: int, sources: list[int], target: int, targets: list[int]
+    ) -> list[int]:
+        """Copy from one tier to another and wait. Returns the positions of corrupt pages."""
+        origin, destination = self.backings[source][group], self.backings[target][group]
+        if not isinstance(origin, ScratchFile) and not isinstance(destination, ScratchFile):
+            self._launch(group, origin, sources, destination, targets).synchronize()
+            return []
+        corrupt: list[int] = []
+        batch = self._staging.size_bytes // self._page_bytes[group]
+        for start in range(0, len(sources), batch):
+            part = slice(start, start + batch)
+            if isinstance(origin, ScratchFile) and not isinstance(destination, ScratchFile):
+                failed = self._read(group, origin, sources[part], destination, targets[part])
+                corrupt += [start + position for position in failed]
+            elif isinstance(destination, ScratchFile) and not isinstance(origin, ScratchFile):
+                self._write(group, origin, sources[part], destination, targets[part])
+        return corrupt
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _read(
+        self, group: int, file: ScratchFile, sources: list[int], pool: Pool, targets: list[int]
+    ) -> list[int]:
+        staged = list(range(len(sources)))
+        corrupt = [at for at in staged if not file.read(sources[at], self._staged(group, at))]
+        self._launch(group, self._staging, staged, pool, targets).synchronize()
+        return corrupt
+
+    def _write(
+        self, group: int, pool: Pool, sources: list[int], file: ScratchFile, targets: list[int]
+    ) -> None:
+        self._launch(group, pool, sources, self._staging, list(range(len(sources)))).synchronize()
+        for at, number in enumerate(targets):
+            file.write(number, self._staged(group, at))
+
+    def _staged(self, group: int, number: int) -> memoryview:
+        size = self._page_bytes[group]
+        return host_array(self._staging.base + number * size, size).data
+
+    def _launch(
+        self, group: int, origin: Pool, sources: list[int], destination: Pool, targets: list[int]
+    ) -> Event:
+        size = self._page_bytes[group]
+
+        def addresses(pool: Pool, numbers: list[int]) -> npt.NDArray[np.int64]:
+            return pool.base + size * np.array(numbers, np.int64)
+
+        lengths = np.full(len(sources), size, np.int64)
+        copier = self._inline if origin is destination else self._background
+        return copier.copy(addresses(destination, targets), addresses(origin, sources), lengths)

@@ -1,0 +1,248 @@
+"""The life of pages: allocated, shared, cached, moved between tiers and dropped."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from itertools import count, groupby, repeat
+from operator import attrgetter
+
+from kvferry.cache.allocator import PageAllocator
+from kvferry.cache.config import Tier
+from kvferry.cache.events import Cleared, EventLog
+from kvferry.cache.eviction import EvictionQueue
+from kvferry.cache.mover import Mover
+from kvferry.cache.page import GONE, LOWEST_RANK, SUSPENDED_RANK, Page
+from kvferry.cache.prefix import PrefixTree
+from kvferry.cache.quota import Quota
+from kvferry.cache.sequence import Sequence
+from kvferry.cache.sizing import TierPlan
+from kvferry.cache.stats import PageCounts, TierStats
+from kvferry.cache.storage import Storage
+
+_HEADROOM_SHARE = 32
+"""With a lower tier, this fraction of the device is emptied ahead of need, so that a growing
+sequence seldom has to wait for a page's old contents to be copied out."""
+
+
+class PageStore:
+    """A page with holders is on the device. Any other is in its pool's eviction queue, or gone.
+
+    Tiers are exclusive: a page is in one of them. Lists of lists are indexed by layer group.
+    """
+
+    def __init__(
+        self,
+        plans: list[TierPlan],
+        page_bytes: list[int],
+        storage: Storage | None,
+        log: EventLog | None,
+    ) -> None:
+        self.trees = [PrefixTree() for _ in page_bytes]
+        self.mover = Mover(storage, len(page_bytes))
+        self.quotas: list[Quota] = []
+        self.num_compactions = 0
+        """Rises whenever held pages may have changed their numbers."""
+        self._log = log
+        self._moved_in = [0] * len(plans)
+        self._evicted = [0] * len(plans)
+        runs = count(1)
+        for level, plan in enumerate(plans):
+            backings = storage.backings[level] if storage else repeat(None)
+            allocators = [
+                PageAllocator(size, plan.chunk_for(size), backing, EvictionQueue(runs))
+                for size, backing in zip(page_bytes, backings, strict=False)
+            ]
+            evict, compact = partial(self._evict, level), partial(self._compact, level)
+            self.quotas.append(Quota(plan.tier, plan.size_bytes, allocators, evict, compact))
+
+    def acquire(self, shared: list[list[Page]], counts: list[int]) -> list[list[Page]] | None:
+        """Hold `shared`, loading what is in lower tiers, and allocate `counts` new pages.
+
+        All or nothing, and a refusal that can be foreseen changes nothing at all.
+        """
+        device = self.quotas[0]
+        idle = [[page for page in pages if not page.holders] for pages in shared]
+        if not device.can_hold_more([len(a) + b for a, b in zip(idle, counts, strict=True)]):
+            return None
+        found = [_by_level(pages) for pages in idle]
+        needs = counts.copy()
+        for group, levels in enumerate(found):
+            for level, pages in levels.items():
+                self._allocator(level, group).queue.remove(pages)
+                needs[group] += len(pages) if level else 0
+        if not device.make_room(needs):
+            for group, pages in enumerate(idle):
+                self._requeue(group, pages)
+            return None
+        fresh = []
+        for group, levels in enumerate(found):
+            for page in shared[group]:
+                page.holders += 1
+            fresh.append(device.allocators[group].allocate(counts[group]))
+            for level, pages in levels.items():
+                if level:
+                    self._move(group, pages, level, 0)
+        if len(self.quotas) > 1:
+            self._keep_headroom()
+        return fresh
+
+    def release(self, group: int, pages: list[Page], rank: int = LOWEST_RANK) -> None:
+        """Drop a hold on each page. A page keeps the highest rank that it was ever given."""
+        for page in pages:
+            page.holders -= 1
+            if page.rank < rank:
+                page.rank = rank
+        self._shelve(0, group, [page for page in pages if not page.holders])
+
+    def forget_sleeper(self, group: int, pages: list[Page]) -> None:
+        """A suspended sequence no longer needs these pages, some of which may be gone."""
+        for page in pages:
+            page.sleepers -= 1
+        woken = [page for page in pages if page.run and not page.sleepers]
+        self._dequeue(group, woken)
+        self._requeue(group, woken)
+
+    def offer(
+        self, group: int, pages: list[Page], start: int, tokens: list[bytes], sequence: Sequence
+    ) -> None:
+        """Make a sequence's pages from index `start` on reusable, unless the tree has better."""
+        tree = self.trees[group]
+        parents = sequence.chain.hashes[start : start + len(pages)]
+        for page, parent in tree.add_only_children(pages, parents, tokens):
+            rival = tree.rival(parent, page.tokens)
+            if rival is not None and len(rival.tokens) <= len(page.tokens):
+                # Of equals ours is the better: it is on the device, and about to be ranked anew.
+                if not rival.holders and not rival.sleepers:
+                    page.rank = rival.rank
+                    self.discard(group, rival)
+                elif rival.tokens == page.tokens:
+                    continue
+            elif rival is not None:
+                continue
+            tree.add(page, parent)
+        if self._log:
+            self._log.stored(group, pages, sequence)
+
+    def discard(self, group: int, page: Page) -> None:
+        """Drop a page that has no holders, if it is still there."""
+        if page.level != GONE:
+            self._dequeue(group, [page])
+            self._drop(page.level, group, [page])
+
+    def clear(self) -> None:
+        """Empty the prefix trees. Pages in use stay, but only for those that use them."""
+        for group, tree in enumerate(self.trees):
+            pages = list(tree)
+            tree.remove(pages)
+            idle = [page for page in pages if not page.holders and not page.sleepers]
+            self._dequeue(group, idle)
+            self._requeue(group, idle)
+        if self._log:
+            self._log.events.append(Cleared())
+
+    def can_keep_below(self, counts: list[int]) -> bool:
+        """Whether the lower tiers together have room for that many pages."""
+        if len(self.quotas) == 1:
+            return False
+        lower = self.quotas[1:]
+        return lower[0].bytes_for(counts) <= sum(quota.size_bytes for quota in lower)
+
+    def tier_stats(self) -> dict[Tier, TierStats]:
+        stats = {}
+        for level, quota in enumerate(self.quotas):
+            total = sum(allocator.capacity for allocator in quota.allocators)
+            free = sum(len(allocator.free) for allocator in quota.allocators)
+            cached = sum(allocator.queue.num_pages for allocator in quota.allocators)
+            stats[quota.tier] = TierStats(
+                quota_bytes=quota.size_bytes,
+                size_bytes=quota.mapped_bytes + quota.retired_bytes,
+                pages=PageCounts(total, free, cached, total - free - cached),
+                moved_in_pages=self._moved_in[level],
+                evicted_pages=self._evicted[level],
+            )
+        return stats
+
+    def _allocator(self, level: int, group: int) -> PageAllocator:
+        return self.quotas[level].allocators[group]
+
+    def _dequeue(self, group: int, pages: list[Page]) -> None:
+        for level, part in _by_level(pages).items():
+            self._allocator(level, group).queue.remove(part)
+
+    def _requeue(self, group: int, pages: list[Page]) -> None:
+        for level, part in _by_level(pages).items():
+            self._shelve(level, group, part)
+
+    def _shelve(self, level: int, group: int, pages: list[Page]) -> None:
+        """Queue pages that nobody holds, or drop them if nobody could use them again."""
+        runs: defaultdict[int, list[Page]] = defaultdict(list)
+        useless = []
+        for page in pages:
+            if page.sleepers:
+                runs[SUSPENDED_RANK].append(page)
+            elif page.parent is None:
+                useless.append(page)
+            else:
+                runs[page.rank].append(page)
+        for rank, run in runs.items():
+            self._allocator(level, group).queue.push(rank, run)
+        if useless:
+            self._drop(level, group, useless)
+
+    def _drop(self, level: int, group: int, pages: list[Page]) -> None:
+        if self._log:
+            self._log.removed(group, pages, self.quotas[level].tier)
+        self.trees[group].remove(pages)
+        self._allocator(level, group).free += [page.number for page in pages]
+        for page in pages:
+            page.level = GONE
+
+    def _evict(self, level: int, group: int, max_pages: int) -> None:
+        """Move the next pages to the first tier below that has nothing better, or drop them."""
+        rank, pages = self._allocator(level, group).queue.pop(max_pages)
+        self._evicted[level] += len(pages)
+        for lower in range(level + 1, len(self.quotas)):
+            needs = [len(pages) if other == group else 0 for other in range(len(self.trees))]
+            self.quotas[lower].make_room(needs, max_rank=rank)
+            allocator = self._allocator(lower, group)
+            if moving := pages[: len(allocator.free)]:
+                pages = pages[len(moving) :]
+                self._move(group, moving, level, lower)
+                allocator.queue.push(rank, moving)
+        self._drop(level, group, pages)
+
+    def _move(self, group: int, pages: list[Page], source: int, target: int) -> None:
+        sources = [page.number for page in pages]
+        self._allocator(target, group).place(pages)
+        for page in pages:
+            page.level = target
+        self.mover.submit(group, pages, source, sources, target)
+        free = self._allocator(source, group).free
+        if source == 0:
+            free[:0] = reversed(sources)  # Last to be reused, as the copy is still reading them.
+        else:
+            free += sources
+        self._moved_in[target] += len(pages)
+        if self._log:
+            self._log.moved(group, pages, self.quotas[source].tier, self.quotas[target].tier)
+
+    def _compact(self, level: int, group: int, sources: list[int], targets: list[int]) -> None:
+        self.mover.compact(group, level, sources, targets)
+        self.num_compactions += 1
+
+    def _keep_headroom(self) -> None:
+        device = self.quotas[0]
+        wanted = [allocator.capacity // _HEADROOM_SHARE for allocator in device.allocators]
+        is_low = any(
+            2 * len(allocator.free) < need and allocator.queue.num_pages
+            for allocator, need in zip(device.allocators, wanted, strict=True)
+        )
+        if is_low and any(quota.size_bytes for quota in self.quotas[1:]):
+            device.make_room(wanted)
+
+
+def _by_level(pages: Iterable[Page]) -> dict[int, list[Page]]:
+    levels: dict[int, list[Page]] = {}
+    for level, run in groupby(pages, attrgetter("level")):
+        levels.setdefault(level, []).extend(run)
+    return levels

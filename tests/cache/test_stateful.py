@@ -1,0 +1,324 @@
+"""Every operation, in seeded random order, against a simple model, with real page contents.
+
+KVFERRY_CACHE_SEEDS runs more seeds. A failing seed replays: copies between tiers run in the
+background, but the books only learn of them in `settle`.
+"""
+
+import os
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from kvferry.cache import (
+    Cleared,
+    PageMoved,
+    PageRemoved,
+    PageStored,
+    Priority,
+    Sequence,
+    SequenceState,
+    Tier,
+)
+from kvferry.memory import NO_PAGE
+from tests.cache.contents import (
+    Contents,
+    assert_clean,
+    group,
+    kv_values,
+    make_manager,
+    page_bytes,
+    settle,
+)
+from tests.cache.scratch import corrupt_scratch_files
+
+NUM_SEEDS = int(os.environ.get("KVFERRY_CACHE_SEEDS", "24"))
+SIZE = 4
+WAITING, LOADING, ACTIVE, SUSPENDED = SequenceState
+
+
+@dataclass(eq=False)
+class Request:
+    sequence: Sequence
+    tokens: list[int]
+    scope: str = ""
+    """Salt, adapter and the number of clears before admission: all that KV depends on."""
+    awaits_handoff: bool = False
+    pinned: list[np.ndarray] | None = field(default=None, repr=False)
+
+    @property
+    def values(self):
+        return kv_values(self.tokens, self.scope)
+
+
+class Machine:
+    def __init__(self, seed, device, folder):
+        self.random = rng = random.Random(seed)
+        self.folder, self.unit = folder, page_bytes(device)
+        # No page is a whole number of chunks.
+        full = group(device, row_bytes=96)
+        windowed = group(
+            device,
+            row_bytes=40,
+            layers=(2, 3, 4),
+            dtype="bfloat16",
+            window=rng.choice([1, 4, 7, 10]),
+            sink_tokens=rng.choice([0, 0, 3, 4]),
+        )
+        latent = group(device, row_bytes=300, layers=(5,), num_buffers=1)
+        groups = [[full], [full, windowed], [windowed], [windowed, latent, full]][seed % 4]
+        self.is_ample = seed % 6 == 0
+        self.manager = make_manager(
+            device,
+            groups,
+            size_bytes=(250 if self.is_ample else rng.randint(5, 14) * len(groups)) * self.unit,
+            host_size_bytes=rng.choice([0, 6, 20]) * self.unit,
+            disk_size_bytes=rng.choice([0, 8, 30]) * self.unit,
+            disk_dir=str(folder),
+            index_slots=5,
+            eviction=rng.choice(["lru", "adaptive"]),
+            reuse=rng.choice(["partial", "partial", "pages"]),
+            on_events=self.mirror_events,
+        )
+        self.first_quotas = {t: s.quota_bytes for t, s in self.manager.stats().tiers.items()}
+        self.contents = Contents(self.manager)
+        self.requests, self.prompts = [], []
+        self.committed, self.whole_pages = set(), set()
+        """The model: every (scope, prefix) whose KV was ever committed."""
+        self.mirror = {}
+        self.num_clears = 0
+        self.done = Counter()
+
+    def mirror_events(self, events):
+        for event in events:
+            match event:
+                case PageStored():
+                    assert (event.group, event.hash) not in self.mirror
+                    self.mirror[event.group, event.hash] = Tier.DEVICE
+                case PageMoved():
+                    assert self.mirror[event.group, event.hash] == event.source
+                    self.mirror[event.group, event.hash] = event.target
+                case PageRemoved():
+                    assert self.mirror.pop((event.group, event.hash)) == event.tier
+                case Cleared():
+                    self.mirror.clear()
+
+    def pick(self, *states, where=lambda request: True):
+        fitting = [r for r in self.requests if r.sequence.state in states and where(r)]
+        return self.random.choice(fitting) if fitting else None
+
+    def pick_running(self):
+        return self.pick(
+            ACTIVE, where=lambda r: r.sequence.index_slot is not None and not r.awaits_handoff
+        )
+
+    def new_tokens(self, most):
+        return [self.random.randrange(3) for _ in range(self.random.randint(1, most))]
+
+    def commit(self, request, end):
+        self.manager.commit(request.sequence, end)
+        self.committed.update((request.scope, tuple(request.tokens[:n])) for n in range(end + 1))
+
+    # Operations
+
+    def arrive(self):
+        rng = self.random
+        if len(self.requests) >= 8:
+            return
+        earlier = rng.choice(self.prompts[-12:]) if self.prompts else []
+        tokens = earlier[: rng.choice([40, rng.randint(0, 30)])] + self.new_tokens(14)
+        start = rng.randrange(8)
+        priorities = [Priority(start, rng.choice([None, start + 6]), rng.randint(-2, 2))]
+        sequence = Sequence(
+            tokens,
+            salt=rng.choice([None] * 7 + ["a"]),
+            adapter=rng.choice([None] * 7 + ["a"]),
+            priorities=priorities if rng.random() < 0.2 else (),
+        )
+        self.prompts.append(tokens)
+        self.requests.append(Request(sequence, tokens))
+        self.admit()
+
+    def admit(self):
+        if not (request := self.pick(WAITING)):
+            return
+        manager, sequence = self.manager, request.sequence
+        request.scope = f"{sequence.salt}/{sequence.adapter}/{self.num_clears}"
+        request.pinned = None
+        request.awaits_handoff = handoff = self.random.random() < 0.25
+        step = None if handoff else self.random.choice([None, 3, 9])
+        before, probed = manager.stats(), manager.probe(sequence)
+        assert manager.stats() == before
+        if not manager.prepare_context(sequence, step_tokens=step, handoff=handoff):
+            assert manager.stats() == before
+            is_alone = all(other.sequence.state is WAITING for other in self.requests)
+            assert not (is_alone and manager.can_hold(len(sequence), step))
+            self.done["refused"] += 1
+            return
+        hit = sequence.num_cached
+        assert hit < len(sequence)
+        assert handoff or hit in (probed, probed // SIZE * SIZE)
+        if any(each.window is None for each in manager.groups):
+            known = [
+                n
+                for n in range(1, len(sequence))
+                if (request.scope, tuple(request.tokens[:n])) in self.committed
+            ]
+            assert hit <= max(known, default=0)
+            if self.is_ample and len(manager.groups) == 1:
+                assert hit >= max(known, default=0) // SIZE * SIZE
+        self.done["hit"] += hit > 0
+
+    def step(self):
+        if not (request := self.pick_running()):
+            return
+        sequence, start = request.sequence, request.sequence.num_committed
+        if start == len(sequence):
+            tokens = self.new_tokens(5)
+            sequence.extend(tokens)
+            request.tokens = request.tokens + tokens
+        end = min(len(sequence), start + self.random.randint(1, 12))
+        if not self.manager.resize_context(sequence, end):
+            return
+        self.contents.write(sequence, request.values, start, end)
+        if not request.pinned and self.random.random() < 0.3:
+            end = self.random.randint(max(start, 1), end)
+            self.manager.rewind(sequence, end)
+            request.tokens = request.tokens[:end]
+        self.commit(request, end)
+        self.prompts.append(request.tokens)
+
+    def receive(self):
+        if request := self.pick(ACTIVE, where=lambda request: request.awaits_handoff):
+            sequence, end = request.sequence, len(request.sequence) - 1
+            self.contents.write(sequence, request.values, sequence.num_cached, end, end)
+            self.commit(request, end)
+            self.manager.unpin(sequence)
+            request.awaits_handoff, request.pinned = False, None
+
+    def send(self):
+        if request := self.pick_running():
+            self.manager.pin(request.sequence)
+            request.pinned = self.manager.pages(request.sequence)
+            for _ in range(self.random.randrange(3)):
+                self.manager.release_index_slot(request.sequence)
+
+    def fork(self):
+        if (request := self.pick_running()) and (child := self.manager.fork(request.sequence)):
+            self.requests.append(Request(child, request.tokens, request.scope))
+            self.done["forked"] += 1
+
+    def suspend(self):
+        if (request := self.pick_running()) and self.manager.suspend(request.sequence):
+            assert not request.pinned
+
+    def resume(self):
+        if request := self.pick(SUSPENDED):
+            self.done["resumed"] += self.manager.resume(request.sequence)
+
+    def free(self):
+        if request := self.pick(*SequenceState):
+            for _ in range(self.random.randint(1, 2)):
+                self.manager.free_resources(request.sequence)
+            if self.random.random() < 0.8:
+                self.requests.remove(request)
+
+    def resize(self):
+        tier, first = self.random.choice(list(self.first_quotas.items()))
+        if not self.is_ample:
+            self.manager.resize(self.random.randint(3 * self.unit, 2 * first), tier)
+
+    def clear(self):
+        self.manager.clear()
+        self.num_clears += 1
+
+    def corrupt(self):
+        settle(self.manager)
+        if not self.is_ample:
+            corrupt_scratch_files(self.folder, self.random.random())
+
+    def poll(self):
+        settle(self.manager)
+        stats = self.manager.stats()
+        for tier, counts in stats.tiers.items():
+            assert list(self.mirror.values()).count(tier) <= counts.pages.total - counts.pages.free
+            assert counts.size_bytes <= counts.quota_bytes or counts.pages.held
+
+    # Invariants
+
+    def check(self):
+        manager, stats = self.manager, self.manager.stats()
+        states = Counter(request.sequence.state for request in self.requests)
+        active = [request for request in self.requests if request.sequence.state is ACTIVE]
+        readers, writers = Counter(), []
+        for request in active:
+            self.check_request(request)
+            for index, pages in enumerate(manager.pages(request.sequence)):
+                readers.update((index, page) for page in pages if page != NO_PAGE)
+                open_pages = pages[request.sequence.num_committed // SIZE :]
+                writers += [(index, page) for page in open_pages if page != NO_PAGE]
+        assert all(readers[page] == 1 for page in writers)
+        assert stats.pages.held == len(readers) or states[LOADING]
+        assert stats.pages.held >= len(readers)
+        assert stats.pages.total == sum(
+            pool.size_bytes // (each.token_bytes * SIZE)
+            for pool, each in zip(manager.pools, manager.groups, strict=True)
+        )
+        assert all(s.pages.held == 0 for t, s in stats.tiers.items() if t is not Tier.DEVICE)
+        slots = [r.sequence.index_slot for r in self.requests if r.sequence.index_slot is not None]
+        assert stats.index_slots.used == len(set(slots)) == len(slots)
+        assert stats.suspended_sequences == states[SUSPENDED]
+
+    def check_request(self, request):
+        sequence, pages = request.sequence, self.manager.pages(request.sequence)
+        if request.awaits_handoff:
+            request.pinned = request.pinned or pages
+        else:
+            self.contents.check(sequence, request.values, sequence.num_committed)
+        history = len(sequence) - 1 if request.awaits_handoff else sequence.num_committed
+        for each, numbers in zip(self.manager.groups, pages, strict=True):
+            needed = {token // SIZE for span in each.visible(history) for token in span}
+            needed |= set(range(history // SIZE, -(-sequence.capacity // SIZE)))
+            assert set(np.flatnonzero(numbers != NO_PAGE)) == needed
+        for now, then in zip(pages, request.pinned or (), strict=False):
+            now = now[: len(then)]
+            assert ((now == then) | (now == NO_PAGE)).all()
+        if sequence.index_slot is not None:
+            tables = self.manager.page_tables([sequence])
+            assert [table[0].tolist() for table in tables] == [row.tolist() for row in pages]
+
+    def run(self, num_steps):
+        weights = {
+            self.arrive: 14,
+            self.admit: 8,
+            self.step: 32,
+            self.receive: 6,
+            self.send: 2,
+            self.fork: 3,
+            self.suspend: 4,
+            self.resume: 5,
+            self.free: 15,
+            self.resize: 3,
+            self.poll: 8,
+            self.corrupt: 1,
+            self.clear: 0.3,
+        }
+        for operation in self.random.choices(list(weights), list(weights.values()), k=num_steps):
+            operation()
+            self.check()
+        for request in self.requests:
+            self.manager.free_resources(request.sequence)
+        self.poll()
+        assert_clean(self.manager)
+        self.clear()
+        assert all(s.pages.free == s.pages.total for s in self.manager.stats().tiers.values())
+
+
+@pytest.mark.parametrize("seed", range(NUM_SEEDS))
+def test_random_operations_keep_contents_and_conserve_pages(seed, device, tmp_path):
+    machine = Machine(seed, device, tmp_path)
+    with machine.manager:
+        machine.run(500)
+    assert machine.done["hit"]
