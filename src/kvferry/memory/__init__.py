@@ -1,6 +1,25 @@
 """Elastic virtual ranges on CUDA and the host, page layouts, and copy kernels."""
 
-from kvferry.memory.device import HOST, Device, Event
+from kvferry.memory.allocate import granularity, make_pool
+from kvferry.memory.copier import Copier
+from kvferry.memory.device import HOST, Device, Event, OutOfMemoryError, record_event
+from kvferry.memory.host import host_array
 from kvferry.memory.layout import NO_PAGE, KVMemory, LayerGroup, PageLayout
+from kvferry.memory.pool import Pool
 
-__all__ = ["HOST", "NO_PAGE", "Device", "Event", "KVMemory", "LayerGroup", "PageLayout"]
+__all__ = [
+    "HOST",
+    "NO_PAGE",
+    "Copier",
+    "Device",
+    "Event",
+    "KVMemory",
+    "LayerGroup",
+    "OutOfMemoryError",
+    "PageLayout",
+    "Pool",
+    "granularity",
+    "host_array",
+    "make_pool",
+    "record_event",
+]

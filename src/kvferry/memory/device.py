@@ -4,6 +4,12 @@ from typing import Literal, Protocol, Self
 
 from msgspec import Struct
 
+from kvferry.errors import KVFerryError
+
+
+class OutOfMemoryError(KVFerryError):
+    """A device or the host has no room for an allocation."""
+
 
 class Device(Struct, frozen=True):
     """The host, or one CUDA device. `str(device)` is torch's name for it."""
@@ -40,3 +46,23 @@ class Event(Protocol):
 
     def synchronize(self) -> None:
         """Block until it has."""
+
+
+class EndedEvent:
+    """The event of work that was done synchronously."""
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        return
+
+
+def record_event(device: Device) -> Event:
+    """An event that ends with all the work now queued on the device's current stream."""
+    if not device.is_cuda:
+        return EndedEvent()
+    import torch
+
+    event: Event = torch.cuda.current_stream(device.index).record_event()
+    return event

@@ -1,0 +1,35 @@
+"""The checksum of KV, which both sets of kernels compute.
+
+Each 32-bit word is mixed with a key made from its place in the model and the sequence, and the
+results are added modulo 2**32:
+
+    key = plane_key + token * TOKEN_STEP + word_in_row * WORD_STEP
+    x = (word ^ key) * FIRST_FACTOR
+    x = (x ^ x >> 15) * SECOND_FACTOR
+    sum += x ^ x >> 16
+
+No address enters it and addition commutes, so it holds across layouts, parts and threads. The mix
+is a bijection, so one changed word always shows; misplaced or stale rows escape once in 2**32.
+"""
+
+import numpy as np
+
+from kvferry.memory.spans import Ints
+
+WORD_BYTES = 4
+MASK = 0xFFFFFFFF
+
+# Odd, and below 2**31 so that a kernel may read them as signed or unsigned.
+TOKEN_STEP = 0x6C8E9CF5
+WORD_STEP = 0x3C6EF373
+FIRST_FACTOR = 0x5BD1E995
+SECOND_FACTOR = 0x27D4EB2F
+
+
+def plane_keys(layers: Ints, buffers: Ints, heads: Ints) -> Ints:
+    """A distinct, well-scattered key for each plane, from its coordinates in the model."""
+    key = (layers << 16 | heads << 1 | buffers).astype(np.uint32) + np.uint32(1)
+    for factor in (SECOND_FACTOR, FIRST_FACTOR):
+        key *= np.uint32(factor)
+        key ^= key >> 15
+    return key.astype(np.int64)

@@ -1,0 +1,143 @@
+"""Checked calls into the CUDA driver, and the mapping of physical chunks at virtual addresses."""
+
+import functools
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kvferry.errors import KVFerryError
+from kvferry.memory.device import OutOfMemoryError
+
+
+class CudaError(KVFerryError):
+    """The driver refused a call, or there is no driver."""
+
+
+@functools.cache
+def api() -> Any:
+    """The initialised `cuda.bindings.driver` module."""
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # a missing libcuda has no exception type of its own
+        raise CudaError(
+            "no CUDA GPU is available: it takes an NVIDIA driver and a CUDA build of torch"
+        ) from error
+    if status != 0:
+        raise CudaError(f"no CUDA GPU is available: cuInit returned {status.name}")
+    return driver
+
+
+def call(function: str, *args: object) -> Any:
+    """Call the driver, and return what the function gives besides its status."""
+    status, *values = getattr(api(), function)(*args)
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise OutOfMemoryError(f"{function} found no free memory")
+    if status != 0:
+        raise CudaError(f"{function} failed with {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))
+
+
+@contextmanager
+def context(index: int) -> Iterator[None]:
+    """Make a device's primary context, which torch uses too, current on this thread."""
+    call("cuCtxPushCurrent", _primary_context(index))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+def device_uuid(index: int) -> str:
+    """A card's identity, which unlike its index is the same in every process."""
+    return (
+        f"GPU-{uuid.UUID(bytes=bytes(call('cuDeviceGetUuid', call('cuDeviceGet', index)).bytes))}"
+    )
+
+
+def _posix_fd() -> Any:
+    return api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+@functools.cache
+def _chunk_properties(index: int) -> Any:
+    driver = api()
+    properties = driver.CUmemAllocationProp()
+    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = index
+    properties.requestedHandleTypes = _posix_fd()
+    # A network card can register only those chunks that were created for it.
+    rdma = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+    properties.allocFlags.gpuDirectRDMACapable = call(
+        "cuDeviceGetAttribute", rdma, call("cuDeviceGet", index)
+    )
+    return properties
+
+
+def granularity(index: int) -> int:
+    minimum = api().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    return int(call("cuMemGetAllocationGranularity", _chunk_properties(index), minimum))
+
+
+def reserve(size_bytes: int) -> int:
+    """Reserve addresses. Any alignment but a power of two is refused, so we ask for none."""
+    return int(call("cuMemAddressReserve", size_bytes, 0, 0, 0))
+
+
+def create_chunk(index: int, size_bytes: int) -> Any:
+    return call("cuMemCreate", size_bytes, _chunk_properties(index), 0)
+
+
+def export_chunk(handle: Any) -> int:
+    return int(call("cuMemExportToShareableHandle", handle, _posix_fd(), 0))
+
+
+def import_chunk(fd: int) -> Any:
+    return call("cuMemImportFromShareableHandle", fd, _posix_fd())
+
+
+def map_chunk(handle: Any, address: int, size_bytes: int, index: int) -> None:
+    """Map a chunk for device `index` to read and write. On failure nothing stays mapped."""
+    driver = api()
+    access = driver.CUmemAccessDesc()
+    access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.id = index
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    call("cuMemMap", address, size_bytes, 0, handle, 0)
+    try:
+        call("cuMemSetAccess", address, size_bytes, [access], 1)
+    except KVFerryError:
+        call("cuMemUnmap", address, size_bytes)
+        raise
+
+
+def allocation_at(address: int) -> tuple[int, int]:
+    """Base and size of the allocation, or for VMM memory the single chunk, at an address."""
+    base, size_bytes = call("cuMemGetAddressRange", address)
+    return int(base), int(size_bytes)
+
+
+def is_vmm(address: int) -> bool:
+    status, handle = api().cuMemRetainAllocationHandle(address)
+    if status == 0:
+        call("cuMemRelease", handle)
+    return bool(status == 0)
+
+
+def pin(address: int, size_bytes: int) -> None:
+    """Page-lock host memory, so that kernels on every device can reach it at its own address."""
+    flags = api().CU_MEMHOSTREGISTER_PORTABLE | api().CU_MEMHOSTREGISTER_DEVICEMAP
+    call("cuMemHostRegister", address, size_bytes, flags)
+
+
+def is_pinned(address: int) -> bool:
+    status, pointer = api().cuMemHostGetDevicePointer(address, 0)
+    return bool(status == 0 and int(pointer) == address)

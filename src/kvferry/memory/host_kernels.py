@@ -1,0 +1,215 @@
+"""Copy and checksum loops for the host. They release the GIL, and large jobs use several cores."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from kvferry.memory import checksum
+from kvferry.memory.checksum import FIRST_FACTOR, SECOND_FACTOR, TOKEN_STEP, WORD_STEP
+from kvferry.memory.jit import compiled
+from kvferry.memory.spans import Ints, Rows
+
+_LINE_BYTES = 64
+_LARGE_BYTES = 8 << 20
+"""A copy of this size repays waking threads, and would only flush the CPU's caches."""
+_MAX_THREADS = 8
+
+
+def copy_pieces(dst: Ints, src: Ints, lengths: Ints) -> None:
+    size_bytes = int(lengths.sum())
+    stream = size_bytes >= _LARGE_BYTES
+    divide(
+        size_bytes,
+        size_bytes,
+        lambda start, end: _copy_bytes(dst, src, lengths, start, end, stream),
+    )
+
+
+def copy_rows(dst: Rows | None, src: Rows) -> int:
+    """Copy rows, or with no `dst` only read them. Returns their checksum."""
+    to = src if dst is None else dst
+    sums = divide(
+        len(src.runs),
+        src.size_bytes,
+        lambda first, end: _copy_runs(
+            (to.planes, to.runs[first:end], to.token_stride),
+            (src.planes, src.runs[first:end], src.token_stride),
+            (src.plane_keys, src.first_tokens[first:end], src.num_tokens[first:end]),
+            src.row_bytes // checksum.WORD_BYTES,
+            dst is not None,
+        ),
+    )
+    return sum(sums) & checksum.MASK
+
+
+def running_sums(rows: Rows) -> NDArray[np.uint32]:
+    sums = np.empty((len(rows.planes), int(rows.num_tokens.sum())), np.uint32)
+    divide(
+        len(rows.planes),
+        rows.size_bytes,
+        lambda first, end: _sum_planes(
+            (rows.planes[first:end], rows.runs, rows.token_stride),
+            (rows.plane_keys[first:end], rows.first_tokens, rows.num_tokens),
+            rows.row_bytes // checksum.WORD_BYTES,
+            sums[first:end],
+        ),
+    )
+    return sums
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MAX_THREADS, "kvferry-copy")
+
+
+def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list[Any]:
+    """Run `work(first, end)` over shares of `range(count)`, one share on this thread."""
+    if size_bytes < _LARGE_BYTES:
+        return [work(0, count)]
+    num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS, count)
+    own, *others = itertools.pairwise(count * k // num_threads for k in range(num_threads + 1))
+    futures = [_threads().submit(work, *share) for share in others]
+    return [work(*own), *(future.result() for future in futures)]
+
+
+def _instructions(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make LLVM instructions, emitted by `emit(builder, *arguments)`, callable from a loop."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            return emit(builder, *args) or context.get_dummy_value()
+
+        typers = {
+            0: lambda context: (signature, generate),
+            1: lambda context, a: (signature, generate),
+            2: lambda context, a, b: (signature, generate),
+            3: lambda context, a, b, c: (signature, generate),
+        }
+        return intrinsic(typers[len(signature.args)])
+
+    return define
+
+
+@_instructions(types.CPointer(types.uint32)(types.int64))
+def _word_pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.IntType(32).as_pointer())
+
+
+@_instructions(types.void(types.int64, types.int64, types.int64))
+def _memcpy(builder: Any, dst: Any, src: Any, length: Any) -> None:
+    pointer = cgutils.voidptr_t
+    cgutils.raw_memcpy(
+        builder, builder.inttoptr(dst, pointer), builder.inttoptr(src, pointer), length, 1
+    )
+
+
+@_instructions(types.void(types.int64, types.int64))
+def _stream_line(builder: Any, dst: Any, src: Any) -> None:
+    """Store a cache line without first reading it, which saves a third of the memory traffic."""
+    pointer = ir.VectorType(ir.IntType(64), _LINE_BYTES // 8).as_pointer()
+    line = builder.load(builder.inttoptr(src, pointer), align=1)
+    store = builder.store(line, builder.inttoptr(dst, pointer), align=_LINE_BYTES)
+    store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
+@_instructions(types.void())
+def _fence(builder: Any) -> None:
+    builder.fence("seq_cst")
+
+
+@compiled
+def _copy_bytes(dst: Ints, src: Ints, lengths: Ints, start: int, end: int, stream: bool) -> None:
+    """Copy bytes `start` to `end` of the pieces, counted as if laid end to end."""
+    position = 0
+    for piece in range(len(lengths)):
+        skip = max(start - position, 0)
+        length = min(end - position, lengths[piece]) - skip
+        position += lengths[piece]
+        if length <= 0:
+            continue
+        to, source = dst[piece] + skip, src[piece] + skip
+        head = min(-to % _LINE_BYTES, length) if stream else length
+        tail = length - (length - head) % _LINE_BYTES
+        _memcpy(to, source, head)
+        for offset in range(head, tail, _LINE_BYTES):
+            _stream_line(to + offset, source + offset)
+        _memcpy(to + tail, source + tail, length - tail)
+    _fence()
+
+
+@compiled
+def _mix(word: Any, row_key: Any, index: int) -> Any:
+    # Numba widens every result to 64 bits; narrowing each again keeps the loop in 32-bit vectors.
+    x = np.uint32(word ^ np.uint32(row_key + np.uint32(np.uint32(index) * WORD_STEP)))
+    x = np.uint32(x * FIRST_FACTOR)
+    x = np.uint32(np.uint32(x ^ (x >> 15)) * SECOND_FACTOR)
+    return np.uint32(x ^ (x >> 16))
+
+
+@compiled
+def _sum_row(address: int, num_words: int, row_key: Any) -> Any:
+    words = carray(_word_pointer(address), num_words)
+    total = np.uint32(0)
+    for index in range(num_words):
+        total = np.uint32(total + _mix(words[index], row_key, index))
+    return total
+
+
+@compiled
+def _copy_row(dst: int, src: int, num_words: int, row_key: Any) -> Any:
+    to, words = carray(_word_pointer(dst), num_words), carray(_word_pointer(src), num_words)
+    total = np.uint32(0)
+    for index in range(num_words):
+        word = words[index]
+        to[index] = word
+        total = np.uint32(total + _mix(word, row_key, index))
+    return total
+
+
+_Side = tuple[Ints, Ints, int]
+_Positions = tuple[Ints, Ints, Ints]
+
+
+@compiled
+def _copy_runs(dst: _Side, src: _Side, positions: _Positions, num_words: int, store: bool) -> int:
+    dst_planes, dst_runs, dst_stride = dst
+    src_planes, src_runs, src_stride = src
+    plane_keys, first_tokens, num_tokens = positions
+    total = 0
+    for run in range(len(src_runs)):
+        for plane in range(len(src_planes)):
+            to, source = dst_planes[plane] + dst_runs[run], src_planes[plane] + src_runs[run]
+            for token in range(num_tokens[run]):
+                key = np.uint32(plane_keys[plane] + (first_tokens[run] + token) * TOKEN_STEP)
+                row = source + token * src_stride
+                if store:
+                    total += _copy_row(to + token * dst_stride, row, num_words, key)
+                else:
+                    total += _sum_row(row, num_words, key)
+    return total
+
+
+@compiled
+def _sum_planes(side: _Side, positions: _Positions, num_words: int, sums: Any) -> None:
+    planes, runs, stride = side
+    plane_keys, first_tokens, num_tokens = positions
+    column = 0
+    for run in range(len(runs)):
+        for plane in range(len(planes)):
+            total = sums[plane, column - 1] if column else np.uint32(0)
+            for token in range(num_tokens[run]):
+                key = np.uint32(plane_keys[plane] + (first_tokens[run] + token) * TOKEN_STEP)
+                row = planes[plane] + runs[run] + token * stride
+                total = np.uint32(total + _sum_row(row, num_words, key))
+                sums[plane, column + token] = total
+        column += num_tokens[run]

@@ -1,0 +1,170 @@
+"""One side of a copy: either a flat list of pieces, or a grid of rows in KV pages.
+
+Two spans of the same kind and shape pair up byte for byte, and are cut into the same parts.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Self, TypeAlias
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int64]
+
+
+def _starts(lengths: Ints) -> Ints:
+    return np.cumsum(lengths) - lengths
+
+
+def _cut(lengths: Ints, every: int) -> tuple[Ints, Ints, Ints, Ints]:
+    """Lay items end to end, and cut them at each multiple of `every`.
+
+    Returns each fragment's item, offset in that item and length, and the index of the first
+    fragment of each part, followed by the number of fragments.
+    """
+    starts = _starts(lengths)
+    total = int(lengths.sum())
+    multiples = np.arange(0, total, every)
+    edges = np.union1d(starts[lengths > 0], multiples)
+    items = np.searchsorted(starts, edges, side="right") - 1
+    bounds = np.append(np.searchsorted(edges, multiples), len(edges))
+    return items, edges - starts[items], np.diff(edges, append=total), bounds
+
+
+class Pieces(Struct, frozen=True, eq=False):
+    """Ranges of bytes."""
+
+    addresses: Ints
+    lengths: Ints
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.lengths.sum())
+
+    def extents(self) -> "Pieces":
+        return self
+
+    def moved(self, extent_addresses: Ints) -> Self:
+        return replace(self, addresses=extent_addresses)
+
+    def packed(self, address: int) -> Self:
+        """The same shape, laid end to end from an address."""
+        return replace(self, addresses=address + _starts(self.lengths))
+
+    def parts(self, max_bytes: int) -> Iterator["Pieces"]:
+        items, offsets, lengths, bounds = _cut(self.lengths, max_bytes)
+        addresses = self.addresses[items] + offsets
+        for first, end in pairwise(bounds):
+            yield Pieces(addresses[first:end], lengths[first:end])
+
+
+class Rows(Struct, frozen=True, eq=False, kw_only=True):
+    """Planes times runs of tokens. A plane is one head of K or V in one layer.
+
+    Token `t` of run `r` in plane `p` is at `planes[p] + runs[r] + t * token_stride`. So 1 GiB of
+    KV takes a thousand numbers to describe, where its pieces could take millions.
+    """
+
+    planes: Ints
+    runs: Ints
+    token_stride: int
+    row_bytes: int
+    num_tokens: Ints
+    """Of each run."""
+    first_tokens: Ints
+    """Each run's position in the sequence. With `plane_keys`, it keys the checksum."""
+    plane_keys: Ints
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.planes) * int(self.num_tokens.sum()) * self.row_bytes
+
+    def extents(self) -> Pieces:
+        """For each plane, one range that holds all its rows."""
+        start = int(self.runs.min())
+        end = int((self.runs + (self.num_tokens - 1) * self.token_stride).max()) + self.row_bytes
+        return Pieces(self.planes + start, np.full(len(self.planes), end - start))
+
+    def moved(self, extent_addresses: Ints) -> Self:
+        """The same rows, seen through a mapping that puts their extents at other addresses."""
+        return replace(self, planes=extent_addresses - self.runs.min())
+
+    def packed(self, address: int) -> Self:
+        """The same shape, laid end to end from an address, plane after plane."""
+        plane_bytes = int(self.num_tokens.sum()) * self.row_bytes
+        return replace(
+            self,
+            planes=address + np.arange(len(self.planes)) * plane_bytes,
+            runs=_starts(self.num_tokens) * self.row_bytes,
+            token_stride=self.row_bytes,
+        )
+
+    def parts(self, max_bytes: int) -> Iterator["Rows"]:
+        """Cut along tokens, and across planes only if one token of all planes is too much."""
+        if self.size_bytes <= max_bytes:
+            yield self
+            return
+        num_planes = min(len(self.planes), max(1, max_bytes // self.row_bytes))
+        every = max(1, max_bytes // (num_planes * self.row_bytes))
+        items, offsets, num_tokens, bounds = _cut(self.num_tokens, every)
+        runs = self.runs[items] + offsets * self.token_stride
+        first_tokens = self.first_tokens[items] + offsets
+        for first, end in pairwise(bounds):
+            for plane in range(0, len(self.planes), num_planes):
+                yield replace(
+                    self,
+                    planes=self.planes[plane : plane + num_planes],
+                    plane_keys=self.plane_keys[plane : plane + num_planes],
+                    runs=runs[first:end],
+                    num_tokens=num_tokens[first:end],
+                    first_tokens=first_tokens[first:end],
+                )
+
+
+Span: TypeAlias = Pieces | Rows
+
+
+def as_pieces(first: Span, second: Span, min_bytes: int = 0) -> tuple[Pieces, Pieces] | None:
+    """Two spans as the fewest flat pieces that their shape allows, for what cannot run a kernel.
+
+    None if those pieces would average less than `min_bytes`.
+    """
+    if isinstance(first, Pieces) and isinstance(second, Pieces):
+        return (first, second) if first.size_bytes >= min_bytes * len(first.lengths) else None
+    assert isinstance(first, Rows)
+    assert isinstance(second, Rows)
+    if not first.token_stride == second.token_stride == first.row_bytes:
+        if first.row_bytes < min_bytes:
+            return None
+        first, second = _token_by_token(first), _token_by_token(second)
+
+    # Neighbouring planes merge in the runs that fill the gap between them, on both sides.
+    run_bytes = first.num_tokens * first.row_bytes
+    merged = []
+    for length in np.unique(run_bytes):
+        adjacent = (np.diff(first.planes) == length) & (np.diff(second.planes) == length)
+        heads = np.flatnonzero(np.append(True, ~adjacent))
+        sizes = np.diff(heads, append=len(first.planes)) * length
+        merged.append((np.flatnonzero(run_bytes == length), heads, sizes))
+    if first.size_bytes < min_bytes * sum(len(runs) * len(heads) for runs, heads, _ in merged):
+        return None
+
+    def addresses(rows: Rows) -> Ints:
+        grids = [rows.runs[runs, None] + rows.planes[heads] for runs, heads, _ in merged]
+        return np.concatenate([grid.ravel() for grid in grids])
+
+    lengths = np.concatenate([np.tile(sizes, len(runs)) for runs, _, sizes in merged])
+    return Pieces(addresses(first), lengths), Pieces(addresses(second), lengths)
+
+
+def _token_by_token(rows: Rows) -> Rows:
+    items, offsets, ones, _ = _cut(rows.num_tokens, 1)
+    return replace(
+        rows,
+        runs=rows.runs[items] + offsets * rows.token_stride,
+        num_tokens=ones,
+        first_tokens=rows.first_tokens[items] + offsets,
+    )

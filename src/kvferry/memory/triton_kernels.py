@@ -1,0 +1,97 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""Copy and checksum kernels for CUDA. They take addresses from a table, so that one launch can
+reach any pages of any pools: ours, a peer's, or pinned host memory."""
+
+import triton
+import triton.language as tl
+
+from kvferry.memory import checksum
+
+TOKEN_STEP = tl.constexpr(checksum.TOKEN_STEP)
+WORD_STEP = tl.constexpr(checksum.WORD_STEP)
+FIRST_FACTOR = tl.constexpr(checksum.FIRST_FACTOR)
+SECOND_FACTOR = tl.constexpr(checksum.SECOND_FACTOR)
+
+
+@triton.jit(do_not_specialize=["num_lanes"])
+def copy_pieces(table, num_lanes, ALIGN: tl.constexpr, TILE: tl.constexpr):
+    """`table` is [piece][dst, src, length]. A piece's tiles are dealt to `num_lanes` programs."""
+    entry = table + (tl.program_id(0) // num_lanes).to(tl.int64) * 3
+    dst = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.int8)), ALIGN)
+    src = tl.multiple_of(tl.load(entry + 1).to(tl.pointer_type(tl.int8)), ALIGN)
+    length = tl.load(entry + 2)
+    start = (tl.program_id(0) % num_lanes).to(tl.int64) * TILE
+    offsets = tl.arange(0, TILE)
+    while start < length:
+        start = tl.multiple_of(start, TILE)
+        mask = offsets < tl.minimum(length - start, TILE).to(tl.int32) // ALIGN * ALIGN
+        tl.store(dst + start + offsets, tl.load(src + start + offsets, mask), mask)
+        start += num_lanes.to(tl.int64) * TILE
+
+
+@triton.jit
+def _row_pointers(planes, run, tokens, stride, ALIGN: tl.constexpr):
+    addresses = (planes + run)[:, None] + tokens.to(tl.int64)[None, :] * stride
+    return tl.multiple_of(addresses.to(tl.pointer_type(tl.uint32)), [ALIGN, ALIGN])[:, :, None]
+
+
+@triton.jit(do_not_specialize=["num_planes", "num_runs", "dst_stride", "src_stride", "num_columns"])
+def copy_rows(
+    table,
+    sums,
+    num_planes,
+    num_runs,
+    dst_stride,
+    src_stride,
+    num_columns,
+    ROW_WORDS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    STORE: tl.constexpr,
+    SUM_EACH_ROW: tl.constexpr,
+    PLANES: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WORDS: tl.constexpr,
+):
+    """One program reads one run of PLANES planes, and if STORE writes it.
+
+    `table` is [dst, src, key][plane], then [dst, src, first token, tokens, column][run]. The
+    checksum is added to `sums[0]`, or with SUM_EACH_ROW goes to `sums[plane, column + token]`.
+    """
+    num_blocks = tl.cdiv(num_planes, PLANES)
+    planes = tl.program_id(0) % num_blocks * PLANES + tl.arange(0, PLANES)
+    is_plane = planes < num_planes
+    dst_planes = tl.load(table + planes, is_plane, 0)
+    src_planes = tl.load(table + num_planes + planes, is_plane, 0)
+    plane_keys = tl.load(table + 2 * num_planes + planes, is_plane, 0).to(tl.uint32)
+
+    run = table + 3 * num_planes + tl.program_id(0) // num_blocks
+    dst_run = tl.load(run)
+    src_run = tl.load(run + num_runs)
+    first_token = tl.load(run + 2 * num_runs).to(tl.int32)
+    num_tokens = tl.load(run + 3 * num_runs).to(tl.int32)
+    column = tl.load(run + 4 * num_runs)
+
+    start = 0
+    while start < num_tokens:
+        tokens = start + tl.arange(0, TOKENS)
+        is_row = is_plane[:, None] & (tokens < num_tokens)[None, :]
+        keys = plane_keys[:, None] + (first_token + tokens).to(tl.uint32)[None, :] * TOKEN_STEP
+        src = _row_pointers(src_planes, src_run, tokens, src_stride, ALIGN)
+        dst = _row_pointers(dst_planes, dst_run, tokens, dst_stride, ALIGN)
+        mixed = tl.zeros((PLANES, TOKENS, WORDS), tl.uint32)
+        for first_word in range(0, ROW_WORDS, WORDS):
+            words = (first_word + tl.arange(0, WORDS))[None, None, :]
+            mask = is_row[:, :, None] & (words < ROW_WORDS)
+            x = tl.load(src + words, mask)
+            if STORE:
+                tl.store(dst + words, x, mask)
+            x = (x ^ (keys[:, :, None] + words.to(tl.uint32) * WORD_STEP)) * FIRST_FACTOR
+            x = (x ^ (x >> 15)) * SECOND_FACTOR
+            mixed += tl.where(mask, x ^ (x >> 16), 0)
+        if SUM_EACH_ROW:
+            cells = planes.to(tl.int64)[:, None] * num_columns + column + tokens[None, :]
+            tl.store(sums + cells, tl.sum(mixed, 2).to(tl.int32), is_row)
+        else:
+            total = tl.sum(tl.sum(tl.sum(mixed, 0), 0), 0)
+            tl.atomic_add(sums, total.to(tl.int32), sem="relaxed")
+        start += TOKENS

@@ -1,0 +1,102 @@
+import os
+
+import pytest
+import torch
+
+from kvferry.memory import HOST, Device, OutOfMemoryError, granularity, make_pool
+from kvferry.memory.pool import find_pool
+
+
+def resident_bytes(pool):
+    """The kernel's own figure for a host pool."""
+    return os.fstat(pool._fd).st_blocks * 512
+
+
+def test_a_tensor_and_its_contents_survive_growing_and_shrinking(device):
+    chunk = 3 * granularity(device)
+    with make_pool(device, 8 * chunk, chunk) as pool:
+        tensor = pool.tensor()
+        assert (tensor.data_ptr(), len(tensor)) == (pool.base, 8 * chunk)
+        pool.resize(2)
+        data = torch.randint(256, (2 * chunk,), dtype=torch.uint8, device=str(device))
+        tensor[: 2 * chunk] = data
+        pool.resize(8)
+        tensor[2 * chunk :] = 7
+        pool.resize(2)
+        assert torch.equal(tensor[: 2 * chunk], data)
+        assert (pool.size_bytes, pool.generation) == (2 * chunk, 3)
+
+
+def test_shrinking_a_host_pool_returns_the_memory():
+    with make_pool(HOST, 64 << 20, 2 << 20) as pool:
+        assert resident_bytes(pool) == 0
+        pool.resize(8)
+        assert resident_bytes(pool) == 16 << 20
+        pool.resize(3)
+        assert resident_bytes(pool) == 6 << 20
+
+
+@pytest.mark.parametrize("failing", [1, 2, 3, 4])
+def test_failed_growth_is_rolled_back(device, failing, monkeypatch):
+    chunk = granularity(device)
+    with make_pool(device, 8 * chunk, chunk) as pool:
+        pool.resize(1)
+        pool.tensor()[:chunk] = 9
+        map_chunk = pool._map
+
+        def map_or_fail(index):
+            if index == failing:
+                raise OutOfMemoryError("no room")
+            map_chunk(index)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(pool, "_map", map_or_fail)
+            with pytest.raises(OutOfMemoryError):
+                pool.resize(5)
+        assert (pool.num_chunks, pool.generation) == (1, 1)
+        if not device.is_cuda:
+            assert resident_bytes(pool) == chunk
+        pool.resize(5)  # CUDA would refuse to map over a chunk that was left behind
+        assert bool((pool.tensor()[:chunk] == 9).all())
+
+
+def test_growing_past_the_memory_there_is_raises(device):
+    with make_pool(device, 4 << 40, 1 << 40) as pool:
+        with pytest.raises(OutOfMemoryError):
+            pool.resize(4)
+        assert pool.num_chunks == 0
+
+
+def test_a_lent_chunk_is_retired_until_every_borrower_lets_go(device):
+    chunk = granularity(device)
+    with make_pool(device, 4 * chunk, chunk) as pool:
+        pool.resize(4)
+        pool.lend("a", pool.chunk_ids)
+        pool.lend("b", pool.chunk_ids[:3])
+        pool.resize(2)
+        pool.resize(4)  # same addresses, new chunks
+        assert pool.retired_bytes == 2 * chunk
+        pool.lend("a", pool.chunk_ids)
+        assert pool.retired_bytes == chunk
+        pool.lend("b", ())
+        assert pool.retired_bytes == 0
+
+
+def test_a_closed_pool_is_gone_and_closes_again(device):
+    chunk = granularity(device)
+    pool = make_pool(device, chunk, chunk)
+    assert find_pool(pool.base + chunk - 1) is pool
+    pool.close()
+    pool.close()
+    assert find_pool(pool.base) is None
+    with pytest.raises(ValueError, match="closed"):
+        pool.resize(1)
+
+
+def test_bad_sizes_are_refused_by_name():
+    with pytest.raises(ValueError, match="chunk_size must be a multiple"):
+        make_pool(HOST, 1 << 20, 1000)
+    with make_pool(HOST, 1 << 20, 1 << 18) as pool, pytest.raises(ValueError, match="0 to 4"):
+        pool.resize(5)
+    with pytest.raises(ValueError, match="unknown device"):
+        Device.parse("cuda:x")
