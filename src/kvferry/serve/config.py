@@ -45,7 +45,6 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     load_format: Literal["auto", "dummy"] = "auto"
     threads: _Positive | None = None
     """CPU threads for the model. By default, torch's own choice."""
-    cuda_graphs: bool = True
 
     tokens_per_page: _Positive = 16
     cache_size: _Bytes | None = None
