@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -103,7 +103,9 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         except msgspec.ValidationError as error:
             problem, _, field = str(error).partition(" - at `$.")
             if field := field.rstrip("`"):
-                flag = field.replace("_", "-")
+                flag, kind = field.replace("_", "-"), cls.__annotations__[field]
+                if get_origin(kind) is Literal:
+                    problem = f"use one of {', '.join(get_args(kind))}"
                 raise KVFerryError(f"--{flag} cannot be {given[field]!r}: {problem}") from None
             raise KVFerryError(f"bad settings: {problem}") from None
 
