@@ -1,5 +1,6 @@
 """Checked calls into the CUDA driver, and the mapping of physical chunks at virtual addresses."""
 
+import ctypes
 import functools
 import uuid
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from typing import Any
 
 from kvferry.errors import KVFerryError
 from kvferry.memory.device import OutOfMemoryError
+
+_IPC_HANDLE_BYTES = 64
 
 
 class CudaError(KVFerryError):
@@ -130,6 +133,19 @@ def is_vmm(address: int) -> bool:
     if status == 0:
         call("cuMemRelease", handle)
     return bool(status == 0)
+
+
+def make_ipc_handle(base: int) -> bytes:
+    """What lets another process map a `cudaMalloc` allocation."""
+    handle = call("cuIpcGetMemHandle", base)
+    return ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
+
+
+def open_ipc_handle(data: bytes) -> int:
+    handle = api().CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), data.ljust(_IPC_HANDLE_BYTES, b"\0"), _IPC_HANDLE_BYTES)
+    flag = api().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    return int(call("cuIpcOpenMemHandle", handle, int(flag)))
 
 
 def pin(address: int, size_bytes: int) -> None:

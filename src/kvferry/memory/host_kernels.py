@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,11 @@ def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list
     num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS, count)
     own, *others = itertools.pairwise(count * k // num_threads for k in range(num_threads + 1))
     futures = [_threads().submit(work, *share) for share in others]
-    return [work(*own), *(future.result() for future in futures)]
+    try:
+        result = work(*own)
+    finally:
+        wait(futures)  # even after an error, no thread may still be writing when we return
+    return [result, *(future.result() for future in futures)]
 
 
 def _instructions(signature: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 _open_pools: set[Pool] = set()
-_chunk_ids = itertools.count()
+chunk_id_source = itertools.count()
 
 
 def find_pool(address: int) -> Pool | None:
@@ -71,7 +71,7 @@ class Pool(ABC):
             if num_chunks > before:
                 self._grow(range(before, num_chunks))
                 self._announce(
-                    (*self.chunk_ids, *itertools.islice(_chunk_ids, num_chunks - before))
+                    (*self.chunk_ids, *itertools.islice(chunk_id_source, num_chunks - before))
                 )
             elif num_chunks < before:
                 self._announce(self.chunk_ids[:num_chunks])

@@ -4,7 +4,6 @@ Two spans of the same kind and shape pair up byte for byte, and are cut into the
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -19,19 +18,26 @@ def _starts(lengths: Ints) -> Ints:
     return np.cumsum(lengths) - lengths
 
 
-def _cut(lengths: Ints, every: int) -> tuple[Ints, Ints, Ints, Ints]:
+def _cut(lengths: Ints, every: int) -> Iterator[tuple[slice, int, Ints]]:
     """Lay items end to end, and cut them at each multiple of `every`.
 
-    Returns each fragment's item, offset in that item and length, and the index of the first
-    fragment of each part, followed by the number of fragments.
+    For each part: its items, how far into the first of them it begins, and their lengths in it.
     """
-    starts = _starts(lengths)
-    total = int(lengths.sum())
-    multiples = np.arange(0, total, every)
-    edges = np.union1d(starts[lengths > 0], multiples)
-    items = np.searchsorted(starts, edges, side="right") - 1
-    bounds = np.append(np.searchsorted(edges, multiples), len(edges))
-    return items, edges - starts[items], np.diff(edges, append=total), bounds
+    ends = np.cumsum(lengths)
+    for start in range(0, int(lengths.sum()), every):
+        end = min(start + every, int(ends[-1]))
+        first, last = ends.searchsorted((start + 1, end))
+        inside = lengths[first : last + 1].copy()
+        skipped = int(start - ends[first] + lengths[first])
+        inside[0] -= skipped
+        inside[-1] -= ends[last] - end
+        yield slice(first, last + 1), skipped, inside
+
+
+def _advanced(numbers: Ints, first_by: int) -> Ints:
+    numbers = numbers.copy()
+    numbers[0] += first_by
+    return numbers
 
 
 class Pieces(Struct, frozen=True, eq=False):
@@ -55,10 +61,8 @@ class Pieces(Struct, frozen=True, eq=False):
         return replace(self, addresses=address + _starts(self.lengths))
 
     def parts(self, max_bytes: int) -> Iterator["Pieces"]:
-        items, offsets, lengths, bounds = _cut(self.lengths, max_bytes)
-        addresses = self.addresses[items] + offsets
-        for first, end in pairwise(bounds):
-            yield Pieces(addresses[first:end], lengths[first:end])
+        for items, skipped, lengths in _cut(self.lengths, max_bytes):
+            yield Pieces(_advanced(self.addresses[items], skipped), lengths)
 
 
 class Rows(Struct, frozen=True, eq=False, kw_only=True):
@@ -109,18 +113,15 @@ class Rows(Struct, frozen=True, eq=False, kw_only=True):
             return
         num_planes = min(len(self.planes), max(1, max_bytes // self.row_bytes))
         every = max(1, max_bytes // (num_planes * self.row_bytes))
-        items, offsets, num_tokens, bounds = _cut(self.num_tokens, every)
-        runs = self.runs[items] + offsets * self.token_stride
-        first_tokens = self.first_tokens[items] + offsets
-        for first, end in pairwise(bounds):
+        for items, skipped, num_tokens in _cut(self.num_tokens, every):
             for plane in range(0, len(self.planes), num_planes):
                 yield replace(
                     self,
                     planes=self.planes[plane : plane + num_planes],
                     plane_keys=self.plane_keys[plane : plane + num_planes],
-                    runs=runs[first:end],
-                    num_tokens=num_tokens[first:end],
-                    first_tokens=first_tokens[first:end],
+                    runs=_advanced(self.runs[items], skipped * self.token_stride),
+                    num_tokens=num_tokens,
+                    first_tokens=_advanced(self.first_tokens[items], skipped),
                 )
 
 
@@ -161,10 +162,11 @@ def as_pieces(first: Span, second: Span, min_bytes: int = 0) -> tuple[Pieces, Pi
 
 
 def _token_by_token(rows: Rows) -> Rows:
-    items, offsets, ones, _ = _cut(rows.num_tokens, 1)
+    items = np.repeat(np.arange(len(rows.runs)), rows.num_tokens)
+    offsets = np.arange(len(items)) - _starts(rows.num_tokens)[items]
     return replace(
         rows,
         runs=rows.runs[items] + offsets * rows.token_stride,
-        num_tokens=ones,
+        num_tokens=np.ones_like(items),
         first_tokens=rows.first_tokens[items] + offsets,
     )

@@ -1,0 +1,40 @@
+"""Where a process listens, and where its peers should dial."""
+
+import ipaddress
+import socket
+
+from msgspec import Struct
+
+from kvferry.errors import KVFerryError
+
+
+class Address(Struct, frozen=True):
+    """A port of 0 is chosen by the system."""
+
+    host: str = "127.0.0.1"
+    port: int = 0
+    """For the hand-off's control messages."""
+    advertised_host: str | None = None
+    """The name that peers dial, if not `host`: for containers, or a `host` of 0.0.0.0."""
+    data_port: int = 0
+    """For the `tcp` agent. The `nixl` agent takes the port after it."""
+
+    @property
+    def reachable_host(self) -> str:
+        if self.advertised_host:
+            return self.advertised_host
+        return socket.gethostname() if self.host in ("", "0.0.0.0", "::") else self.host
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def listen(self, port: int) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, port), family=family, backlog=512)
+        except (OSError, OverflowError) as error:
+            raise KVFerryError(f"cannot listen on {self.host} port {port}: {error}") from error

@@ -1,0 +1,118 @@
+"""A snapshot of the memory that an agent has registered, and the check of addresses against it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from kvferry.errors import KVFerryError
+from kvferry.memory import Device
+from kvferry.memory.jit import compiled
+from kvferry.memory.spans import Ints, Span
+from kvferry.transport.regions import VramRegionInfo, VramRegionMap
+
+MAX_ADDRESS = 2**60
+"""Above every real address, and low enough that adding a few of them cannot overflow."""
+
+Offset = Annotated[int, Meta(ge=0, le=MAX_ADDRESS)]
+
+
+class TransferError(KVFerryError):
+    """A transfer cannot be done. The agent and its connections are unharmed."""
+
+
+class Extent(Struct, frozen=True, array_like=True):
+    device: Device
+    start: Offset
+    end: Offset
+
+
+class Backing(Struct, frozen=True, array_like=True):
+    """A pool, or a CUDA allocation, that lies under registered memory."""
+
+    device: Device
+    base: Offset
+    size_bytes: Offset
+    chunk_size: Offset
+    chunk_ids: tuple[int, ...]
+    """They change when the memory at these addresses does. Memory that is no pool has one."""
+    reserved_bytes: Offset = 0
+    """Not 0 only for a pool."""
+
+
+class AddressTable:
+    """Disjoint ranges, each with the distance to where this process sees it."""
+
+    def __init__(self, ranges: Iterable[tuple[int, int, int]]) -> None:
+        self._table = np.array(sorted(ranges), np.int64).reshape(-1, 3).T.copy()
+
+    def translate(self, span: Span) -> Span | int:
+        """The span at our addresses, or else the index of its first extent in no one range."""
+        extents = span.extents()
+        translated = np.empty(len(extents.addresses), np.int64)
+        outside = _translate(extents.addresses, extents.lengths, self._table, translated)
+        return outside if outside >= 0 else span.moved(translated)
+
+
+class Geometry(Struct, frozen=True, dict=True):
+    generation: int = 0
+    extents: tuple[Extent, ...] = ()
+    """What may be read and written, with neighbours merged."""
+    backings: tuple[Backing, ...] = ()
+
+    def check(self, device: Device, span: Span, side: str) -> None:
+        """Refuse a span that strays from registered memory."""
+        outside = self._tables.get(device, _NOTHING).translate(span)
+        if isinstance(outside, int):
+            extents = span.extents()
+            raise TransferError(
+                f"{side} address {int(extents.addresses[outside]) % 2**64:#x} with length "
+                f"{int(extents.lengths[outside]) % 2**64} on {device} is outside registered memory"
+            )
+
+    @cached_property
+    def vram_regions(self) -> VramRegionMap:
+        return self._regions(cuda=True)
+
+    @cached_property
+    def dram_regions(self) -> VramRegionMap:
+        """Host pools have chunks too, and growing one should not disturb the chunks it has."""
+        return self._regions(cuda=False)
+
+    def regions_on(self, device: Device) -> VramRegionMap:
+        return self.vram_regions if device.is_cuda else self.dram_regions
+
+    def _regions(self, cuda: bool) -> VramRegionMap:
+        return VramRegionMap(
+            VramRegionInfo(backing.base, backing.size_bytes, backing.chunk_size)
+            for backing in self.backings
+            if backing.device.is_cuda == cuda and backing.size_bytes
+        )
+
+    @cached_property
+    def _tables(self) -> dict[Device, AddressTable]:
+        return {
+            device: AddressTable((e.start, e.end, 0) for e in self.extents if e.device == device)
+            for device in {extent.device for extent in self.extents}
+        }
+
+
+_NOTHING = AddressTable(())
+
+
+@compiled
+def _translate(addresses: Ints, lengths: Ints, table: Ints, translated: Ints) -> int:
+    start = end = distance = 0
+    for piece in range(len(addresses)):
+        address, length = addresses[piece], lengths[piece]
+        if length and not start <= address < end:  # else the last piece's range still serves
+            index = np.searchsorted(table[1], address, "right")
+            if index == table.shape[1] or address < table[0, index]:
+                return piece
+            start, end, distance = table[0, index], table[1, index], table[2, index]
+        if length and not 0 < length <= end - address:
+            return piece
+        translated[piece] = address + distance
+    return -1

@@ -1,0 +1,33 @@
+"""Copies with another process's private host memory, which cannot be mapped, by system calls."""
+
+import ctypes
+
+import numpy as np
+
+from kvferry.memory import host, host_kernels
+from kvferry.memory.spans import Pieces
+from kvferry.transport.geometry import TransferError
+from kvferry.transport.streaming import IOV_MAX
+
+_PART_BYTES = 4 << 20
+
+
+def copy_across(pid: int, local: Pieces, remote: Pieces, write: bool) -> None:
+    """Needs the right to trace the process, which Yama or a container's policy may withhold."""
+    call = host.libc().process_vm_writev if write else host.libc().process_vm_readv
+    parts = list(zip(local.parts(_PART_BYTES), remote.parts(_PART_BYTES), strict=True))
+
+    def copy_parts(first: int, end: int) -> None:
+        for part in parts[first:end]:
+            ours, theirs = (np.column_stack((side.addresses, side.lengths)) for side in part)
+            for start in range(0, len(ours), IOV_MAX):
+                batch = ours[start : start + IOV_MAX]
+                count = ctypes.c_ulong(len(batch))
+                here = ctypes.c_void_p(batch.ctypes.data)
+                there = ctypes.c_void_p(theirs[start:].ctypes.data)
+                moved = call(pid, here, count, there, count, ctypes.c_ulong(0))
+                if moved != batch[:, 1].sum():
+                    cause = host.last_error().strerror if moved < 0 else "part of it is not mapped"
+                    raise TransferError(f"cannot reach the memory of process {pid}: {cause}")
+
+    host_kernels.divide(len(parts), local.size_bytes, copy_parts)

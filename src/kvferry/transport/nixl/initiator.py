@@ -1,0 +1,200 @@
+"""The side of the nixl agent that starts transfers: directly, or through staging lanes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+import numpy as np
+
+from kvferry.errors import KVFerryError
+from kvferry.memory import Device
+from kvferry.memory.copier import Sums
+from kvferry.memory.spans import Pieces, Span, as_pieces
+from kvferry.transport import messages
+from kvferry.transport.channel import FrameError
+from kvferry.transport.cutting import Table, cut_pairs
+from kvferry.transport.geometry import Geometry, TransferError
+from kvferry.transport.messages import Borrow, Card, Ok, Return, Stage
+from kvferry.transport.nixl.lanes import Lanes, slot_bytes
+from kvferry.transport.nixl.library import Metadata, Nixl, host_id
+from kvferry.transport.peer import Home, Peer
+from kvferry.transport.regions import VramRegionMap
+from kvferry.transport.transfer import Copy, TransferOp, TransferStatus, poll_until
+
+# Below these average sizes, NIXL's cost per piece is more than gathering and scattering cost.
+_MIN_DIRECT_HOST_BYTES = 32 << 10
+_MIN_DIRECT_GPU_BYTES = 1 << 20
+
+
+class NixlPeer(Peer):
+    _metadata: Metadata | None = None
+
+    def __init__(
+        self,
+        home: Home,
+        name: str,
+        card: Card,
+        regions: VramRegionMap,
+        nixl: Nixl,
+        lanes: Lanes,
+        staging: str,
+    ) -> None:
+        super().__init__(home, name, card, regions)
+        self._nixl = nixl
+        self._lanes = lanes
+        self._staging = staging
+        self._is_on_this_host = False
+
+    def _is_stale(self) -> bool:
+        return True  # only asking can tell
+
+    def _adopt(self, geometry: Geometry, backend: bytes) -> None:
+        try:
+            self._metadata = msgspec.msgpack.decode(backend, type=Metadata)
+        except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+            raise FrameError(f"malformed NIXL metadata: {error}") from error
+        self._is_on_this_host = self._metadata.host_id == host_id()
+
+    def _drop(self) -> None:
+        if self._metadata is not None:
+            self._nixl.disconnect(self._metadata.agent, self)
+
+    def _copy(self, op: TransferOp, copy: Copy, status: TransferStatus) -> Sums:
+        self._home.registry.geometry.check(copy.local_device, copy.local, "local")
+        self.geometry.check(copy.remote_device, copy.remote, "remote")
+        write = op is TransferOp.WRITE
+        if (descs := self._direct_descs(copy)) is None:
+            with self._borrowed_lanes(write, copy) as lanes, self._loaded():
+                return Sums.of((self._write if write else self._read)(copy, lanes, status))
+        with self._loaded():
+            handle = self._post(write, copy, *descs)
+            # No deadline: nothing stops these bytes, so only their end frees the caller's memory.
+            poll_until(lambda: self._nixl.has_ended(handle), time.monotonic(), None)
+        with self._home.registry.using(copy.local_device, copy.local, "local"):
+            return Sums.of(self._home.copier(copy.local_device).checksum(copy.local))
+
+    def _direct_descs(self, copy: Copy) -> tuple[Table, Table] | None:
+        """The copy, coalesced and cut by both sides' chunks, unless staging would be faster."""
+        ours = self._home.registry.geometry.regions_on(copy.local_device)
+        theirs = self.geometry.regions_on(copy.remote_device)
+        min_bytes = 0
+        if self._staging == "always":
+            return None
+        if self._staging == "auto":
+            # Within a host UCX cannot share VMM memory, and falls back to a path 300 times slower.
+            sides = (
+                (copy.local_device, copy.local, ours),
+                (copy.remote_device, copy.remote, theirs),
+            )
+            if self._is_on_this_host and any(_is_vmm(*side) for side in sides):
+                return None
+            has_gpu = copy.local_device.is_cuda or copy.remote_device.is_cuda
+            min_bytes = _MIN_DIRECT_GPU_BYTES if has_gpu else _MIN_DIRECT_HOST_BYTES
+        # Rows are judged before they are spelled out; flat pieces may yet coalesce.
+        pieces = as_pieces(
+            copy.local, copy.remote, 0 if isinstance(copy.local, Pieces) else min_bytes
+        )
+        if pieces is None:
+            return None
+        local, remote = _descs(pieces[0], copy.local_device), _descs(pieces[1], copy.remote_device)
+        local, remote = cut_pairs(local, remote, ours.table, theirs.table, coalesce=True)
+        is_worth_staging = len(local) > 1 and copy.local.size_bytes < min_bytes * len(local)
+        return None if is_worth_staging else (local, remote)
+
+    def _read(self, copy: Copy, lanes: tuple[int, int], status: TransferStatus) -> int:
+        """The peer gathers the next part while we read this one and scatter the last."""
+        channel, copier = self._connected(), self._home.copier(copy.local_device)
+        parts = list(copy.parts(slot_bytes(copy.local_device, copy.remote_device)))
+        checksum, scattering = 0, Sums.of(0)
+        channel.send(Stage(0, messages.encode_span(parts[0][1])))
+        for index, (local, _) in enumerate(parts):
+            self._expect(channel, Ok)
+            if index + 1 < len(parts):
+                channel.send(Stage((index + 1) % 2, messages.encode_span(parts[index + 1][1])))
+            slot = self._move_slot(False, copy, lanes, index % 2, local, status)
+            checksum += int(scattering.wait()[0])
+            with self._home.registry.using(copy.local_device, local, "local"):
+                scattering = copier.copy_span(local, local.packed(slot))
+        return checksum + int(scattering.wait()[0])
+
+    def _write(self, copy: Copy, lanes: tuple[int, int], status: TransferStatus) -> int:
+        """The peer scatters the last part while we gather this one and write it."""
+        channel, copier = self._connected(), self._home.copier(copy.local_device)
+        checksum = 0
+        parts = copy.parts(slot_bytes(copy.local_device, copy.remote_device))
+        for index, (local, remote) in enumerate(parts):
+            slot = lanes[0] + index % 2 * slot_bytes(copy.local_device)
+            with self._home.registry.using(copy.local_device, local, "local"):
+                sums = copier.copy_span(local.packed(slot), local)
+            checksum += int(sums.wait()[0])
+            self._move_slot(True, copy, lanes, index % 2, local, status)
+            if index:
+                self._expect(channel, Ok)
+            channel.send(Stage(index % 2, messages.encode_span(remote)))
+        self._expect(channel, Ok)
+        return checksum
+
+    def _move_slot(
+        self,
+        write: bool,
+        copy: Copy,
+        lanes: tuple[int, int],
+        slot: int,
+        part: Span,
+        status: TransferStatus,
+    ) -> int:
+        """Move one part between the two lanes. Returns its address in ours."""
+        ours, theirs = (
+            np.array([[lane + slot * slot_bytes(device), part.size_bytes, device.index]], np.uint64)
+            for lane, device in zip(lanes, (copy.local_device, copy.remote_device), strict=True)
+        )
+        handle, started = self._post(write, copy, ours, theirs), time.monotonic()
+        while not poll_until(lambda: self._nixl.has_ended(handle), time.monotonic(), 0.05):
+            is_late = time.monotonic() - started > self._home.timeout_s
+            if is_late or status.is_cancelled:
+                # Only our lane is still at risk, so the caller need not wait with us.
+                self._home.copier(copy.local_device).synchronize()
+                error = "the peer made no progress" if is_late else "the transfer was cancelled"
+                status.finish(error=error)
+                poll_until(lambda: self._nixl.has_ended(handle), started, None)
+                raise TransferError(error)
+        return int(ours[0, 0])
+
+    def _post(self, write: bool, copy: Copy, local: Table, remote: Table) -> int:
+        assert self._metadata is not None
+        sides = (copy.local_device, local), (copy.remote_device, remote)
+        return self._nixl.post(write, *sides, self._metadata.agent)
+
+    @contextmanager
+    def _loaded(self) -> Iterator[None]:
+        assert self._metadata is not None
+        with self._nixl.connected(self._metadata, self, self._home.timeout_s):
+            yield
+
+    @contextmanager
+    def _borrowed_lanes(self, write: bool, copy: Copy) -> Iterator[tuple[int, int]]:
+        ours = self._lanes.take(copy.local_device, self._home.timeout_s)
+        try:
+            theirs = self._ask(Borrow(write, copy.remote_device), Ok).address
+            self._refresh()  # their lane may be new
+            try:
+                yield ours, theirs
+            except TransferError:
+                with suppress(KVFerryError):
+                    self._connected().send(Return())
+                raise
+            self._ask(Return(), Ok)  # fails if they gave up on us, and the lane to another
+        finally:
+            self._home.copier(copy.local_device).synchronize()
+            self._lanes.give_back(copy.local_device, ours)
+
+
+def _descs(pieces: Pieces, device: Device) -> Table:
+    columns = pieces.addresses, pieces.lengths, np.full(len(pieces.lengths), device.index)
+    return np.column_stack(columns).view(np.uint64)
+
+
+def _is_vmm(device: Device, span: Span, regions: VramRegionMap) -> bool:
+    region = regions.lookup(int(span.extents().addresses[0])) if device.is_cuda else None
+    return region is not None and region.chunk_size > 0
