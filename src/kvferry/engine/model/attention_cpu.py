@@ -1,51 +1,63 @@
 # mypy: disallow-untyped-defs=false, disallow-untyped-calls=false
 # mypy: disallow-untyped-decorators=false
-"""Paged attention in compiled loops, with the GIL released.
+"""Paged attention in compiled loops, on torch's own threads and without the GIL.
 
 As on the GPU, a tile's rows are (token, query head) pairs that share a KV head. Keys are read from
 their pages a block at a time, widened to float32 in scratch space that stays in the core's cache.
 Shapes and dtypes are run-time values, so that Numba compiles this once and keeps it on disk.
 """
 
+import ctypes
 import math
 
 import numba
 import numpy as np
 import torch
 
+from kvferry.engine.model import intrinsics
 from kvferry.engine.model.batch import NO_WINDOW, Batch, LayerPages
-from kvferry.engine.model.intrinsics import (
-    PATCH_COLUMNS,
-    PATCH_ROWS,
-    multiply_patch,
-    pointer,
-    widen_float16,
-)
+from kvferry.engine.model.intrinsics import LANES, PATCH_COLUMNS, PATCH_ROWS, larger, pointer
 
-_FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
-_DTYPE_CODES = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
+_DTYPE_CODES = {
+    torch.float32: intrinsics.FLOAT32,
+    torch.bfloat16: intrinsics.BFLOAT16,
+    torch.float16: intrinsics.FLOAT16,
+}
 _BLOCK_KEYS = 128
+_LINE_BYTES = 64
 _LOG2_E = math.log2(math.e)
 # Finite stand-ins for minus infinity: a row's maximum before any key, and a hidden key's score.
 _NO_MAXIMUM, _HIDDEN = np.float32(-1e30), np.float32(-2e30)
 _EXP2_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
-_NO_SINK_LOGITS = np.empty(0, np.float32)
 
-# Without reference counts, which inner loops would otherwise update for each array they pass on.
-_inner = numba.njit(fastmath=True, error_model="numpy", _nrt=False)
+
+def _integers(*names: str) -> list[tuple[str, type]]:
+    return [(name, np.int64) for name in names]
+
+
+_ROWS = _integers("address", "head_stride", "token_stride")
+_CALL = np.dtype(
+    [
+        *_integers("next_task", "tiles", "num_tiles", "pages", "output", "sink_logits"),
+        *_integers("num_heads", "share", "head_dim", "dtype", "item_bytes"),
+        *((name, np.float64) for name in ("scale", "softcap")),
+        *((name, _ROWS) for name in ("query", "key", "value")),
+        ("layer", _integers(*LayerPages._fields)),
+    ]
+)
+"""One layer's arguments, with arrays as addresses: OpenMP passes its threads a single pointer."""
+
+# Numba's `prange` would start a second pool of threads, to fight torch's for the same cores.
+_on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+_on_threads.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 
 class CpuKernels:
-    """`Kernels` on the host, on as many threads as torch uses."""
+    """`Kernels` on the host."""
 
     def __init__(self, batch: Batch) -> None:
-        tiles = np.concatenate([batch.prefill_tiles.numpy(), batch.decode_tiles.numpy()])
-        self._indices = (tiles, batch.pages.numpy())
-        torch_threads = torch.get_num_threads()
-        self._num_threads = min(torch_threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._num_threads)
-        if torch.get_num_threads() != torch_threads:  # Numba's first use resets OpenMP's count
-            torch.set_num_threads(torch_threads)
+        self._tiles = torch.cat([batch.prefill_tiles, batch.decode_tiles])
+        self._pages = batch.pages
 
     def attend(
         self,
@@ -58,113 +70,27 @@ class CpuKernels:
         sink_logits: torch.Tensor | None,
     ) -> torch.Tensor:
         _, num_query_heads, num_tokens, head_dim = query.shape
-        output = np.empty((num_tokens, num_query_heads, head_dim), np.float32)
-        sinks = _NO_SINK_LOGITS if sink_logits is None else sink_logits.detach().float().numpy()
-        # Numba takes plain tuples far more quickly than named ones.
-        _write_and_attend(
-            output, _rows_of(query), _rows_of(key), _rows_of(value), *self._indices, tuple(layer),
-            key.shape[1], _DTYPE_CODES[key.dtype], (float(scale), softcap, sinks), self._num_threads,
-        )  # fmt: skip
-        return torch.from_numpy(output[None]).to(query.dtype)
+        num_heads, item_bytes = key.shape[1], key.itemsize
+        output = torch.empty((1, num_tokens, num_query_heads, head_dim), dtype=torch.float32)
+        sinks = None if sink_logits is None else sink_logits.float().contiguous()
+        fields = (
+            *(0, self._tiles.data_ptr(), self._tiles.shape[0], self._pages.data_ptr()),
+            *(output.data_ptr(), 0 if sinks is None else sinks.data_ptr()),
+            *(num_heads, num_query_heads // num_heads, head_dim, _DTYPE_CODES[key.dtype]),
+            *(item_bytes, scale, softcap),
+            *((x.data_ptr(), x.stride(1), x.stride(2)) for x in (query, key, value)),
+            layer,
+        )
+        call = np.array(fields, _CALL)
+        address = call.ctypes.data
+        _write_kv.ctypes(address)
+        _on_threads(_attend.address, address, torch.get_num_threads(), 0)
+        return output.to(query.dtype)
 
 
-def _rows_of(x: torch.Tensor) -> tuple[int, int, int]:
-    """The address, and the bytes from one head and from one token to the next."""
-    _, head_stride, token_stride, _ = x.stride()
-    return x.data_ptr(), head_stride * x.itemsize, token_stride * x.itemsize
-
-
-@numba.njit(cache=True, nogil=True, parallel=True)
-def _write_and_attend(
-    output, query, key, value, tiles, pages, layer, num_heads, dtype, scoring, num_threads
-):
-    _write_kv(key, value, tiles, pages, layer, num_heads, output.shape[2], dtype)
-    for thread in numba.prange(num_threads):
-        for task in range(np.int64(thread), len(tiles) * num_heads, num_threads):
-            tile, head = tiles[task // num_heads], task % num_heads
-            _attend_tile(output, query, tile, pages, layer, head, num_heads, dtype, scoring)
-
-
-@_inner
-def _row_offset(layer, pages, table_start, head, position):
-    """From the layer's key or value base, or -1 for `NO_PAGE`."""
-    index, within = divmod(position, layer.tokens_per_page)
-    page = pages[table_start + index * layer.num_groups + layer.group]
-    offset = page * layer.page_stride + head * layer.head_stride + within * layer.token_stride
-    return offset if page >= 0 else -1
-
-
-@_inner
-def _write_kv(key, value, tiles, pages, layer_fields, num_heads, head_dim, dtype):
-    layer = LayerPages(*layer_fields)
-    row_words = head_dim * (2 if dtype == _FLOAT32 else 1)
-    for first_token, count, first_position, table_start in tiles:
-        for row in range(count * num_heads):
-            token, head = divmod(row, num_heads)
-            offset = _row_offset(layer, pages, table_start, head, first_position + token)
-            if offset < 0:
-                continue
-            for rows, base in ((key, layer.key_base), (value, layer.value_base)):
-                source = pointer(_row_address(rows, head, first_token + token), np.uint16)
-                target = pointer(base + offset, np.uint16)
-                for word in range(row_words):
-                    target[word] = source[word]
-
-
-@_inner
-def _row_address(rows, head, token):
-    address, head_stride, token_stride = rows
-    return address + head * head_stride + token * token_stride
-
-
-@numba.njit(fastmath=True, error_model="numpy")
-def _attend_tile(output, query, tile, pages, layer_fields, head, num_heads, dtype, scoring):
-    layer = LayerPages(*layer_fields)
-    first_token, count, first_position, table_start = tile
-    scale, softcap, sink_logits = scoring
-    share, head_dim = output.shape[1] // num_heads, output.shape[2]
-    num_rows = count * share
-    padded_rows, padded_dim = _round_up(num_rows, PATCH_ROWS), _round_up(head_dim, PATCH_COLUMNS)
-
-    queries = _scratch(padded_rows, head_dim)
-    keys = _scratch(head_dim, _BLOCK_KEYS + 16)  # transposed; the margin spreads it over the cache
-    values = _scratch(_BLOCK_KEYS, padded_dim)
-    scores = _scratch(padded_rows, _BLOCK_KEYS)
-    weighted = _scratch(padded_rows, padded_dim)
-    maxima, totals = _scratch(2, num_rows)
-    for row in range(num_rows):
-        token, query_head = first_token + row // share, head * share + row % share
-        _widen(queries[row], _row_address(query, query_head, token), dtype)
-        maxima[row] = sink_logits[query_head] * _LOG2_E if len(sink_logits) else _NO_MAXIMUM
-        totals[row] = 1 if len(sink_logits) else 0
-
-    end = first_position + count
-    sink_span = (0, min(layer.sink_tokens, end), NO_WINDOW)
-    window_span = (max(first_position - layer.window + 1, layer.sink_tokens), end, layer.window)
-    for span_start, span_end, window in (sink_span, window_span):
-        for start in range(span_start, span_end, _BLOCK_KEYS):
-            num_keys = min(_BLOCK_KEYS, span_end - start)
-            _read_block(keys, values, layer, pages, table_start, head, start, num_keys, dtype)
-            _multiply(scores, queries, keys, num_keys, head_dim)
-            for row in range(num_rows):
-                seen = first_position + row // share + 1 - start
-                _mask(scores[row], seen - window, min(seen, num_keys), scale, softcap)
-                _softmax_step(scores[row], weighted[row], maxima, totals, row)
-            _multiply(weighted, scores, values, padded_dim, num_keys)
-            _fill(scores.reshape(scores.size), 0)
-
-    for row in range(num_rows):
-        result = output[first_token + row // share, head * share + row % share]
-        for dim in range(head_dim):
-            result[dim] = weighted[row, dim] / totals[row]
-
-
-@numba.njit
-def _scratch(num_rows, num_columns):
-    """Zeros that start on a cache line, so that no vector straddles two."""
-    space = np.zeros(num_rows * num_columns + 16, np.float32)
-    first = -np.int64(space.ctypes.data) % 64 // 4
-    return space[first : first + num_rows * num_columns].reshape(num_rows, num_columns)
+# Without reference counts, which inner loops would otherwise update for each array they pass on.
+_inner = numba.njit(fastmath=True, error_model="numpy", _nrt=False, forceinline=True)
+_entry = numba.cfunc("void(voidptr)", cache=True, error_model="numpy")
 
 
 @_inner
@@ -173,74 +99,181 @@ def _round_up(number, multiple):
 
 
 @_inner
-def _fill(row, value):
-    for i in range(len(row)):
-        row[i] = value
+def _tile(call, index):
+    fields = pointer(call.tiles + 32 * index, np.int64)
+    return fields[0], fields[1], fields[2], fields[3]
 
 
 @_inner
-def _widen(target, address, dtype):
-    if dtype == _FLOAT32:
-        for i in range(len(target)):
-            target[i] = pointer(address, np.float32)[i]
-    elif dtype == _BFLOAT16:
-        for i in range(len(target)):
-            target[i] = np.uint32(pointer(address, np.uint16)[i] << 16).view(np.float32)
-    else:
-        for i in range(len(target)):
-            target[i] = widen_float16(pointer(address, np.uint16)[i])
+def _row_address(call, rows, head, token):
+    return rows.address + (head * rows.head_stride + token * rows.token_stride) * call.item_bytes
 
 
 @_inner
-def _read_block(keys, values, layer, pages, table_start, head, start, num_keys, dtype):
-    for i in range(num_keys):
-        offset = _row_offset(layer, pages, table_start, head, start + i)
+def _row_offset(call, table_start, head, position):
+    """From the layer's key or value base, or -1 for `NO_PAGE`."""
+    layer = call.layer
+    index, within = divmod(position, layer.tokens_per_page)
+    page = pointer(call.pages, np.int64)[table_start + index * layer.num_groups + layer.group]
+    offset = page * layer.page_stride + head * layer.head_stride + within * layer.token_stride
+    return offset if page >= 0 else -1
+
+
+@_inner
+def _copy_row(call, target, source):
+    for word in range(call.head_dim * call.item_bytes // 2):
+        pointer(target, np.uint16)[word] = pointer(source, np.uint16)[word]
+
+
+@_entry
+def _write_kv(address):
+    call = numba.carray(address, 1, _CALL)[0]
+    for index in range(call.num_tiles):
+        first_token, count, first_position, table_start = _tile(call, index)
+        for row in range(count * call.num_heads):
+            token, head = divmod(row, call.num_heads)
+            offset = _row_offset(call, table_start, head, first_position + token)
+            if offset >= 0:
+                key = _row_address(call, call.key, head, first_token + token)
+                value = _row_address(call, call.value, head, first_token + token)
+                _copy_row(call, call.layer.key_base + offset, key)
+                _copy_row(call, call.layer.value_base + offset, value)
+
+
+@numba.njit
+def _scratch(num_rows, num_columns):
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    space = np.zeros(num_rows * num_columns + LANES, np.float32)
+    first = -np.int64(space.ctypes.data) % _LINE_BYTES // 4
+    return space[first : first + num_rows * num_columns].reshape(num_rows, num_columns)
+
+
+@_inner
+def _read_row(call, matrix, row, address):
+    whole = call.head_dim // LANES * LANES
+    for dim in range(0, whole, LANES):
+        intrinsics.widen(matrix, row, dim, address + dim * call.item_bytes, call.dtype, LANES)
+    for dim in range(whole, call.head_dim):
+        intrinsics.widen(matrix, row, dim, address + dim * call.item_bytes, call.dtype, 1)
+
+
+@_inner
+def _read_block(call, keys, values, offsets, table_start, head, start):
+    """Fill `keys[dim, key]` and `values[key, dim]` with `len(offsets)` keys from `start` on."""
+    layer = call.layer
+    for i in range(len(offsets)):
+        offsets[i] = _row_offset(call, table_start, head, start + i)
+        # The processor cannot guess the next page, and would wait for each in turn.
+        for line in range(0, call.head_dim * call.item_bytes, _LINE_BYTES):
+            intrinsics.prefetch(layer.key_base + offsets[i] + line)
+            intrinsics.prefetch(layer.value_base + offsets[i] + line)
+    for i, offset in enumerate(offsets):
         if offset >= 0:
-            _widen(keys[:, i], layer.key_base + offset, dtype)
-            _widen(values[i, : len(keys)], layer.value_base + offset, dtype)
+            _read_row(call, values, i, layer.key_base + offset)
+    for i in range(0, len(offsets), LANES):
+        for dim in range(0, call.head_dim, LANES):
+            intrinsics.transpose_square(keys, values, i, dim)
+    for i, offset in enumerate(offsets):
+        if offset >= 0:
+            _read_row(call, values, i, layer.value_base + offset)
 
 
 @_inner
 def _multiply(c, a, b, num_columns, depth):
     for column in range(0, num_columns, PATCH_COLUMNS):
         for row in range(0, len(c), PATCH_ROWS):
-            multiply_patch(c, a, b, row, column, depth)
-
-
-@_inner
-def _mask(scores, first, end, scale, softcap):
-    """Turn products into base-2 scores, of which only [first, end) are visible."""
-    factor = np.float32(scale * _LOG2_E)
-    if softcap:
-        factor = np.float32(softcap * _LOG2_E)
-        for i in range(len(scores)):
-            scores[i] = math.tanh(scores[i] * np.float32(scale / softcap))
-    for i in range(len(scores)):
-        scores[i] = scores[i] * factor if first <= i < end else _HIDDEN
-
-
-@_inner
-def _softmax_step(scores, weighted, maxima, totals, row):
-    """Online softmax: scores become weights, and what came before is scaled to the new maximum."""
-    maximum = maxima[row]
-    for i in range(len(scores)):
-        maximum = scores[i] if scores[i] > maximum else maximum
-    decay = _exp2(maxima[row] - maximum)
-    total = totals[row] * decay
-    for i in range(len(scores)):
-        scores[i] = _exp2(scores[i] - maximum)
-        total += scores[i]
-    for i in range(len(weighted)):
-        weighted[i] *= decay
-    maxima[row], totals[row] = maximum, total
+            intrinsics.multiply_patch(c, a, b, row, column, depth)
 
 
 @_inner
 def _exp2(x):
     """2**x for x <= 0, to float32's precision. Unlike libm's, it vectorises."""
-    x = x if x > np.float32(-127) else np.float32(-127)
+    x = larger(x, -127)
     whole = np.rint(x)
     fraction = np.float32(0)
     for coefficient in _EXP2_SERIES:
         fraction = fraction * (x - whole) + coefficient
     return fraction * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
+
+
+@_inner
+def _to_scores(call, products, first, end):
+    """Turn a row's products into base-2 scores, of which only [first, end) are visible."""
+    factor = np.float32(call.scale * _LOG2_E)
+    if call.softcap:
+        factor = np.float32(call.softcap * _LOG2_E)
+        for i in range(_BLOCK_KEYS):
+            products[i] = math.tanh(products[i] * np.float32(call.scale / call.softcap))
+    for i in range(_BLOCK_KEYS):
+        products[i] = products[i] * factor if first <= i < end else _HIDDEN
+
+
+@_inner
+def _softmax_step(scores, weighted, old_maximum, old_total):
+    """Online softmax: scores become weights, and what came before is scaled to the new maximum."""
+    maximum = old_maximum
+    for i in range(_BLOCK_KEYS):
+        maximum = larger(maximum, scores[i])
+    decay = _exp2(old_maximum - maximum)
+    total = old_total * decay
+    for i in range(_BLOCK_KEYS):
+        scores[i] = _exp2(scores[i] - maximum)
+        total += scores[i]
+    for i in range(len(weighted)):
+        weighted[i] *= decay
+    return maximum, total
+
+
+@numba.njit(fastmath=True, error_model="numpy")
+def _attend_tile(call, tile, head):
+    first_token, count, first_position, table_start = tile
+    layer, share, head_dim = call.layer, call.share, call.head_dim
+    num_rows = count * share
+    padded_rows, padded_dim = _round_up(num_rows, PATCH_ROWS), _round_up(head_dim, PATCH_COLUMNS)
+
+    queries, weighted = _scratch(padded_rows, head_dim), _scratch(padded_rows, padded_dim)
+    keys = _scratch(padded_dim, _BLOCK_KEYS + LANES)  # the margin spreads it over the cache's sets
+    values, scores = _scratch(_BLOCK_KEYS, padded_dim), _scratch(padded_rows, _BLOCK_KEYS)
+    maxima, totals = np.full(num_rows, _NO_MAXIMUM), np.zeros(num_rows, np.float32)
+    offsets = np.empty(_BLOCK_KEYS, np.int64)
+    for row in range(num_rows):
+        token, query_head = first_token + row // share, head * share + row % share
+        _read_row(call, queries, row, _row_address(call, call.query, query_head, token))
+        if call.sink_logits:
+            maxima[row], totals[row] = (
+                pointer(call.sink_logits, np.float32)[query_head] * _LOG2_E,
+                1,
+            )
+
+    end = first_position + count
+    sink_span = (0, min(layer.sink_tokens, end), NO_WINDOW)
+    window_span = (max(first_position - layer.window + 1, layer.sink_tokens), end, layer.window)
+    for span_start, span_end, window in (sink_span, window_span):
+        for start in range(span_start, span_end, _BLOCK_KEYS):
+            num_keys = min(_BLOCK_KEYS, span_end - start)
+            _read_block(call, keys, values, offsets[:num_keys], table_start, head, start)
+            scores.fill(0)
+            _multiply(scores, queries, keys, num_keys, head_dim)
+            for row in range(num_rows):
+                seen = first_position + row // share + 1 - start
+                _to_scores(call, scores[row], seen - window, min(seen, num_keys))
+                step = _softmax_step(scores[row], weighted[row], maxima[row], totals[row])
+                maxima[row], totals[row] = step
+            _multiply(weighted, scores, values, padded_dim, num_keys)
+
+    for row in range(num_rows):
+        slot = ((first_token + row // share) * call.num_heads + head) * share + row % share
+        for dim in range(head_dim):
+            pointer(call.output, np.float32)[slot * head_dim + dim] = (
+                weighted[row, dim] / totals[row]
+            )
+
+
+@_entry
+def _attend(address):
+    """Every thread runs this, and takes one head of one tile at a time until none is left."""
+    call, next_task = numba.carray(address, 1, _CALL)[0], numba.carray(address, 1, np.int64)
+    task = intrinsics.take_next(next_task)
+    while task < call.num_tiles * call.num_heads:
+        _attend_tile(call, _tile(call, task // call.num_heads), task % call.num_heads)
+        task = intrinsics.take_next(next_task)

@@ -1,17 +1,19 @@
 # mypy: disallow-untyped-defs=false, disallow-untyped-calls=false
 # mypy: disallow-untyped-decorators=false
-"""What the CPU's attention loops need and Numba cannot say, in portable LLVM IR."""
+"""What the CPU's attention loops need and Numba cannot say, in LLVM IR that suits any processor."""
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-PATCH_ROWS, PATCH_COLUMNS = 4, 32
+LANES = 16
+"""The float32 values in a cache line, and in the widest vector register."""
+PATCH_ROWS, PATCH_COLUMNS = 4, 2 * LANES
 """A patch of a matrix product: as much of it as stays in vector registers."""
+FLOAT32, BFLOAT16, FLOAT16 = range(3)
 
-_INT32 = ir.IntType(32)
-_VECTOR = ir.VectorType(ir.FloatType(), PATCH_COLUMNS)
+_FLOAT, _INT16, _INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
 
 
 @intrinsic
@@ -26,11 +28,95 @@ def pointer(typing_context, address, dtype):
 
 
 @intrinsic
-def widen_float16(typing_context, bits):
-    def generate(context, builder, signature, arguments):
-        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+def take_next(typing_context, counter):
+    """Add one to `counter[0]` atomically, and return what it was."""
 
-    return types.float32(types.uint16), generate
+    def generate(context, builder, signature, arguments):
+        array = context.make_array(counter)(context, builder, arguments[0])
+        return builder.atomic_rmw("add", array.data, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+@intrinsic
+def prefetch(typing_context, address):
+    def generate(context, builder, signature, arguments):
+        line = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        for_reading, into_second_level, as_data = _INT32(0), _INT32(2), _INT32(1)
+        _call(
+            builder,
+            "llvm.prefetch.p0",
+            ir.VoidType(),
+            line,
+            for_reading,
+            into_second_level,
+            as_data,
+        )
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def larger(typing_context, a, b):
+    """`max`, in the form that LLVM can vectorise in a loop."""
+
+    def generate(context, builder, signature, arguments):
+        return _call(builder, "llvm.maxnum.f32", _FLOAT, *arguments)
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@intrinsic(prefer_literal=True)
+def widen(typing_context, matrix, row, column, address, dtype, count):
+    """Read a constant `count` of values, of `FLOAT32` and so on, to `matrix[row, column:]`."""
+    width = count.literal_value
+    floats, halves, shorts, words = (
+        ir.VectorType(element, width) for element in (_FLOAT, ir.HalfType(), _INT16, _INT32)
+    )
+
+    def generate(context, builder, signature, arguments):
+        matrix, (row, column, address, dtype) = (
+            _Matrix(context, builder, signature, arguments, 0),
+            arguments[1:5],
+        )
+
+        def read(kind):
+            return builder.load(builder.inttoptr(address, kind.as_pointer()), align=2)
+
+        conversions = {
+            FLOAT32: lambda: read(floats),
+            BFLOAT16: lambda: builder.bitcast(
+                builder.shl(builder.zext(read(shorts), words), words([16] * width)), floats
+            ),
+            FLOAT16: lambda: builder.fpext(read(halves), floats),
+        }
+        for code, convert in conversions.items():
+            with builder.if_then(builder.icmp_signed("==", dtype, dtype.type(code))):
+                matrix.store(row, column, convert())
+
+    return types.void(matrix, types.intp, types.intp, types.int64, types.int64, count), generate
+
+
+@intrinsic
+def transpose_square(typing_context, target, source, row, column):
+    """Transpose the LANES by LANES square of `source` whose corner is (row, column)."""
+
+    def generate(context, builder, signature, arguments):
+        target, source = (_Matrix(context, builder, signature, arguments, i) for i in range(2))
+        row, column = arguments[2:]
+        vectors = [source.load(i, column, LANES) for i in _from(builder, row, LANES)]
+        half = LANES // 2
+        zips = [
+            ir.VectorType(_INT32, LANES)([start + i // 2 + i % 2 * LANES for i in range(LANES)])
+            for start in (0, half)
+        ]
+        for _ in range(half.bit_length()):  # log2(LANES) perfect shuffles make a transposition
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in zips]
+        for i, vector in zip(_from(builder, column, LANES), vectors, strict=True):
+            target.store(i, row, vector)
+
+    return types.void(target, source, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -41,34 +127,48 @@ def multiply_patch(typing_context, c, a, b, row, column, depth):
     """
 
     def generate(context, builder, signature, arguments):
+        c, a, b = (_Matrix(context, builder, signature, arguments, i) for i in range(3))
         row, column, depth = arguments[3:]
-
-        def element(matrix, i, j):
-            kind = signature.args[matrix]
-            array = context.make_array(kind)(context, builder, arguments[matrix])
-            return cgutils.get_item_pointer(context, builder, kind, array, [i, j])
-
-        def vector_at(matrix, i):
-            return builder.bitcast(element(matrix, i, column), _VECTOR.as_pointer())
-
-        def load(address):
-            return builder.load(address, align=4, typ=_VECTOR)
-
-        rows = [builder.add(row, row.type(i)) for i in range(PATCH_ROWS)]
-        sums = [cgutils.alloca_once_value(builder, load(vector_at(0, i))) for i in rows]
+        rows = _from(builder, row, PATCH_ROWS)
+        sums = [cgutils.alloca_once_value(builder, c.load(i, column, PATCH_COLUMNS)) for i in rows]
+        everywhere = ir.VectorType(_INT32, PATCH_COLUMNS)(None)
         with cgutils.for_range(builder, depth) as loop:
-            right = load(vector_at(2, loop.index))
+            right = b.load(loop.index, column, PATCH_COLUMNS)
             for i, total in zip(rows, sums, strict=True):
-                left = _broadcast(builder, builder.load(element(1, i, loop.index)))
+                one = a.load(i, loop.index, 1)
+                left = builder.shuffle_vector(one, one, everywhere)
                 product = builder.fmul(left, right, flags=["contract"])
-                builder.store(builder.fadd(load(total), product, flags=["contract"]), total)
+                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         for i, total in zip(rows, sums, strict=True):
-            builder.store(load(total), vector_at(0, i), align=4)
-        return context.get_dummy_value()
+            c.store(i, column, builder.load(total))
 
     return types.void(c, a, b, types.intp, types.intp, types.intp), generate
 
 
-def _broadcast(builder, scalar):
-    vector = builder.insert_element(_VECTOR(ir.Undefined), scalar, _INT32(0))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, PATCH_COLUMNS)(None))
+class _Matrix:
+    """Emits loads and stores of vectors in an intrinsic's 2-D float32 argument."""
+
+    def __init__(self, context, builder, signature, arguments, index):
+        self._context, self._builder, self._type = context, builder, signature.args[index]
+        self._array = context.make_array(self._type)(context, builder, arguments[index])
+
+    def load(self, row, column, width):
+        return self._builder.load(self._at(row, column, ir.VectorType(_FLOAT, width)), align=4)
+
+    def store(self, row, column, vector):
+        self._builder.store(vector, self._at(row, column, vector.type), align=4)
+
+    def _at(self, row, column, vector_type):
+        element = cgutils.get_item_pointer(
+            self._context, self._builder, self._type, self._array, [row, column]
+        )
+        return self._builder.bitcast(element, vector_type.as_pointer())
+
+
+def _from(builder, start, count):
+    return [builder.add(start, start.type(i)) for i in range(count)]
+
+
+def _call(builder, name, result_type, *arguments):
+    signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
