@@ -216,7 +216,9 @@ class Machine:
 
     def resume(self):
         if request := self.pick(SUSPENDED):
-            self.done["resumed"] += self.manager.resume(request.sequence)
+            self.done["resumed"] += self.manager.resume(
+                request.sequence, self.random.choice([0, len(request.tokens) + 1])
+            )
 
     def free(self):
         if request := self.pick(*SequenceState):

@@ -87,6 +87,14 @@ def read_trace(path: Path) -> Trace:
     return Trace(requests, has_prefixes)
 
 
+def write_sample_trace(path: Path, num_requests: int = 2000) -> None:
+    try:
+        with path.open("x") as file:
+            file.writelines(f"{line}\n" for line in sample_trace(num_requests))
+    except OSError as error:
+        raise KVFerryError(f"cannot write a sample trace to {path}: {error.strerror}") from error
+
+
 def sample_trace(num_requests: int, seed: int = 0) -> Iterator[str]:
     """Lines in Mooncake's format: made-up chats that share a few system prompts."""
     rng = random.Random(seed)

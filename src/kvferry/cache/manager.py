@@ -298,21 +298,26 @@ class KVCacheManager:
         sequence.state = SequenceState.SUSPENDED
         return True
 
-    def resume(self, sequence: Sequence) -> bool:
-        """Bring a suspended sequence back as it was.
+    def resume(self, sequence: Sequence, num_tokens: int = 0) -> bool:
+        """Bring a suspended sequence back, with the room that it had or for `num_tokens`.
 
         False if there is no room yet; or if a page was lost after all, to a shrink or a full disk,
         and then the sequence is WAITING, to be admitted anew.
         """
         self._expect(sequence, SequenceState.SUSPENDED)
-        present = self._suspended[sequence].present()
+        holding = self._suspended[sequence]
+        present = holding.present()
         if any(page.level == GONE for pages in present for page in pages):
             self.free_resources(sequence)
             return False
-        if not self._table.free_slots or not self._store.acquire(present, [0] * len(present)):
+        capacity = max(sequence.capacity, num_tokens)
+        counts = [count_pages(capacity, self.tokens_per_page) - holding.num_pages] * len(present)
+        if not self._table.free_slots or (fresh := self._store.acquire(present, counts)) is None:
             return False
         for group, pages in enumerate(present):
             self._store.forget_sleeper(group, pages)
+            holding.pages[group] += fresh[group]
+        sequence.capacity = capacity
         self._start(sequence, self._suspended.pop(sequence))
         return True
 

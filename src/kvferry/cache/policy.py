@@ -1,5 +1,7 @@
 """Eviction policies: which cached pages to keep longest."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import Protocol
 
@@ -25,7 +27,58 @@ class LeastRecentlyUsed:
         return [0] * len(hashes)
 
 
+_MAX_USES = 4
+"""Uses are counted in two bits, so that what was once hot does not linger."""
+_HISTORY_PER_PAGE = 16
+"""Entries in one generation of the history, per page of the cache. It bounds memory."""
+_DEPTHS = [*range(1, 8), *(step << shift for shift in range(28) for step in range(8, 16))]
+"""The depths at which a prompt is sampled: each at most an eighth past the one before."""
+
+
+class Adaptive:
+    """Keeps a page that was used `n` times for `mean gap between uses * ln(n)` longer.
+
+    If gaps are exponential with mean `g`, the odds that a page of age `a` will be used again fall
+    as `exp(-a / g)`; and they are about proportional to `n`. So `a - g * ln(n)` orders pages by
+    those odds. `g` is measured as traffic goes by, in the cache's own time, so nothing depends on
+    the request rate or the page size. Without reuse, or with immediate reuse only, this is LRU.
+
+    Uses are remembered past eviction, or a small cache would never see a second one. Counts only
+    fall along a prompt, so a few sampled pages stand for all, and the cost is logarithmic.
+    """
+
+    def __init__(self) -> None:
+        # By a digest of the page's hash: `time of last use * _MAX_USES + uses - 1`.
+        self._recent: dict[int, int] = {}
+        self._older: dict[int, int] = {}
+        self._sum_of_gaps = self._num_gaps = 0
+
+    def grace(self, hashes: list[bytes], now: int, capacity: int) -> list[int]:
+        if len(self._recent) > _HISTORY_PER_PAGE * capacity:
+            self._recent, self._older = {}, self._recent
+            self._sum_of_gaps, self._num_gaps = self._sum_of_gaps // 2, self._num_gaps // 2
+        depths = _DEPTHS[: bisect_right(_DEPTHS, len(hashes))]
+        # A collision here misjudges one page's worth, and cannot cause a wrong hit.
+        keys = [int.from_bytes(hashes[depth - 1][:7]) for depth in depths]
+        gap = self._sum_of_gaps / max(self._num_gaps, 1)
+        grace: list[int] = []
+        uses, num_known = _MAX_USES, 0
+        for depth, key in zip(depths, keys, strict=True):
+            if (entry := self._recent.get(key, self._older.get(key))) is None:
+                break
+            then, earlier = divmod(entry, _MAX_USES)
+            uses, weight = min(uses, earlier + 2), depth - len(grace)
+            self._recent[key] = now * _MAX_USES + uses - 1
+            self._sum_of_gaps += weight * (now - then)
+            self._num_gaps += weight
+            grace += [round(gap * math.log(uses))] * weight
+            num_known += 1
+        self._recent.update(dict.fromkeys(keys[num_known:], now * _MAX_USES))
+        rest = grace[-1] if grace and num_known == len(keys) else 0
+        return grace + [rest] * (len(hashes) - len(grace))
+
+
 POLICIES: dict[str, Callable[[], EvictionPolicy]] = {
-    "adaptive": LeastRecentlyUsed,
+    "adaptive": Adaptive,
     "lru": LeastRecentlyUsed,
 }

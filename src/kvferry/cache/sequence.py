@@ -7,6 +7,7 @@ from enum import Enum, auto
 from hashlib import blake2b, sha256
 from typing import Self
 
+import numpy as np
 from msgspec import Struct
 
 TOKEN_BYTES = 4
@@ -79,6 +80,11 @@ class Sequence:
 
     def extend(self, tokens: Collection[int]) -> None:
         """Append generated or draft tokens."""
+        if isinstance(tokens, np.ndarray) and tokens.dtype == "<u4" and tokens.ndim == 1:
+            self.chain.tokens += tokens.tobytes()
+            return
+        if isinstance(tokens, np.ndarray):
+            tokens = tokens.tolist()
         try:
             self.chain.tokens += struct.pack(f"<{len(tokens)}I", *tokens)
         except struct.error as error:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kvferry import __version__
-from kvferry.cli import bench, doctor, generate, serve
+from kvferry.cli import bench, doctor, generate, replay, serve
 from kvferry.errors import KVFerryError
 
 __all__ = ["main"]
@@ -22,6 +22,7 @@ app.command()(generate.generate)
 app.command()(serve.serve)
 app.command()(serve.worker)
 app.command()(serve.router)
+app.command()(replay.replay)
 app.add_typer(bench.app, name="bench")
 app.command()(doctor.doctor)
 

@@ -2,6 +2,11 @@
 
 import typer
 
+from kvferry.cli import bench_cache, bench_serve
+
 app = typer.Typer(
     help="Measure kvferry beside a limit or a peer.", no_args_is_help=True, rich_markup_mode=None
 )
+app.command()(bench_cache.cache)
+app.command()(bench_serve.serve)
+app.command()(bench_serve.routing)
