@@ -50,6 +50,8 @@ def _compose(path: Path) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            problem += "; the file has no-break spaces, which YAML does not count as spaces"
         raise KVFerryError(f"{path}, line {line}: not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise KVFerryError(f"{path} is not text in UTF-8: see byte {error.position}") from None

@@ -8,7 +8,6 @@ HELP = {
     "dtype": "auto is the checkpoint's.",
     "load_format": "dummy makes seeded random weights from config.json; prompts are token ids.",
     "threads": "CPU threads for each worker's model. [default: its share of the cores]",
-    "cuda_graphs": "Replay decode steps as CUDA graphs.",
     # The cache
     "tokens_per_page": "Tokens in a page of the KV cache.",
     "cache_size": "Each worker's KV cache, like 2GiB. [default: its share of the GPU, or 1GiB]",

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import os
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -36,7 +37,7 @@ def generate(options: Options, config: WorkerConfig) -> None:
     configure_logging("router")
     answers = asyncio.run(_generate(options, config))
     if options.json:
-        print(msgspec.json.encode({"model": config.name, "answers": answers}).decode())
+        print(json.dumps({"model": config.name, "answers": msgspec.to_builtins(answers)}))
 
 
 async def _generate(options: Options, config: WorkerConfig) -> "list[Answer]":

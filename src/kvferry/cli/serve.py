@@ -40,6 +40,7 @@ class Members(Struct, frozen=True):
 @with_settings(omit=PER_WORKER)
 def serve(address: Address, shape: Shape, config: WorkerConfig, routing: RouterConfig) -> None:
     """Start a router and its workers, and serve the OpenAI API."""
+    from kvferry.integrations.ray_launcher import connect
     from kvferry.serve import launch
     from kvferry.serve.api import listen, url_of
 
@@ -47,12 +48,10 @@ def serve(address: Address, shape: Shape, config: WorkerConfig, routing: RouterC
     configs = launch.worker_configs(config, shape.prefill, shape.decode, colocated=shape.colocated)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(address.host, address.port))
-        if shape.ray:
-            from kvferry.integrations.ray_launcher import connect
-
-            place = functools.partial(stack.enter_context(connect(shape.ray)), configs)
-        else:
-            place = functools.partial(launch.place_workers, configs)
+        place_workers = (
+            stack.enter_context(connect(shape.ray)) if shape.ray else launch.place_workers
+        )
+        place = functools.partial(place_workers, configs)
         progress = stack.enter_context(StartProgress())
 
         def announce() -> None:

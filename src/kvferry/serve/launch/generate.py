@@ -67,7 +67,8 @@ async def _stream(
     on_text: Callable[[str], None],
 ) -> Answer:
     before = await _decode_status(client)
-    text, token_ids, finish_reason, prompt_tokens = "", [], None, 0
+    text, finish_reason, prompt_tokens = "", None, 0
+    token_ids: list[int] = []
     async for chunk in client.stream(path, body | {"return_token_ids": True}):
         for choice in chunk["choices"]:
             piece = choice.get("text") or choice.get("delta", {}).get("content") or ""

@@ -9,7 +9,7 @@ from kvferry.engine.model import ModelFacts, inspect_model
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
 from kvferry.serve.config import WorkerConfig
-from kvferry.serve.worker.loading import choose_device, spare_bytes
+from kvferry.serve.worker.loading import pick_device, spare_bytes
 
 
 def budget_workers(configs: list[WorkerConfig]) -> list[WorkerConfig]:
@@ -17,7 +17,7 @@ def budget_workers(configs: list[WorkerConfig]) -> list[WorkerConfig]:
     import torch
 
     first = configs[0]
-    device = choose_device(first.device)
+    device = pick_device(first.device)
     if not device.is_cuda:
         return configs
     indices = [device.index] if ":" in first.device else range(torch.cuda.device_count())

@@ -8,6 +8,9 @@ from typing import Protocol, TypeVar
 from kvferry.serve.router.config import PolicyName
 from kvferry.serve.router.prefixes import PrefixIndex, Sketch
 
+# A token in a queue delays this prompt alone. A token computed again also delays every prompt
+# behind it, and pushes another out of the cache.
+_QUEUE_WEIGHT = 0.25
 # Without a memory of past work, idle workers would lose every prompt to whichever of them first
 # cached a common system prompt, and their caches would stay empty.
 _RECENT_PROMPTS = 64
@@ -37,7 +40,7 @@ _Worker = TypeVar("_Worker", bound=_Loaded)
 
 def _kv_aware_cost(load: Load, prompt: Sketch) -> float:
     uncached_tokens = load.prefixes.uncached_tokens(prompt)
-    return uncached_tokens + load.num_tokens + _RECENT_WEIGHT * load.recent_tokens
+    return uncached_tokens + _QUEUE_WEIGHT * load.num_tokens + _RECENT_WEIGHT * load.recent_tokens
 
 
 _COSTS: dict[PolicyName, Callable[[Load, Sketch], float]] = {

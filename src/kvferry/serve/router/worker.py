@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import math
 from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,8 +19,6 @@ from kvferry.serve.router.prefixes import PrefixIndex
 CHECK_TIMEOUT_S = 2.0
 
 _FOREIGN_CAPACITY_TOKENS = 2**20
-# Sequences still in prefill hold no index slot yet. The margin keeps decode's batch full.
-_SLOT_MARGIN = 1.25
 # Below the 5 s after which vLLM closes an idle connection.
 _KEEP_ALIVE_S = 3.0
 
@@ -100,9 +97,8 @@ class Worker:
     def has_room(self, job: Job) -> bool:
         if self.is_foreign or not self.load.num_sequences:
             return True
-        max_sequences = math.ceil(self.status.index_slots.total * _SLOT_MARGIN)
         return (
-            self.load.num_sequences + job.num_sequences <= max_sequences
+            self.load.num_sequences + job.num_sequences <= self.status.index_slots.total
             and self.load.num_tokens + job.expected_tokens <= self.status.capacity_tokens
         )
 

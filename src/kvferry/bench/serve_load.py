@@ -1,0 +1,124 @@
+"""Send streamed completions to an OpenAI-style server, and time each token as a client sees it."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+
+from kvferry.errors import KVFerryError
+from kvferry.serve.client import Client, ServerError
+
+# Ordinary tokens in every vocabulary, a byte-level one included.
+TOKEN_IDS = range(32, 256)
+
+
+def random_prompt(num_tokens: int) -> list[int]:
+    """Unseeded, so that a server cannot have it cached from an earlier run."""
+    return random.choices(TOKEN_IDS, k=num_tokens)
+
+
+@dataclass
+class Timing:
+    """One request, on the `time.perf_counter` clock."""
+
+    sent_at: float
+    token_times: list[float] = field(default_factory=list)
+    ended_at: float = 0.0
+    output_tokens: int = 0
+    error: str | None = None
+
+
+class Driver:
+    """Makes requests of one server, and keeps their timings until `take`."""
+
+    def __init__(self, client: Client, model: str) -> None:
+        self.client = client
+        self.model = model
+        self._timings: list[Timing] = []
+
+    @classmethod
+    async def connect(cls, client: Client, model: str | None = None) -> "Driver":
+        """By default, for the first model that the server lists."""
+        if model:
+            return cls(client, model)
+        try:
+            return cls(client, msgspec.json.decode(await client.get("/v1/models"))["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise KVFerryError("the server's /v1/models lists no model: give --model") from None
+
+    def take(self) -> list[Timing]:
+        timings, self._timings = self._timings, []
+        return timings
+
+    async def send(self, prompt: list[int], max_tokens: int) -> Timing:
+        body = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,  # or a token that ends no character would send no chunk
+        }
+        timing = Timing(time.perf_counter())
+        self._timings.append(timing)
+        try:
+            async for chunk in self.client.stream("/v1/completions", body):
+                if any(one.get("token_ids") or one.get("text") for one in chunk["choices"]):
+                    timing.token_times.append(time.perf_counter())
+                    timing.output_tokens += 1
+                if chunk.get("usage"):
+                    timing.output_tokens = chunk["usage"]["completion_tokens"]
+        except ServerError as error:
+            timing.error = str(error)
+        finally:
+            timing.ended_at = time.perf_counter()
+        return timing
+
+    async def closed_loop(
+        self, requests: Iterable[tuple[list[int], int]], num_clients: int
+    ) -> list[Timing]:
+        """Each client sends the next (prompt, max_tokens) as soon as it has its answer."""
+        remaining = iter(requests)
+
+        async def client() -> None:
+            for request in remaining:
+                await self.send(*request)
+
+        await asyncio.gather(*(client() for _ in range(num_clients)))
+        return self.take()
+
+    async def open_loop(self, arrivals: Iterable[tuple[float, list[int], int]]) -> list[Timing]:
+        """Send each (seconds from now, prompt, max_tokens) on time, however far behind it falls."""
+        start = time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for at_s, prompt, max_tokens in arrivals:
+                await asyncio.sleep(start + at_s - time.perf_counter())
+                group.create_task(self.send(prompt, max_tokens))
+        return self.take()
+
+
+def summarize(timings: Sequence[Timing]) -> dict[str, float]:
+    """Throughput counts completed requests only, over the time from first send to last end."""
+    completed = [timing for timing in timings if timing.error is None]
+    if not completed:
+        raise KVFerryError(f"every request failed: {timings[0].error if timings else 'none sent'}")
+    seconds = max(one.ended_at for one in timings) - min(one.sent_at for one in timings)
+    first = [one.token_times[0] - one.sent_at for one in completed if one.token_times]
+    gaps = np.concatenate([np.diff(one.token_times) for one in completed])
+    return {
+        "seconds": seconds,
+        "completed": len(completed),
+        "failed": len(timings) - len(completed),
+        "tokens_per_s": sum(one.output_tokens for one in completed) / seconds,
+        **_percentiles("first_token", first),
+        **_percentiles("inter_token", gaps.tolist()),
+    }
+
+
+def _percentiles(name: str, seconds: Sequence[float]) -> dict[str, float]:
+    levels = (50, 90, 99) if seconds else ()
+    return {f"{name}_p{level}_ms": 1000 * float(np.percentile(seconds, level)) for level in levels}
