@@ -46,9 +46,11 @@ class Remote:
             eventually(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
 
     def kill(self):
-        self.process.kill()
-        self.process.join()
-        self._pipe.close()
+        if not self._pipe.closed:
+            self.process.kill()
+            self.process.join()
+            self.process.close()
+            self._pipe.close()
 
     def __enter__(self):
         return self

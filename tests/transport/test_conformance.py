@@ -238,9 +238,9 @@ def test_pools_with_different_chunk_sizes_register_together(pair, kind):
 
 def test_a_wrong_key_is_refused_and_service_goes_on(pair):
     pair.allocate()
-    with closing(Owner(pair.backend, "stranger", key=b"another key entirely")) as stranger:
-        with pytest.raises(KVFerryError, match="wrong key"):
-            stranger.load("them", pair.theirs.desc())
+    stranger = Owner(pair.backend, "stranger", key=b"another key entirely")
+    with closing(stranger), pytest.raises(KVFerryError, match="wrong key"):
+        stranger.load("them", pair.theirs.desc())
     pair.succeed(READ, [(0, 0, 64)])
 
 

@@ -85,6 +85,11 @@ class TransferAgent(ABC):
         if peer := self._peers.pop(name, None):
             peer.close(f"{name} was invalidated")
 
+    def is_connected(self, name: str) -> bool:
+        """False once a peer is known to be gone. Loading it again is then the way back."""
+        peer = self._peers.get(name)
+        return peer is not None and peer.lost is None
+
     def remote_regions(self, name: str) -> VramRegionMap:
         return self._peer(name).regions
 

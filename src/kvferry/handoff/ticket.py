@@ -1,0 +1,116 @@
+"""Tickets: signed claims to the KV of one prompt, held by one life of each source rank."""
+
+import base64
+import hashlib
+import hmac
+import secrets
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from kvferry.handoff.outcome import Cause, HandoffError
+from kvferry.transport.key import sign
+
+TICKET_VERSION = 1
+MAX_RANKS = 256
+MAX_TICKET_CHARS = 1 << 17
+
+_SIGNATURE_BYTES = 32
+
+Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
+
+
+class Prompt(Struct, frozen=True):
+    """The tokens whose KV travels, and all else that the KV depends on."""
+
+    tokens: Sequence[int]
+    salt: str | None = None
+    adapter: str | int | None = None
+
+    def digest(self) -> bytes:
+        scope = (str(part).encode(errors="surrogatepass") for part in (self.salt, self.adapter))
+        header = msgspec.msgpack.encode((self.salt is None, self.adapter is None, *scope))
+        return hashlib.sha256(header + np.asarray(self.tokens, "<i8").tobytes()).digest()
+
+
+class Endpoint(Struct, frozen=True, array_like=True):
+    """One life of one transceiver. As text it is `host:port/life`."""
+
+    host: str
+    port: int
+    life: Id
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        place, _, life = text.rpartition("/")
+        host, _, port = place.rpartition(":")
+        try:
+            endpoint = cls(host.strip("[]"), int(port), bytes.fromhex(life))
+        except ValueError:
+            endpoint = None
+        if endpoint is None or not host or not 0 < endpoint.port < 65536 or len(life) != 32:
+            raise ValueError(f"{text[:100]!r} is not a transceiver's endpoint, host:port/life")
+        return endpoint
+
+    @property
+    def place(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.place}/{self.life.hex()}"
+
+
+class Ticket(Struct, frozen=True, array_like=True):
+    """As text: a version byte, these fields in MessagePack, and their HMAC, in URL-safe base64."""
+
+    id: Id
+    model_digest: Id
+    prompt_digest: bytes
+    num_tokens: Annotated[int, Meta(ge=0, lt=1 << 28)]
+    sources: Annotated[tuple[Endpoint, ...], Meta(min_length=1, max_length=MAX_RANKS)]
+
+    def seal(self, key: bytes) -> str:
+        body = bytes([TICKET_VERSION]) + msgspec.msgpack.encode(self)
+        return base64.urlsafe_b64encode(body + sign(key, "ticket", body)).decode()
+
+    @classmethod
+    def open(cls, text: object, key: bytes) -> Self:
+        """Nothing in a ticket is read, let alone dialled, before its signature is verified."""
+        if not isinstance(text, str) or len(text) > MAX_TICKET_CHARS:
+            raise _bad(f"a ticket is text of at most {MAX_TICKET_CHARS} characters")
+        try:
+            data = base64.b64decode(text, b"-_", validate=True)
+        except ValueError:
+            raise _bad("the ticket is not base64") from None
+        body, signature = data[:-_SIGNATURE_BYTES], data[-_SIGNATURE_BYTES:]
+        if not body or not hmac.compare_digest(signature, sign(key, "ticket", body)):
+            raise _bad("the ticket is damaged, or was signed with another key")
+        if body[0] != TICKET_VERSION:
+            raise _bad(f"unknown ticket version {body[0]}: we read {TICKET_VERSION}")
+        try:
+            return msgspec.msgpack.decode(body[1:], type=cls)
+        except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+            raise _bad(f"the ticket is malformed: {error}") from error
+
+
+def model_digest(model_id: str) -> bytes:
+    return hashlib.sha256(model_id.encode()).digest()[:16]
+
+
+def issue_ticket(key: bytes, model_id: str, prompt: Prompt, endpoints: Sequence[str]) -> str:
+    """A new ticket for KV that the transceivers at `endpoints`, one per rank, hold between them.
+
+    This needs no transceiver, so a scheduler may run in a process that has none.
+    """
+    if not 0 < len(endpoints) <= MAX_RANKS or len(set(endpoints)) < len(endpoints):
+        raise ValueError(f"a ticket needs 1 to {MAX_RANKS} distinct endpoints")
+    sources = tuple(map(Endpoint.parse, endpoints))
+    identity = secrets.token_bytes(16), model_digest(model_id), prompt.digest()
+    return Ticket(*identity, len(prompt.tokens), sources).seal(key)
+
+
+def _bad(detail: str) -> HandoffError:
+    return HandoffError(Cause.BAD_TICKET, detail)

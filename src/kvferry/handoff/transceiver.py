@@ -1,0 +1,73 @@
+"""Hands KV from the processes that prefill to those that decode."""
+
+from collections.abc import Callable
+from typing import Self
+
+from kvferry.handoff.core import HandoffCore
+from kvferry.handoff.outcome import Link
+from kvferry.handoff.sockets import SocketFabric
+from kvferry.handoff.ticket import Endpoint
+from kvferry.memory import KVMemory
+from kvferry.transport import Address, load_key
+
+
+class Transceiver(HandoffCore):
+    """One per rank. It can be a source (`offer`, `publish`) and a receiver (`expect`, `receive`).
+
+    `model_id` is any text that differs whenever the weights do. A source holds pages for `lease_s`
+    after it last heard from a receiver; a receiver gives up on a source that makes no progress for
+    `timeout_s`. `on_progress` is called, from any thread, when `poll` has news.
+    """
+
+    def __init__(
+        self,
+        memory: KVMemory,
+        model_id: str,
+        *,
+        rank: int = 0,
+        num_ranks: int = 1,
+        transport: str = "auto",
+        address: Address | None = None,
+        key: bytes | None = None,
+        lease_s: float = 30.0,
+        timeout_s: float = 10.0,
+        checksum: bool = True,
+        on_progress: Callable[[], None] | None = None,
+    ) -> None:
+        key = key or load_key()
+        self._sockets = SocketFabric(memory, transport, address or Address(), key, timeout_s)
+        super().__init__(
+            memory,
+            model_id,
+            self._sockets,
+            key,
+            rank=rank,
+            num_ranks=num_ranks,
+            lease_s=lease_s,
+            timeout_s=timeout_s,
+            checksum=checksum,
+            on_progress=on_progress,
+        )
+
+    def meet(self, endpoint: str) -> Link:
+        """Do now what the first hand-off from a source would: compare layouts, pick a transport.
+
+        Unlike the other verbs this blocks, and it raises KVFerryError if the two cannot hand off.
+        """
+        source = Endpoint.parse(endpoint)
+        with self._ledger:
+            meeting = self._receiver.meet(source)
+        return meeting.result()
+
+    def close(self) -> None:
+        """Fail the open hand-offs, and stop using the memory."""
+        with self._ledger:
+            self._source.close()
+            self._receiver.close()
+        self._sockets.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
