@@ -1,0 +1,36 @@
+"""The scheduler and its loop. The model is in `kvferry.engine.model`, which alone imports torch."""
+
+from kvferry.engine.engine import Engine
+from kvferry.engine.limits import SchedulerConfig
+from kvferry.engine.request import (
+    Failed,
+    HandoffEnded,
+    Issued,
+    Order,
+    Output,
+    QueueFullError,
+    RefusedError,
+    Request,
+    RequestId,
+    Token,
+)
+from kvferry.engine.scheduler import Scheduler, SchedulerStats
+from kvferry.engine.step import SamplingParams
+
+__all__ = [
+    "Engine",
+    "Failed",
+    "HandoffEnded",
+    "Issued",
+    "Order",
+    "Output",
+    "QueueFullError",
+    "RefusedError",
+    "Request",
+    "RequestId",
+    "SamplingParams",
+    "Scheduler",
+    "SchedulerConfig",
+    "SchedulerStats",
+    "Token",
+]

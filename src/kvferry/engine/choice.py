@@ -1,0 +1,115 @@
+"""One of a request's `n` continuations, as the scheduler sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from kvferry.cache import Sequence
+from kvferry.engine.request import FinishReason, Request, RequestId, Token
+from kvferry.engine.step import Draw, Sample, SamplingParams
+
+
+class State(Enum):
+    WAITING = auto()
+    """Holds nothing on the device: new, preempted or suspended."""
+    LOADING = auto()
+    """Admitted. Its pages are on their way up from a lower tier."""
+    RECEIVING = auto()
+    """Admitted. A hand-off is writing its pages."""
+    RUNNING = auto()
+    DONE = auto()
+
+
+TRANSITIONS = {
+    State.WAITING: {State.LOADING, State.RECEIVING, State.RUNNING, State.DONE},
+    State.LOADING: {State.WAITING, State.RECEIVING, State.RUNNING, State.DONE},
+    State.RECEIVING: {State.WAITING, State.RUNNING, State.DONE},
+    State.RUNNING: {State.WAITING, State.DONE},
+}
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    """A request is one choice until its prompt is computed, and then forks into `n`."""
+
+    request_id: RequestId
+    request: Request
+    max_tokens: int
+    arrived_s: float
+    sequence: Sequence
+    sampling: SamplingParams
+    index: int = 0
+    state: State = State.WAITING
+    generated: list[int] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """The prefix hit at its first admission."""
+
+    @property
+    def seniority(self) -> tuple[int, int]:
+        """Lower is admitted sooner and preempted later."""
+        return self.request_id, self.index
+
+    @property
+    def target(self) -> int:
+        """How many tokens must have KV before it can draw, or send."""
+        return len(self.sequence) - (self.request.send is not None)
+
+    @property
+    def missing(self) -> int:
+        return self.target - self.sequence.num_committed
+
+    @property
+    def num_draws(self) -> int:
+        """How many tokens it draws once nothing is missing."""
+        if self.request.send:
+            return 0
+        return 1 if self.generated else self.request.n
+
+    def tokens(self, start: int, count: int) -> list[int]:
+        prompt, end = self.request.prompt, start + count
+        generated = slice(max(start - len(prompt), 0), max(end - len(prompt), 0))
+        return prompt[start:end] + self.generated[generated]
+
+    def draws(self, row: int) -> list[Draw]:
+        """Its own draw first, then those of the choices that will fork from it."""
+        request = self.request
+        banned = tuple(request.stop_tokens) if len(self.generated) < request.min_tokens else ()
+        return [
+            Draw(row, self._sampling(offset), request.prompt, self.generated, banned)
+            for offset in range(self.num_draws)
+        ]
+
+    def fork(self, index: int, sequence: Sequence) -> Choice:
+        return Choice(
+            self.request_id,
+            self.request,
+            self.max_tokens,
+            self.arrived_s,
+            sequence,
+            self._sampling(index),
+            index,
+            cached_tokens=self.cached_tokens,
+        )
+
+    def append(self, sample: Sample) -> Token:
+        self.generated.append(sample.token)
+        self.sequence.extend([sample.token])
+        reason: FinishReason | None = None
+        if sample.token in self.request.stop_tokens:
+            reason = "stop"
+        elif len(self.generated) == self.max_tokens:
+            reason = "length"
+        cached = self.cached_tokens or 0
+        return Token(self.request_id, self.index, sample.token, sample.logprobs, reason, cached)
+
+    def _sampling(self, offset: int) -> SamplingParams:
+        if not offset or self.sampling.seed is None:
+            return self.sampling
+        return replace(self.sampling, seed=self.sampling.seed + offset)
+
+
+def new_sequence(request: Request) -> Sequence:
+    return Sequence(request.prompt, salt=request.salt, priorities=request.priorities)

@@ -1,0 +1,59 @@
+"""The scheduler's settings, and the requests that they rule out."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvferry.cache import KVCacheManager
+from kvferry.engine.request import RefusedError, Request
+
+
+class SchedulerConfig(Struct, frozen=True, kw_only=True):
+    vocab_size: int
+    max_model_len: int
+    max_batch_size: int = 64
+    """Rows in a step. Index slots beyond these let hand-offs arrive while the batch is full."""
+    max_batch_tokens: int = 2048
+    max_queue: int = 4096
+    patience_s: float = 1.0
+    """A waiting request that does not fit may be overtaken until it is this old."""
+    on_handoff_failure: Literal["recompute", "fail"] = "recompute"
+
+
+def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> int:
+    """Refuse a request that can never finish. For any other, return the most it may generate."""
+    length, least = len(request.prompt), max(request.max_tokens or 1, request.min_tokens)
+    if not length:
+        raise RefusedError("prompt", "the prompt is empty")
+    if request.send and request.ticket is not None:
+        raise RefusedError("kv_transfer_params", "a request cannot both send and receive KV")
+    if request.n < 1 or (request.max_tokens is not None and request.max_tokens < 1):
+        raise ValueError("n and max_tokens must be at least 1")
+    if request.max_tokens and request.min_tokens > request.max_tokens:
+        raise RefusedError(
+            "min_tokens", f"min_tokens={request.min_tokens} exceeds max_tokens={request.max_tokens}"
+        )
+
+    # The last token of a sequence is never run, and needs no room.
+    room = cache.max_tokens(None if request.send else config.max_batch_tokens) + 1
+    for needed, limit, what, flag in (
+        (least, config.max_model_len, "the maximum context length is", "--max-model-len"),
+        (0 if request.send else least, room, "the cache can hold", "--cache-size"),
+    ):
+        if length + needed > limit:
+            raise RefusedError(
+                "prompt" if length + bool(needed) > limit else "max_tokens",
+                f"{what} {limit} tokens, but the request needs {length + needed} ({length} in the "
+                f"prompt and {needed} to generate): shorten it, or raise {flag}",
+            )
+
+    for name, tokens in (
+        ("prompt", request.prompt),
+        ("stop_token_ids", request.stop_tokens),
+        ("logit_bias", [token for token, _ in request.sampling.logit_bias]),
+    ):
+        if tokens and not 0 <= min(tokens) <= max(tokens) < config.vocab_size:
+            raise RefusedError(name, f"{name} has a token id outside 0..{config.vocab_size - 1}")
+    if request.min_tokens and len(request.stop_tokens) == config.vocab_size:
+        raise RefusedError("min_tokens", "min_tokens cannot be met when every token is a stop")
+    return request.max_tokens or min(config.max_model_len, room) - length

@@ -1,0 +1,93 @@
+"""What goes into the engine, and what comes out."""
+
+from enum import StrEnum
+from typing import Literal, NewType
+
+from msgspec import Struct
+
+from kvferry.cache import Priority
+from kvferry.engine.step import Logprobs, SamplingParams
+from kvferry.errors import KVFerryError
+from kvferry.handoff import Failure, Receipt
+
+RequestId = NewType("RequestId", int)
+"""Minted by the scheduler, in order of arrival."""
+
+FinishReason = Literal["stop", "length"]
+
+
+class Order(StrEnum):
+    """When the ticket of a context-only request is issued."""
+
+    CONTEXT_FIRST = "context_first"
+    """When prefill ends."""
+    GENERATION_FIRST = "generation_first"
+    """At admission, so that the receiver can copy each chunk as it is finished."""
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One prompt. With `send` it is context-only, with `ticket` generation-init."""
+
+    prompt: list[int]
+    max_tokens: int | None = None
+    """None is as many as the model and the cache can hold."""
+    min_tokens: int = 0
+    n: int = 1
+    sampling: SamplingParams = SamplingParams()
+    """Choice `i` draws with `seed + i`."""
+    stop_tokens: frozenset[int] = frozenset()
+    salt: str | None = None
+    priorities: tuple[Priority, ...] = ()
+    send: Order | None = None
+    """Compute the KV of all the prompt but its last token, and offer it under a ticket."""
+    ticket: str | None = None
+    """Fetch that KV instead of computing it."""
+
+
+class RefusedError(KVFerryError):
+    """The request can never be served here, because of `field`."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class QueueFullError(KVFerryError):
+    """The request can be served later."""
+
+
+class Token(Struct, frozen=True):
+    request_id: RequestId
+    choice: int
+    token: int
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+    cached_tokens: int
+    """How much of the prompt was found in this worker's cache."""
+
+
+class Issued(Struct, frozen=True):
+    """The answer to a context-only request. A prompt of one token has no KV to send."""
+
+    request_id: RequestId
+    ticket: str | None
+    cached_tokens: int
+
+
+class Failed(Struct, frozen=True):
+    """The request has ended, with all its choices."""
+
+    request_id: RequestId
+    cause: Literal["handoff_failed", "cache_too_small", "step_failed"]
+    message: str
+
+
+class HandoffEnded(Struct, frozen=True):
+    """For accounting. It may come after the request's last output, or its cancellation."""
+
+    request_id: RequestId
+    direction: Literal["sent", "received"]
+    outcome: Receipt | Failure
+
+
+Output = Token | Issued | Failed | HandoffEnded

@@ -1,0 +1,211 @@
+"""From settings to a model, a cache and an engine. torch is imported here, and only when called."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from kvferry.cache import CacheConfig, EventPublisher, KVCacheManager
+from kvferry.engine import Engine, SchedulerConfig
+from kvferry.errors import KVFerryError
+from kvferry.handoff import Transceiver
+from kvferry.memory import HOST, Device, KVMemory, LayerGroup
+from kvferry.serve.config import WorkerConfig
+from kvferry.serve.worker.tokenizer import Tokenizer
+from kvferry.transport import Address
+
+if TYPE_CHECKING:
+    from kvferry.engine.model import ModelFacts
+
+logger = logging.getLogger(__name__)
+
+LOADING_WEIGHTS = "loading weights"
+
+_GIB = 2**30
+_CPU_CACHE_BYTES = _GIB
+# For what no estimate covers: the CUDA context, graphs, staging buffers and fragmentation.
+_GPU_MARGIN_BYTES = 2 * _GIB
+
+
+@dataclass(frozen=True)
+class Parts:
+    engine: Engine
+    transceiver: Transceiver
+    tokenizer: Tokenizer
+    eos_tokens: frozenset[int]
+    device: Device
+    max_model_len: int
+
+
+def pick_device(name: str) -> Device:
+    if name == "cpu":
+        return HOST
+    try:
+        device = Device.parse("cuda" if name == "auto" else name)
+    except ValueError:
+        raise KVFerryError(f"--device cannot be {name!r}: use auto, cpu, cuda or cuda:N") from None
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device.index < count:
+        return device
+    if name == "auto":
+        return HOST
+    raise KVFerryError(f"--device {name}: torch finds {count} GPUs here; use --device cpu or auto")
+
+
+def spare_bytes(config: WorkerConfig, facts: ModelFacts, free_bytes: int) -> int:
+    """What a worker's share of a GPU leaves for its cache. Negative if the model does not fit."""
+    activations = facts.activation_bytes(config.step_tokens(on_gpu=True), config.max_batch_size)
+    return free_bytes - facts.weight_bytes - activations - _GPU_MARGIN_BYTES
+
+
+@contextmanager
+def load(
+    config: WorkerConfig, host: str, key: bytes, report: Callable[[str], None]
+) -> Iterator[Parts]:
+    """The transceiver listens on `host`. `report` is told each stage as it begins."""
+    report("importing torch")
+    import torch
+
+    from kvferry.engine.model import ModelRunner, inspect_model, load_model
+
+    device = pick_device(config.device)
+    if device.is_cuda:
+        torch.cuda.set_device(device.index)
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    report("reading the model's config")
+    facts = inspect_model(config.model, device, config.dtype)
+    limits = _limits(config, facts, device)
+
+    with ExitStack() as stack:
+        report("allocating the cache")  # before the weights, so that a bad size fails quickly
+        events = stack.enter_context(EventPublisher(config.kv_events)) if config.kv_events else None
+        cache = stack.enter_context(_cache(config, facts, device, events))
+        report("loading the tokenizer")
+        tokenizer = Tokenizer(facts.name, limits.max_model_len)
+        report(LOADING_WEIGHTS)
+        model = load_model(facts, device, config.load_format)
+        report("warming up")
+        runner = ModelRunner(
+            model,
+            cache.memory,
+            max_batch_size=limits.max_batch_size,
+            max_model_len=limits.max_model_len,
+        )
+        report("starting the transceiver")
+        wake = threading.Event()
+        transceiver = stack.enter_context(
+            _transceiver(config, cache.memory, model.model_id, host, key, wake.set)
+        )
+        eos = {*facts.eos_token_ids, *tokenizer.eos_tokens}
+        yield Parts(
+            engine=Engine(limits, cache, runner.run, transceiver, wake),
+            transceiver=transceiver,
+            tokenizer=tokenizer,
+            eos_tokens=frozenset(token for token in eos if token < facts.vocab_size),
+            device=device,
+            max_model_len=limits.max_model_len,
+        )
+
+
+def _transceiver(
+    config: WorkerConfig,
+    memory: KVMemory,
+    model_id: str,
+    host: str,
+    key: bytes,
+    on_progress: Callable[[], None],
+) -> Transceiver:
+    address = Address(
+        host=host,
+        port=config.handoff_port,
+        advertised_host=config.advertised_host,
+        data_port=config.data_port,
+    )
+    return Transceiver(
+        memory,
+        model_id,
+        transport=config.transport,
+        address=address,
+        key=key,
+        lease_s=config.lease_s,
+        timeout_s=config.handoff_timeout_s,
+        checksum=config.checksum,
+        on_progress=on_progress,
+    )
+
+
+def _limits(config: WorkerConfig, facts: ModelFacts, device: Device) -> SchedulerConfig:
+    if config.max_model_len and config.max_model_len > facts.max_length:
+        raise KVFerryError(
+            f"--max-model-len {config.max_model_len} is more than the {facts.max_length} tokens "
+            f"that {config.model} supports"
+        )
+    return SchedulerConfig(
+        vocab_size=facts.vocab_size,
+        max_model_len=config.max_model_len or facts.max_length,
+        max_batch_size=config.max_batch_size,
+        max_batch_tokens=config.step_tokens(device.is_cuda),
+        max_queue=config.max_queue,
+        on_handoff_failure=config.on_handoff_failure,
+    )
+
+
+def _cache(
+    config: WorkerConfig, facts: ModelFacts, device: Device, events: EventPublisher | None
+) -> KVCacheManager:
+    try:
+        settings = CacheConfig(
+            size_bytes=_cache_bytes(config, facts, device),
+            num_tokens=config.cache_tokens,
+            tokens_per_page=config.tokens_per_page,
+            # The second half lets hand-offs arrive while the batch is full.
+            index_slots=config.max_batch_size * (2 if config.role == "decode" else 1),
+            max_size_bytes=config.max_cache_size,
+            host_size_bytes=config.host_cache_size,
+            disk_size_bytes=config.disk_cache_size,
+            disk_dir=config.disk_cache_dir,
+            eviction=config.eviction,
+            reuse=config.prefix_reuse,
+        )
+        return KVCacheManager(_groups(config, facts), settings, device, on_events=events)
+    except ValueError as error:
+        raise KVFerryError(f"cannot build the cache: {error}") from None
+
+
+def _groups(config: WorkerConfig, facts: ModelFacts) -> list[LayerGroup]:
+    if config.sink_tokens and not any(group.window for group in facts.groups):
+        raise KVFerryError(f"--sink-tokens needs sliding-window layers; {config.model} has none")
+    return [
+        replace(group, sink_tokens=config.sink_tokens) if group.window else group
+        for group in facts.groups
+    ]
+
+
+def _cache_bytes(config: WorkerConfig, facts: ModelFacts, device: Device) -> int | None:
+    if config.cache_tokens is not None or config.cache_size is not None:
+        return config.cache_size
+    if not device.is_cuda:
+        # Host memory is faulted in at once, so take no more than a full batch could ever use.
+        length = config.max_model_len or facts.max_length
+        token_bytes = sum(group.token_bytes for group in facts.groups)
+        tokens = max(config.max_batch_size, 64) * (length + config.tokens_per_page)
+        return min(_CPU_CACHE_BYTES, tokens * token_bytes)
+    import torch
+
+    free_bytes, _ = torch.cuda.mem_get_info(device.index)
+    spare = spare_bytes(config, facts, free_bytes)
+    if spare <= 0:
+        raise KVFerryError(
+            f"{config.model} needs {(free_bytes - spare) / _GIB:.1f} GiB before any cache, and "
+            f"{device} has {free_bytes / _GIB:.1f} GiB free: use a smaller model or a larger GPU"
+        )
+    return spare

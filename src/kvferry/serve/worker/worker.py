@@ -1,0 +1,148 @@
+"""What a worker's routes share. It lives on the event loop; the engine has a thread of its own."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import msgspec
+
+from kvferry.engine import HandoffEnded, Output, Request, RequestId
+from kvferry.handoff import Failure
+from kvferry.serve.api import ApiError, Handoffs, IndexSlots, Pages, WorkerStatus
+from kvferry.serve.config import WorkerConfig
+from kvferry.serve.worker.loading import LOADING_WEIGHTS, Parts
+from kvferry.serve.worker.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+SERVING, DRAINING = "serving", "draining"
+
+# A label is needed only for the moment after a reply is lost, so old ones may be forgotten.
+_MAX_LABELS = 8192
+
+
+class Worker:
+    def __init__(self, config: WorkerConfig, url: str) -> None:
+        self.config = config
+        self.stage = "starting"
+        self.metrics = Metrics(self.status)
+        self._url = url
+        self._is_quiet = True
+        self._parts: Parts | None = None
+        self._open_requests = 0
+        self._queues: dict[RequestId, asyncio.Queue[Output]] = {}
+        self._labels: OrderedDict[str, RequestId] = OrderedDict()
+
+    @property
+    def parts(self) -> Parts:
+        if self._parts is None:
+            raise self._unavailable()
+        return self._parts
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._open_requests and self.parts.engine.is_idle
+
+    def report(self, stage: str) -> None:
+        # Quiet until the settings have passed, so that a refusal of them is the only line.
+        self._is_quiet &= stage != LOADING_WEIGHTS
+        logger.log(logging.DEBUG if self._is_quiet else logging.INFO, "%s", stage)
+        self.stage = stage
+
+    def start_serving(self, parts: Parts) -> None:
+        self._parts, self.stage = parts, SERVING
+
+    def require_serving(self) -> None:
+        if self.stage != SERVING:
+            raise self._unavailable()
+
+    @contextlib.contextmanager
+    def open_request(self) -> Iterator[None]:
+        """Draining waits for these. Counted before the check, so that it cannot miss one."""
+        self._open_requests += 1
+        try:
+            self.require_serving()
+            yield
+        finally:
+            self._open_requests -= 1
+
+    def submit(self, request: Request, outputs: asyncio.Queue[Output]) -> RequestId:
+        request_id = self.parts.engine.submit(request)
+        self._queues[request_id] = outputs
+        self.metrics.prompt_tokens.inc(len(request.prompt))
+        return request_id
+
+    def forget(self, request_id: RequestId, cancel: bool) -> None:
+        del self._queues[request_id]
+        if cancel:
+            self.parts.engine.cancel(request_id)
+
+    def dispatch(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if isinstance(output, HandoffEnded):
+                self.metrics.observe_handoff(output)
+                if isinstance(output.outcome, Failure):
+                    logger.info("KV was not %s: %r", output.direction, output.outcome)
+            if queue := self._queues.get(output.request_id):
+                queue.put_nowait(output)
+
+    def decline(self, ticket: str) -> None:
+        if self._parts:
+            self._parts.transceiver.decline(ticket)
+
+    def label(self, label: str, request_id: RequestId) -> None:
+        self._labels[label] = request_id
+        if len(self._labels) > _MAX_LABELS:
+            self._labels.popitem(last=False)
+
+    def decline_label(self, label: str) -> None:
+        if label in self._labels:
+            self.parts.engine.cancel(self._labels.pop(label))
+
+    def status(self) -> WorkerStatus:
+        """It may wait for the engine's lock, so call it off the event loop."""
+        config = self.config
+        status = WorkerStatus(
+            role=config.role, url=self._url, pid=os.getpid(), stage=self.stage, model=config.name
+        )
+        if self._parts is None:
+            return status
+        parts = self._parts
+        stats, links = parts.engine.stats(), parts.transceiver.links()
+        totals = stats.handoffs
+        named = None if config.transport == "auto" else config.transport
+        return msgspec.structs.replace(
+            status,
+            ready=status.stage == SERVING,
+            requests=stats.requests,
+            waiting=stats.waiting,
+            preemptions=stats.preemptions,
+            transport=",".join(sorted({link.transport for link in links})) or named,
+            transport_reason="; ".join(sorted({link.reason for link in links})) or None,
+            endpoint=parts.transceiver.endpoint,
+            pages=msgspec.convert(stats.cache.pages, Pages, from_attributes=True),
+            index_slots=msgspec.convert(stats.cache.index_slots, IndexSlots, from_attributes=True),
+            handoffs=Handoffs(
+                open=stats.open_handoffs,
+                quarantined=stats.quarantined_handoffs,
+                completed=totals.completed,
+                failed=totals.failures.total(),
+                recomputed=totals.recomputed,
+                bytes=totals.size_bytes,
+                tokens=totals.num_tokens,
+                seconds=totals.seconds,
+                failures=dict(totals.failures),
+            ),
+            cache=msgspec.to_builtins(stats.cache),
+            device=str(parts.device),
+            max_model_len=parts.max_model_len,
+            max_queue=config.max_queue,
+            tokens_per_page=config.tokens_per_page,
+            capacity_tokens=stats.capacity_tokens,
+        )
+
+    def _unavailable(self) -> ApiError:
+        return ApiError(503, f"the worker is not ready: {self.stage}", code="not_ready")
