@@ -30,11 +30,15 @@ _TRACE_REQUESTS = 400
 
 
 class Workload(Struct, frozen=True):
-    """The warm-up fills the cache, so that every timed request evicts."""
+    """The warm-up fills the cache, so that every timed request evicts.
+
+    Prompts are packed. Each system unpacks one into a list just before it starts the clock, as a
+    server would have from a request's JSON.
+    """
 
     num_pages: int
-    warm_up: list[list[int]]
-    timed: list[list[int]]
+    warm_up: list[bytes]
+    timed: list[bytes]
     tokens_per_page: int = _TOKENS_PER_PAGE
 
 
@@ -76,26 +80,24 @@ def run_cache_benchmark(
 def chat_workload(length: int, num_pages: int, num_requests: int) -> Workload:
     """Every other prompt begins with a random part of one of the last few."""
     rng, tokens = random.Random(0), np.random.default_rng(0)
-    vocabulary = np.arange(_VOCABULARY).astype(object)  # Shared ints, or the lists fill memory.
     num_warm_up = 2 * num_pages * _TOKENS_PER_PAGE // length
-    prompts: list[list[int]] = []
+    prompts: list[bytes] = []
     for index in range(num_warm_up + num_requests):
-        shared = rng.choice(prompts[-32:])[: rng.randrange(length)] if index % 2 else []
-        fresh = vocabulary[tokens.integers(_VOCABULARY, size=length - len(shared))]
-        prompts.append(shared + fresh.tolist())
+        num_shared = rng.randrange(length) if index % 2 else 0
+        shared = rng.choice(prompts[-32:])[: 4 * num_shared] if num_shared else b""
+        fresh = tokens.integers(_VOCABULARY, size=length - num_shared, dtype=np.uint32)
+        prompts.append(shared + fresh.tobytes())
     return Workload(num_pages, prompts[:num_warm_up], prompts[num_warm_up:])
 
 
 def measure(workload: Workload) -> tuple[float, int]:
-    """With the default settings, and the page table filled in as for a real step."""
+    """With the default settings."""
     manager = _manager(workload)
     _serve(manager, workload.warm_up)
     hits_before = manager.stats().hit_tokens
     gc.collect()
-    gc.freeze()  # The workload's own lists are no part of the cost, for either system.
-    start = time.perf_counter()
-    _serve(manager, workload.timed)
-    seconds = time.perf_counter() - start
+    gc.freeze()  # As on vLLM's side.
+    seconds = _serve(manager, workload.timed)
     gc.unfreeze()
     return seconds, manager.stats().hit_tokens - hits_before
 
@@ -106,27 +108,33 @@ def _manager(workload: Workload) -> KVCacheManager:
     return KVCacheManager([_GROUP], config)
 
 
-def _serve(manager: KVCacheManager, prompts: list[list[int]]) -> None:
-    for prompt in prompts:
+def _serve(manager: KVCacheManager, prompts: list[bytes]) -> float:
+    seconds = 0.0
+    for packed in prompts:
+        prompt = memoryview(packed).cast("I").tolist()
+        start = time.perf_counter()
         sequence = Sequence(prompt)
         if not manager.prepare_context(sequence):
             raise KVFerryError(f"a prompt of {len(prompt):,} tokens does not fit: raise --pages")
         manager.commit(sequence, len(prompt))
         manager.free_resources(sequence)
+        del sequence
+        seconds += time.perf_counter() - start
+    return seconds
 
 
 def _trace_workload(path: Path, num_pages: int) -> Workload:
     requests = [each for each in read_trace(path).requests if each.input_tokens][:_TRACE_REQUESTS]
     if not requests:
         raise KVFerryError(f"{path} holds only empty prompts")
-    prompts = [request.prompt(_VOCABULARY).tolist() for request in requests]
+    prompts = [request.prompt(_VOCABULARY).tobytes() for request in requests]
     return Workload(num_pages, prompts[: len(prompts) // 2], prompts[len(prompts) // 2 :])
 
 
 def _compare(case: str, workload: Workload, systems: dict[str, System], repeats: int) -> list[Row]:
     rounds = [{name: system(workload) for name, system in systems.items()} for _ in range(repeats)]
     medians = {name: statistics.median(each[name][0] for each in rounds) for name in systems}
-    num_tokens = sum(map(len, workload.timed))
+    num_tokens = sum(map(len, workload.timed)) // 4
     return [
         Row(
             case,

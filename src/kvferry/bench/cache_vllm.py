@@ -3,6 +3,7 @@
 It imports nothing of kvferry. Each line of standard input is a workload, and gets a line in answer.
 """
 
+import base64
 import gc
 import json
 import os
@@ -25,15 +26,16 @@ def measure(workload: dict[str, Any]) -> tuple[float, int]:
     spec = FullAttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16)
     # Its block 0 is a placeholder.
     config = KVCacheConfig(workload["num_pages"] + 1, [], [KVCacheGroupSpec(["layer"], spec)])
-    longest = max(map(len, workload["warm_up"] + workload["timed"]))
-    manager = KVCacheManager(config, longest + 1, scheduler_block_size=size, hash_block_size=size)
+    longest = size * workload["num_pages"]
+    manager = KVCacheManager(config, longest, scheduler_block_size=size, hash_block_size=size)
     init_none_hash(sha256)
     hasher, params = get_request_block_hasher(size, sha256), SamplingParams(max_tokens=1)
     gc.collect()
     gc.freeze()  # As its engine does once it has started.
     for prompts in (workload["warm_up"], workload["timed"]):
         seconds, hit_tokens = 0.0, 0
-        for index, prompt in enumerate(prompts):
+        for index, packed in enumerate(prompts):
+            prompt = memoryview(base64.b64decode(packed)).cast("I").tolist()
             request = Request(str(index), prompt, params, None)
             start = time.perf_counter()
             request.block_hashes.extend(hasher(request))
@@ -42,6 +44,7 @@ def measure(workload: dict[str, Any]) -> tuple[float, int]:
                 raise RuntimeError("a prompt did not fit")
             request.num_computed_tokens = len(prompt)
             manager.free(request)
+            request.block_hashes.clear()
             seconds += time.perf_counter() - start
             hit_tokens += hit
     gc.unfreeze()

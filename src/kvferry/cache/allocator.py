@@ -47,6 +47,9 @@ class PageAllocator:
     def num_held(self) -> int:
         return self.num_used - self.queue.num_pages
 
+    def can_hold_more(self, num_pages: int) -> bool:
+        return num_pages <= len(self.free) + self.queue.num_pages
+
     def chunks_for(self, num_pages: int) -> int:
         return -(-num_pages * self.page_bytes // self.chunk_size)
 
@@ -55,9 +58,9 @@ class PageAllocator:
 
     def allocate(self, count: int) -> list[Page]:
         """New pages, each with one holder."""
-        pages = list(map(Page, self._take(count)))
+        pages, occupants = list(map(Page, self._take(count))), self._occupants
         for page in pages:
-            self._occupants[page.number] = page
+            occupants[page.number] = page
         return pages
 
     def place(self, pages: list[Page]) -> list[int]:

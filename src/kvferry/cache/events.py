@@ -1,10 +1,12 @@
 """What happens to reusable pages, for a router or an index outside the process."""
 
+from array import array
+
 from msgspec import Struct
 
 from kvferry.cache.config import Tier
 from kvferry.cache.page import Page
-from kvferry.cache.sequence import TOKEN_BYTES, Sequence, hash_page, unpack_tokens
+from kvferry.cache.sequence import Sequence
 
 
 class PageStored(Struct, frozen=True):
@@ -47,28 +49,23 @@ class EventLog:
         self._tokens_per_page = tokens_per_page
         self.events: list[CacheEvent] = []
 
-    def stored(self, group: int, pages: list[Page], sequence: Sequence) -> None:
-        root = sequence.chain.hashes[0]
-        for page, own in self._hashed(pages):
-            parent = None if page.parent == root else page.parent
-            tokens = unpack_tokens(page.tokens)
-            self.events.append(
-                PageStored(group, own, parent, tokens, sequence.salt, sequence.adapter)
-            )
+    def stored(self, group: int, pages: list[Page], start: int, sequence: Sequence) -> None:
+        for index, page in enumerate(pages, start):
+            tokens = tuple(array("I", page.tokens))
+            if page.parent is not None and len(tokens) == self._tokens_per_page:
+                page.hash = sequence.chain.hashes[index + 1]
+                parent = page.parent if index else None
+                self.events.append(
+                    PageStored(group, page.hash, parent, tokens, sequence.salt, sequence.adapter)
+                )
 
     def moved(self, group: int, pages: list[Page], source: Tier, target: Tier) -> None:
-        self.events += [
-            PageMoved(group, own, source, target, self._tokens_per_page)
-            for _, own in self._hashed(pages)
-        ]
+        size = self._tokens_per_page
+        self.events += [PageMoved(group, name, source, target, size) for name in _names(pages)]
 
     def removed(self, group: int, pages: list[Page], tier: Tier) -> None:
-        self.events += [PageRemoved(group, own, tier) for _, own in self._hashed(pages)]
+        self.events += [PageRemoved(group, name, tier) for name in _names(pages)]
 
-    def _hashed(self, pages: list[Page]) -> list[tuple[Page, bytes]]:
-        whole = self._tokens_per_page * TOKEN_BYTES
-        return [
-            (page, hash_page(page.parent, page.tokens))
-            for page in pages
-            if page.parent is not None and len(page.tokens) == whole
-        ]
+
+def _names(pages: list[Page]) -> list[bytes]:
+    return [page.hash for page in pages if page.hash and page.parent]

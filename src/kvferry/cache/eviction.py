@@ -48,16 +48,22 @@ class EvictionQueue:
                 return rank
             heapq.heappop(self._heap)
 
-    def pop(self, max_pages: int) -> tuple[int, list[Page]]:
-        """Take the next pages, at least one and all of one rank."""
-        rank = self.lowest_rank()
-        _, run, pages = self._heap[0]
-        tail = pages[-max_pages:]
-        del pages[-max_pages:]
-        self._num_listed -= len(tail)
-        taken = [page for page in tail if page.run == run]
-        self.remove(taken)
-        return rank, taken
+    def pop(self, max_pages: int, max_rank: int) -> list[tuple[int, list[Page]]]:
+        """Take the next pages, but none that ranks above `max_rank`, as runs with their ranks."""
+        runs = []
+        while max_pages and self.num_pages and self._heap[0][0] <= max_rank:
+            rank, run, pages = self._heap[0]
+            if len(pages) > max_pages:
+                tail = pages[-max_pages:]
+                del pages[-max_pages:]
+            else:
+                tail = heapq.heappop(self._heap)[2]
+            self._num_listed -= len(tail)
+            if taken := [page for page in tail if page.run == run]:
+                runs.append((rank, taken))
+                max_pages -= len(taken)
+                self.num_pages -= len(taken)
+        return runs
 
     def _sweep(self) -> None:
         """Forget the skipped entries, so that a hot prefix does not grow the queue for ever."""

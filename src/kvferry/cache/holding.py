@@ -1,6 +1,5 @@
 """The pages of one admitted sequence."""
 
-from collections.abc import Iterator
 from itertools import groupby
 
 from kvferry.cache.page import PRIORITY_STEP, Page
@@ -29,6 +28,8 @@ class Holding:
         self.offers_pages = True
         self.fence = 0
         """The copy between tiers that it is loading until."""
+        self.stale_from: int | None = 0
+        """Where its row of the page table starts to be out of date."""
         self._sequence = sequence
         self._store = store
         self._tokens_per_page = tokens_per_page
@@ -36,6 +37,9 @@ class Holding:
     @property
     def num_pages(self) -> int:
         return len(self.pages[0])
+
+    def changed(self, index: int) -> None:
+        self.stale_from = index if self.stale_from is None else min(index, self.stale_from)
 
     def count(self, group: int) -> int:
         return self.num_pages - len(self.hidden[group])
@@ -69,18 +73,18 @@ class Holding:
         pages = self.pages[group]
         for offset, run in groupby(reversed(self._rank_offsets(start, end))):
             first = end - len(list(run))
-            self._store.release(group, list(filter(None, pages[first:end])), now + offset)
+            self._store.release(group, filter(None, pages[first:end]), now + offset)
             end = first
 
-    def _sound(self, group: int, start: int, end: int) -> Iterator[slice]:
+    def _sound(self, group: int, start: int, end: int) -> list[slice]:
         """The parts of `[start, end)` that are neither hidden nor torn."""
-        for gap in sorted((self.hidden[group], self.torn[group]), key=lambda gap: gap.start):
-            if gap:
-                if start < min(gap.start, end):
-                    yield slice(start, min(gap.start, end))
-                start = max(start, gap.stop)
-        if start < end:
-            yield slice(start, end)
+        gaps = [gap for gap in (self.hidden[group], self.torn[group]) if gap]
+        if not gaps:
+            return [slice(start, end)]
+        # Both begin at the sinks or at the match, so nothing between them is left to offer.
+        first, last = min(gap.start for gap in gaps), max(gap.stop for gap in gaps)
+        parts = slice(start, min(first, end)), slice(max(start, last), end)
+        return [part for part in parts if part.start < part.stop]
 
     def _rank_offsets(self, start: int, end: int) -> list[int]:
         grace = self._sequence.chain.grace

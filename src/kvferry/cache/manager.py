@@ -65,6 +65,7 @@ class KVCacheManager:
         self._loading: dict[Sequence, Holding] = {}
         self._suspended: dict[Sequence, Holding] = {}
         self._now = 0
+        self._capacity = self._store.capacity()
         self._queried_tokens = self._hit_tokens = self._corrupt_pages = 0
         try:
             for quota in self._store.quotas:
@@ -123,8 +124,9 @@ class KVCacheManager:
         sequence is pinned.
         """
         self._expect(sequence, SequenceState.WAITING)
-        end = len(sequence) if num_tokens is None else num_tokens
-        history = len(sequence) - 1 if handoff else 0
+        length = len(sequence)
+        end = length if num_tokens is None else num_tokens
+        history = length - 1 if handoff else 0
         if end < history or (step_tokens is not None and (step_tokens < 1 or handoff)):
             raise ValueError(
                 f"num_tokens must be at least {history}, and step_tokens positive and not given "
@@ -132,14 +134,14 @@ class KVCacheManager:
             )
         if not self._table.free_slots:
             return False
-        for match in self._matches(sequence, min(end, len(sequence) - 1), history):
+        for match in self._matches(sequence, min(end, length - 1), history):
             capacity = end if step_tokens is None else min(end, match.num_tokens + step_tokens)
             if holding := self._hold(sequence, match, max(match.num_tokens, history), capacity):
-                size = self.tokens_per_page
-                holding.torn = [torn_pages(g, match.num_tokens, history, size) for g in self.groups]
                 holding.offers_pages = self.config.reuse != "off"
                 self._start(sequence, holding)
                 if handoff:
+                    span = (match.num_tokens, history, self.tokens_per_page)
+                    holding.torn = [torn_pages(group, *span) for group in self.groups]
                     self.pin(sequence)
                 return True
         return False
@@ -182,7 +184,7 @@ class KVCacheManager:
             for group, pages in enumerate(fresh):
                 self._store.mover.wait(self._store.mover.fence(group, pages))
                 holding.pages[group] += pages
-                self._write_row(sequence, group, start, holding.pages[group][start:])
+            holding.changed(start)
             self._now += max(0, holding.num_pages - max(start, len(sequence.chain.grace)))
             if sequence in self._device.pins:
                 self.pin(sequence)
@@ -212,7 +214,7 @@ class KVCacheManager:
                 gone: list[Page | None] = [None] * (hidden.stop - old.stop)
                 holding.pages[group][old.stop : hidden.stop] = gone
                 holding.hidden[group] = hidden
-                self._write_row(sequence, group, old.stop, gone)
+                holding.changed(old.stop)
 
     def rewind(self, sequence: Sequence, num_tokens: int) -> None:
         """Drop the tokens and the room past `num_tokens`: rejected drafts, not yet committed."""
@@ -226,8 +228,8 @@ class KVCacheManager:
         keep = count_pages(sequence.capacity, self.tokens_per_page)
         for group, pages in enumerate(holding.pages):
             self._store.release(group, list(filter(None, pages[keep:])))
-            self._write_row(sequence, group, keep, [None] * (len(pages) - keep))
             del pages[keep:]
+        holding.changed(keep)
 
     def pages(self, sequence: Sequence) -> list[PageNumbers]:
         """Per layer group, its page numbers by `token // tokens_per_page`; NO_PAGE if hidden."""
@@ -237,16 +239,18 @@ class KVCacheManager:
         """Per layer group, a row as in `pages` for each sequence, padded with NO_PAGE."""
         if self._table_compactions != self._store.num_compactions:
             self._table_compactions = self._store.num_compactions
-            for sequence, holding in (self._holdings | self._loading).items():
-                for group, pages in enumerate(holding.pages):
-                    self._write_row(sequence, group, 0, pages)
-        slots, num_pages = [], 0
+            for holding in (self._holdings | self._loading).values():
+                holding.changed(0)
+        slots = []
         for sequence in sequences:
-            num_pages = max(num_pages, self._holding(sequence).num_pages)
+            holding = self._holding(sequence)
             if sequence.index_slot is None:
                 raise ValueError(f"{sequence} has released its index slot")
+            if holding.stale_from is not None:
+                self._table.write(sequence.index_slot, holding.pages, holding.stale_from)
+                holding.stale_from = None
             slots.append(sequence.index_slot)
-        return self._table.gather(slots, num_pages)
+        return self._table.gather(slots)
 
     def pin(self, sequence: Sequence) -> None:
         """Keep its pages where they are, for a transfer, until `unpin` or `free_resources`."""
@@ -263,7 +267,7 @@ class KVCacheManager:
         """Give up its row of the page table and keep its pages. Idempotent."""
         slot, sequence.index_slot = sequence.index_slot, None
         if slot is not None:
-            self._table.release(slot, count_pages(sequence.capacity, self.tokens_per_page))
+            self._table.free_slots.append(slot)
 
     def free_resources(self, sequence: Sequence) -> None:
         """Give up all that it holds, in any state. Committed pages stay cached. Idempotent."""
@@ -358,6 +362,7 @@ class KVCacheManager:
             raise
         finally:
             quota.settle()
+        self._capacity = self._store.capacity()
 
     def clear(self) -> None:
         """Forget every prefix. Sequences under way go on, and leave nothing behind for reuse."""
@@ -408,9 +413,12 @@ class KVCacheManager:
         whole = self._matcher.whole_pages(sequence.chain, max_tokens, history)
         if self.config.reuse == "partial":
             best = self._matcher.with_partial_page(whole, sequence.chain, max_tokens, history)
+            # A page that is still being loaded may turn out to be corrupt.
             mover = self._store.mover
-            fences = [mover.fence(group, [page]) for group, page in best.partial.items()]
-            if fences and max(fences) <= mover.reaped:
+            if best.partial and not (
+                mover.busy
+                and any(mover.fence(g, [page]) > mover.reaped for g, page in best.partial.items())
+            ):
                 return [best, whole]
         return [whole]
 
@@ -419,26 +427,23 @@ class KVCacheManager:
     ) -> Holding | None:
         """Take the match's pages and new ones up to `capacity`, but none that `history` hides."""
         size = self.tokens_per_page
-        num_pages, num_matched = count_pages(capacity, size), match.num_tokens // size
-        hidden = [hidden_pages(group, history, size) for group in self.groups]
-        shared = [
-            list(filter(None, pages[: gap.start] + pages[gap.stop :]))
-            for pages, gap in zip(match.pages, hidden, strict=True)
-        ]
-        counts = [
-            num_pages - len(gap) - len(kept) for gap, kept in zip(hidden, shared, strict=True)
-        ]
-        sources = [[match.partial[g]] if g in match.partial else [] for g in range(len(shared))]
-        fresh = self._store.acquire([a + b for a, b in zip(shared, sources, strict=True)], counts)
-        if fresh is None:
+        num_pages = count_pages(capacity, size)
+        hidden, shared, counts = [], [], []
+        for group, pages in enumerate(match.pages):
+            hidden.append(gap := hidden_pages(self.groups[group], history, size))
+            shared.append(list(filter(None, pages[: gap.start] + pages[gap.stop :])))
+            counts.append(num_pages - len(gap) - len(shared[group]))
+        for group, source in match.partial.items():
+            shared[group].append(source)
+        if (fresh := self._store.acquire(shared, counts)) is None:
             return None
         rows: list[list[Page | None]] = []
         for group, gap in enumerate(hidden):
+            if group in match.partial:
+                self._store.mover.copy(group, shared[group][-1], fresh[group][0])
+                self._store.release(group, [shared[group].pop()])
             rows.append([*shared[group], *fresh[group]])
             rows[group][gap.start : gap.start] = [None] * len(gap)
-            if sources[group] and (target := rows[group][num_matched]):
-                self._store.mover.copy(group, sources[group][0], target)
-                self._store.release(group, sources[group])
         sequence.num_cached = sequence.num_committed = match.num_tokens
         sequence.capacity = capacity
         return Holding(sequence, self._store, size, rows, hidden, history)
@@ -451,8 +456,7 @@ class KVCacheManager:
 
     def _start(self, sequence: Sequence, holding: Holding, fenced: bool = True) -> None:
         sequence.index_slot = self._table.free_slots.pop()
-        for group, pages in enumerate(holding.pages):
-            self._write_row(sequence, group, 0, pages)
+        holding.stale_from = 0
         holding.fence = self._fence(holding) if fenced else 0
         if holding.fence > self._store.mover.reaped:
             sequence.state = SequenceState.LOADING
@@ -468,10 +472,7 @@ class KVCacheManager:
             chain.counted = True
             self._queried_tokens += len(sequence)
             self._hit_tokens += sequence.num_cached
-            capacity = sum(quota.size_bytes for quota in self._store.quotas) // sum(
-                self._page_bytes
-            )
-            chain.grace = self._policy.grace(chain.hashes[1:], self._now, capacity)
+            chain.grace = self._policy.grace(chain.hashes[1:], self._now, self._capacity)
             self._now += len(chain.pages)
 
     def _finish_loads(self) -> None:
@@ -490,9 +491,3 @@ class KVCacheManager:
         self.release_index_slot(sequence)
         for group in range(len(self.groups)):
             holding.release(group, 0, holding.num_pages, self._now)
-
-    def _write_row(
-        self, sequence: Sequence, group: int, start: int, pages: list[Page | None]
-    ) -> None:
-        if sequence.index_slot is not None:
-            self._table.write(sequence.index_slot, group, start, pages)

@@ -1,7 +1,5 @@
 """Finding the longest prefix that every layer group can supply."""
 
-from itertools import takewhile
-
 from msgspec import Struct
 
 from kvferry.cache.page import Page
@@ -31,20 +29,24 @@ class Matcher:
     ) -> None:
         self._groups = groups
         self._trees = trees
+        self._has_windows = any(group.window for group in groups)
         self._tokens_per_page = tokens_per_page
 
     def whole_pages(self, chain: HashChain, max_tokens: int, history: int) -> Match:
         count = max_tokens // self._tokens_per_page
         found: list[list[Page | None]] = []
-        for group, tree in zip(self._groups, self._trees, strict=True):
-            pages = tree.find(chain.hashes, chain.pages[:count])
-            found.append(list(takewhile(bool, pages) if group.window is None else pages))
+        for number, tree in enumerate(self._trees):
+            gaps = self._groups[number].window is not None
+            found.append(tree.find(chain.hashes, chain.pages[:count], gaps))
             count = len(found[-1])
-        while (missing := self._last_missing(found, count, history)) is not None:
-            count = missing
-        if count and not any(pages[count - 1] for pages in found):
-            count = 0  # Every group hides that prefix: nothing was found at all.
-        return Match(count * self._tokens_per_page, [pages[:count] for pages in found])
+        if self._has_windows:
+            while (missing := self._last_missing(found, count, history)) is not None:
+                count = missing
+            if count and not any(pages[count - 1] for pages in found):
+                count = 0  # Every group hides that prefix: nothing was found at all.
+        for pages in found:
+            del pages[count:]
+        return Match(count * self._tokens_per_page, found)
 
     def with_partial_page(
         self, match: Match, chain: HashChain, max_tokens: int, history: int
@@ -53,15 +55,14 @@ class Matcher:
         start = match.num_tokens
         index = start // self._tokens_per_page
         tokens = chain.slice(start, min(max_tokens, start + self._tokens_per_page - 1))
-        partial, shared = {}, []
-        for number, (group, tree) in enumerate(zip(self._groups, self._trees, strict=True)):
-            if index not in hidden_pages(group, history, self._tokens_per_page):
+        partial, most = {}, self._tokens_per_page
+        for number, tree in enumerate(self._trees):
+            if index not in hidden_pages(self._groups[number], history, self._tokens_per_page):
                 page, num_shared = tree.closest(chain.hashes[index], tokens)
-                if page is None or page.level:
+                if page is None or page.level or not num_shared:
                     return match
-                partial[number] = page
-                shared.append(num_shared)
-        return Match(start + min(shared, default=0), match.pages, partial)
+                partial[number], most = page, min(most, num_shared)
+        return Match(start + most, match.pages, partial) if partial else match
 
     def _last_missing(self, found: list[list[Page | None]], count: int, history: int) -> int | None:
         """A page that a match of `count` pages would need and that some window lacks.

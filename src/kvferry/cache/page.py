@@ -25,7 +25,9 @@ class Page(Struct, eq=False, gc=False):
     """Suspended sequences that will need it."""
     rank: int = LOWEST_RANK
     run: int = 0
-    """Its run in the eviction queue, or 0 while it is not queued."""
+    """The run of an eviction queue that it belongs to; its entries in other runs are stale."""
     parent: bytes | None = None
     """The hash of all that precedes it, or None unless it is in the prefix tree."""
     tokens: bytes = b""
+    hash: bytes | None = None
+    """Its name in events, once one has announced it."""

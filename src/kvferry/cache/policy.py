@@ -48,9 +48,9 @@ class Adaptive:
     """
 
     def __init__(self) -> None:
-        # By a digest of the page's hash: `time of last use * _MAX_USES + uses - 1`.
-        self._recent: dict[int, int] = {}
-        self._older: dict[int, int] = {}
+        # By the page's hash: `time of last use * _MAX_USES + uses - 1`.
+        self._recent: dict[bytes, int] = {}
+        self._older: dict[bytes, int] = {}
         self._sum_of_gaps = self._num_gaps = 0
 
     def grace(self, hashes: list[bytes], now: int, capacity: int) -> list[int]:
@@ -58,24 +58,28 @@ class Adaptive:
             self._recent, self._older = {}, self._recent
             self._sum_of_gaps, self._num_gaps = self._sum_of_gaps // 2, self._num_gaps // 2
         depths = _DEPTHS[: bisect_right(_DEPTHS, len(hashes))]
-        # A collision here misjudges one page's worth, and cannot cause a wrong hit.
-        keys = [int.from_bytes(hashes[depth - 1][:7]) for depth in depths]
+        keys = [hashes[depth - 1] for depth in depths]
+        recent, older = self._recent, self._older
         gap = self._sum_of_gaps / max(self._num_gaps, 1)
-        grace: list[int] = []
-        uses, num_known = _MAX_USES, 0
-        for depth, key in zip(depths, keys, strict=True):
-            if (entry := self._recent.get(key, self._older.get(key))) is None:
+        runs: dict[int, int] = {}  # For each number of uses, the depth that it reaches.
+        uses, reached, num_known = _MAX_USES, 0, 0
+        for key in keys:
+            if (entry := recent.get(key)) is None and (entry := older.get(key)) is None:
                 break
             then, earlier = divmod(entry, _MAX_USES)
-            uses, weight = min(uses, earlier + 2), depth - len(grace)
-            self._recent[key] = now * _MAX_USES + uses - 1
-            self._sum_of_gaps += weight * (now - then)
-            self._num_gaps += weight
-            grace += [round(gap * math.log(uses))] * weight
+            if earlier + 2 < uses:
+                uses = earlier + 2
+            recent[key] = now * _MAX_USES + uses - 1
+            self._sum_of_gaps += (depths[num_known] - reached) * (now - then)
+            runs[uses] = reached = depths[num_known]
             num_known += 1
-        self._recent.update(dict.fromkeys(keys[num_known:], now * _MAX_USES))
-        rest = grace[-1] if grace and num_known == len(keys) else 0
-        return grace + [rest] * (len(hashes) - len(grace))
+        self._num_gaps += reached
+        recent.update(dict.fromkeys(keys[num_known:], now * _MAX_USES))
+        runs[uses if keys and num_known == len(keys) else 1] = len(hashes)
+        grace: list[int] = []
+        for uses, depth in runs.items():
+            grace += [round(gap * math.log(uses))] * (depth - len(grace))
+        return grace
 
 
 POLICIES: dict[str, Callable[[], EvictionPolicy]] = {

@@ -1,46 +1,64 @@
 """The prefix tree of one layer group."""
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, insort
 from collections.abc import Iterator
-from operator import attrgetter
 
 from kvferry.cache.page import Page
 from kvferry.cache.sequence import TOKEN_BYTES
 
-_tokens = attrgetter("tokens")
+
+class _Siblings(dict[bytes, Page]):
+    """Pages by their tokens. In `order`, those that share most with a query lie around it."""
+
+    __slots__ = ("order",)
+
+    def __init__(self, first: Page) -> None:
+        self[first.tokens] = first
+        self.order = [first.tokens]
 
 
 class PrefixTree:
     """Pages by the hash of what precedes them, and then by their own tokens.
 
     Nodes are hashes and not objects, so a page can be found when its ancestors are gone, as they
-    are behind a window. Most nodes have one child, stored bare. Siblings are sorted by their
-    tokens, so the one that shares most with a query is next to where the query would go.
+    are behind a window. Most nodes have one child, which is stored bare.
     """
 
     def __init__(self) -> None:
-        self._children: dict[bytes, Page | list[Page]] = {}
+        self._children: dict[bytes, Page | _Siblings] = {}
 
     def __iter__(self) -> Iterator[Page]:
-        for parent in self._children:
-            yield from self._siblings(parent)
+        for child in self._children.values():
+            yield from [child] if isinstance(child, Page) else child.values()
 
-    def find(self, parents: list[bytes], tokens: list[bytes]) -> Iterator[Page | None]:
-        """The page for each of a chain's links, if there is one."""
+    def find(self, parents: list[bytes], tokens: list[bytes], gaps: bool) -> list[Page | None]:
+        """The pages along a chain: up to the first that is missing, or with None for each gap."""
+        found: list[Page | None] = []
         for child, wanted in zip(map(self._children.get, parents), tokens, strict=False):
-            if isinstance(child, list):
-                child = child[bisect_right(child, wanted, key=_tokens) - 1]
-            yield child if child is not None and child.tokens == wanted else None
+            if type(child) is _Siblings:
+                child = child.get(wanted)
+            if type(child) is Page and child.tokens == wanted:
+                found.append(child)
+            elif gaps:
+                found.append(None)
+            else:
+                break
+        return found
 
     def closest(self, parent: bytes, tokens: bytes) -> tuple[Page | None, int]:
         """The child of `parent` that starts with most of `tokens`, and with how many."""
-        siblings = self._siblings(parent)
-        at = bisect_left(siblings, tokens, key=_tokens)
         best, most = None, 0
-        for page in siblings[max(at - 1, 0) : at + 1]:
-            if (shared := _num_shared(page.tokens, tokens)) > most:
-                best, most = page, shared
+        for page in self._neighbours(parent, tokens):
+            if page.tokens.startswith(tokens[: (most + 1) * TOKEN_BYTES]):
+                best, most = page, _num_shared(page.tokens, tokens)
         return best, most
+
+    def rival(self, parent: bytes, tokens: bytes) -> Page | None:
+        """A child of `parent` that starts with `tokens`, or else one that `tokens` starts with."""
+        for page in reversed(self._neighbours(parent, tokens)):
+            if page.tokens.startswith(tokens) or tokens.startswith(page.tokens):
+                return page
+        return None
 
     def add_only_children(
         self, pages: list[Page], parents: list[bytes], tokens: list[bytes]
@@ -56,21 +74,14 @@ class PrefixTree:
                 others.append((page, parent))
         return others
 
-    def rival(self, parent: bytes, tokens: bytes) -> Page | None:
-        """A child of `parent` that starts with `tokens`, or else one that `tokens` starts with."""
-        siblings = self._siblings(parent)
-        at = bisect_left(siblings, tokens, key=_tokens)
-        if at < len(siblings) and siblings[at].tokens.startswith(tokens):
-            return siblings[at]
-        if at and tokens.startswith(siblings[at - 1].tokens):
-            return siblings[at - 1]
-        return None
-
     def add(self, page: Page, parent: bytes) -> None:
-        siblings = self._siblings(parent)
-        insort(siblings, page, key=_tokens)
-        self._children[parent] = siblings if len(siblings) > 1 else page
         page.parent = parent
+        if (siblings := self._children.setdefault(parent, page)) is page:
+            return
+        if isinstance(siblings, Page):
+            siblings = self._children[parent] = _Siblings(siblings)
+        siblings[page.tokens] = page
+        insort(siblings.order, page.tokens)
 
     def remove(self, pages: list[Page]) -> None:
         """Take out those of `pages` that are in the tree."""
@@ -79,14 +90,17 @@ class PrefixTree:
             if (parent := page.parent) is None:
                 continue
             page.parent = None
-            siblings = children.pop(parent)
-            if isinstance(siblings, list):
-                del siblings[bisect_left(siblings, page.tokens, key=_tokens)]
-                children[parent] = siblings if len(siblings) > 1 else siblings[0]
+            if type(siblings := children.pop(parent)) is _Siblings and len(siblings) > 1:
+                del siblings[page.tokens], siblings.order[bisect_left(siblings.order, page.tokens)]
+                children[parent] = siblings
 
-    def _siblings(self, parent: bytes) -> list[Page]:
-        child = self._children.get(parent, [])
-        return child if isinstance(child, list) else [child]
+    def _neighbours(self, parent: bytes, tokens: bytes) -> list[Page]:
+        """The children of `parent` that sort just before `tokens`, and at or just after them."""
+        siblings = self._children.get(parent)
+        if not isinstance(siblings, _Siblings):
+            return [siblings] if siblings else []
+        at = bisect_left(siblings.order, tokens)
+        return list(map(siblings.__getitem__, siblings.order[at - 1 if at else 0 : at + 1]))
 
 
 def _num_shared(first: bytes, second: bytes) -> int:

@@ -25,21 +25,19 @@ class Quota:
         tier: Tier,
         size_bytes: int,
         allocators: list[PageAllocator],
-        evict: Callable[[int, int], None],
+        evict: Callable[[int, int, int], bool],
         compact: Callable[[int, list[int], list[int]], None],
     ) -> None:
-        """`evict(group, n)` frees from 1 to n pages; `compact(group, sources, targets)` copies."""
+        """The callbacks are `evict(group, max_pages, max_rank)`, which says whether it freed any
+        page, and `compact(group, sources, targets)`."""
         self.tier = tier
         self.size_bytes = size_bytes
+        self.mapped_bytes = 0
         self.allocators = allocators
         self.pins: dict[object, list[int]] = {}
         """For each pin, the number of pages that its pools must keep for its pages to stay put."""
         self._evict = evict
         self._compact = compact
-
-    @property
-    def mapped_bytes(self) -> int:
-        return sum(allocator.size_bytes for allocator in self.allocators)
 
     @property
     def retired_bytes(self) -> int:
@@ -50,10 +48,13 @@ class Quota:
 
     def can_hold_more(self, extra: list[int]) -> bool:
         """Whether evicting and passing chunks can make room to hold `extra` more pages."""
+        fits_as_it_is = all(map(PageAllocator.can_hold_more, self.allocators, extra))
+        if fits_as_it_is and self.mapped_bytes <= self.size_bytes:
+            return True
         held = [each.num_held + more for each, more in zip(self.allocators, extra, strict=True)]
         if self.bytes_for(held) > self.size_bytes:
             return not any(extra)
-        if all(count <= each.capacity for count, each in zip(held, self.allocators, strict=True)):
+        if fits_as_it_is:
             return True
         floors = [max(count, self._pinned(group)) for group, count in enumerate(held)]
         return self.bytes_for(floors) + self.retired_bytes <= self.size_bytes
@@ -62,17 +63,15 @@ class Quota:
         """Get `needs` pages free, evicting none that ranks above `max_rank`."""
         has_memory = True
         while short := self._shortages(needs):
-            lenders: dict[int, int] = {}
-            if has_memory:
-                try:
-                    if self._grow(short):
-                        continue
-                except OutOfMemoryError:
-                    has_memory = False
-                else:
-                    # What a peer still maps is on its way back: borrowing more would not help.
-                    if len(short) < len(needs) and not self.retired_bytes:
-                        lenders = self._lenders(needs)
+            try:
+                if has_memory and self.mapped_bytes < self.size_bytes and self._grow(short):
+                    continue
+            except OutOfMemoryError:
+                has_memory = False
+            if len(needs) == 1:
+                return self._evict(0, short[0], max_rank) and not self._shortages(needs)
+            # What a peer still maps is on its way back: borrowing more would not help.
+            lenders = self._lenders(needs) if has_memory and not self.retired_bytes else {}
             if not self._reclaim(short, lenders, needs, max_rank):
                 return False
         return True
@@ -93,11 +92,11 @@ class Quota:
                 return
 
     def _shortages(self, needs: list[int]) -> dict[int, int]:
-        return {
-            group: need - len(allocator.free)
-            for group, (need, allocator) in enumerate(zip(needs, self.allocators, strict=True))
-            if need > len(allocator.free)
-        }
+        short = {}
+        for group, allocator in enumerate(self.allocators):
+            if needs[group] > len(allocator.free):
+                short[group] = needs[group] - len(allocator.free)
+        return short
 
     def _grow(self, short: dict[int, int]) -> bool:
         """Add pages out of the quota that no group has, as far as it goes."""
@@ -110,7 +109,9 @@ class Quota:
                 allocator.num_chunks + unassigned // allocator.chunk_size,
             )
             if num_chunks > allocator.num_chunks:
+                added = num_chunks - allocator.num_chunks
                 allocator.grow(num_chunks)
+                self.mapped_bytes += added * allocator.chunk_size
                 grown = True
         return grown
 
@@ -155,20 +156,17 @@ class Quota:
         lacking = wanted_bytes - sum(
             count * self.allocators[group].chunk_size for group, count in spare.items()
         )
-        if lacking > 0 and (victim := self._next_victim(candidates, max_rank)) is not None:
-            page_bytes = self.allocators[victim].page_bytes
-            self._evict(victim, short.get(victim) or -(-lacking // page_bytes))
-            return True
+        queues = ((self.allocators[group].queue, group) for group in candidates)
+        ranks = sorted((queue.lowest_rank(), group) for queue, group in queues if queue.num_pages)
+        if lacking > 0 and ranks and ranks[0][0] <= max_rank:
+            victim = ranks[0][1]
+            num_pages = short.get(victim) or -(-lacking // self.allocators[victim].page_bytes)
+            runner_up = ranks[1][0] if len(ranks) > 1 else max_rank
+            return self._evict(victim, num_pages, min(runner_up, max_rank))
         for group, count in spare.items():
             allocator = self.allocators[group]
             if (count := min(count, -(-wanted_bytes // allocator.chunk_size))) > 0:
                 allocator.shrink(allocator.num_chunks - count, partial(self._compact, group))
+                self.mapped_bytes -= count * allocator.chunk_size
                 wanted_bytes -= count * allocator.chunk_size
         return any(spare.values())
-
-    def _next_victim(self, groups: dict[int, int], max_rank: int) -> int | None:
-        queues = ((self.allocators[group].queue, group) for group in groups)
-        ranks = [(queue.lowest_rank(), group) for queue, group in queues if queue.num_pages]
-        if not ranks or min(ranks)[0] > max_rank:
-            return None
-        return min(ranks)[1]

@@ -1,7 +1,7 @@
 """A sequence: the tokens of one request, and their hash chain."""
 
 import json
-import struct
+from array import array
 from collections.abc import Collection, Iterable
 from enum import Enum, auto
 from hashlib import blake2b, sha256
@@ -80,18 +80,16 @@ class Sequence:
 
     def extend(self, tokens: Collection[int]) -> None:
         """Append generated or draft tokens."""
-        if isinstance(tokens, np.ndarray) and tokens.dtype == "<u4" and tokens.ndim == 1:
-            self.chain.tokens += tokens.tobytes()
+        if isinstance(tokens, np.ndarray) and tokens.dtype == np.uint32 and tokens.ndim == 1:
+            self.chain.tokens.frombytes(tokens.tobytes())
             return
-        if isinstance(tokens, np.ndarray):
-            tokens = tokens.tolist()
         try:
-            self.chain.tokens += struct.pack(f"<{len(tokens)}I", *tokens)
-        except struct.error as error:
+            self.chain.tokens.fromlist(tokens if isinstance(tokens, list) else list(tokens))
+        except (OverflowError, TypeError) as error:
             raise ValueError(f"token ids must be integers from 0 to 2**32 - 1: {error}") from None
 
     def __len__(self) -> int:
-        return len(self.chain.tokens) // TOKEN_BYTES
+        return len(self.chain.tokens)
 
     def __repr__(self) -> str:
         return (
@@ -99,49 +97,57 @@ class Sequence:
         )
 
 
-def hash_page(parent: bytes, tokens: bytes) -> bytes:
-    return sha256(parent + tokens).digest()
-
-
-def unpack_tokens(tokens: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(tokens) // TOKEN_BYTES}I", tokens)
-
-
 class HashChain:
-    """A sequence's tokens, cut into pages and hashed once however often it asks for admission."""
+    """A sequence's tokens, cut into pages and hashed once however often it asks for admission.
+
+    The chain is one running SHA-256, read off at the end of each page. Its first block is a digest
+    of the salt and the adapter, so no tokens can imitate another scope.
+    """
 
     def __init__(self, salt: str | None, adapter: str | None) -> None:
-        self.tokens = bytearray()
+        self.tokens = array("I")
         self.pages: list[bytes] = []
         """The tokens of each whole page."""
-        # The root uses another function than the links, so no salt can imitate a link.
-        self.hashes = [blake2b(json.dumps([salt, adapter]).encode(), digest_size=32).digest()]
+        self.hashes = [_UNSCOPED if salt is None and adapter is None else _scope(salt, adapter)]
         """`hashes[i]` stands for the salt, the adapter and all the tokens before page `i`."""
         self.counted = False
         """Whether the hit statistics and the eviction policy have seen this prompt."""
         self.grace: list[int] = []
         """What the policy then said of each page."""
+        self._running = sha256(self.hashes[0])
 
     def advance(self, tokens_per_page: int) -> None:
         """Hash the pages that have become whole."""
-        size = tokens_per_page * TOKEN_BYTES
-        if self.pages and len(self.pages[0]) != size:
-            self.pages, self.hashes = [], self.hashes[:1]
-        fresh = bytes(self.tokens[len(self.pages) * size :])
-        pages = [fresh[at : at + size] for at in range(0, len(fresh) - size + 1, size)]
-        link = self.hashes[-1]
-        # `hash_page`, written out: this line is the largest cost of an admission.
-        self.hashes += [link := sha256(link + tokens).digest() for tokens in pages]
-        self.pages += pages
+        size, done = tokens_per_page * TOKEN_BYTES, len(self.pages)
+        if done and len(self.pages[0]) != size:
+            self._keep_pages(done := 0)
+        if count := len(self.tokens) // tokens_per_page - done:
+            pages = np.frombuffer(self.tokens, f"V{size}", count, done * size).tolist()
+            update, digest = self._running.update, self._running.digest
+            for page in pages:
+                update(page)
+                self.hashes.append(digest())
+            self.pages += pages
 
     def slice(self, start: int, end: int) -> bytes:
-        return bytes(self.tokens[start * TOKEN_BYTES : end * TOKEN_BYTES])
+        return self.tokens[start:end].tobytes()
 
     def truncate(self, num_tokens: int, tokens_per_page: int) -> None:
-        del self.tokens[num_tokens * TOKEN_BYTES :]
-        del self.pages[num_tokens // tokens_per_page :]
-        del self.hashes[num_tokens // tokens_per_page + 1 :]
+        del self.tokens[num_tokens:]
+        if num_tokens // tokens_per_page < len(self.pages):
+            self._keep_pages(num_tokens // tokens_per_page)
 
     def copy_from(self, other: Self) -> None:
-        self.tokens, self.pages = other.tokens.copy(), other.pages.copy()
-        self.hashes, self.grace, self.counted = other.hashes.copy(), other.grace, other.counted
+        self.tokens, self.pages, self.hashes = other.tokens[:], other.pages[:], other.hashes[:]
+        self.grace, self.counted, self._running = other.grace, other.counted, other._running.copy()
+
+    def _keep_pages(self, count: int) -> None:
+        del self.pages[count:], self.hashes[count + 1 :]
+        self._running = sha256(self.hashes[0] + b"".join(self.pages))
+
+
+def _scope(salt: str | None, adapter: str | None) -> bytes:
+    return blake2b(json.dumps([salt, adapter]).encode()).digest()
+
+
+_UNSCOPED = _scope(None, None)

@@ -61,44 +61,57 @@ class PageStore:
         All or nothing, and a refusal that can be foreseen changes nothing at all.
         """
         device = self.quotas[0]
-        idle = [[page for page in pages if not page.holders] for pages in shared]
-        if not device.can_hold_more([len(a) + b for a, b in zip(idle, counts, strict=True)]):
+        idle, extra = [], counts.copy()
+        for group, pages in enumerate(shared):
+            idle.append([page for page in pages if not page.holders])
+            extra[group] += len(idle[group])
+        if not device.can_hold_more(extra):
             return None
-        found = [_by_level(pages) for pages in idle]
-        needs = counts.copy()
-        for group, levels in enumerate(found):
-            for level, pages in levels.items():
-                self._allocator(level, group).queue.remove(pages)
-                needs[group] += len(pages) if level else 0
+        loads, needs = [], counts.copy()
+        for group, pages in enumerate(idle):
+            for level, part in self._by_level(pages):
+                self.quotas[level].allocators[group].queue.remove(part)
+                if level:
+                    loads.append((group, part, level))
+                    needs[group] += len(part)
         if not device.make_room(needs):
             for group, pages in enumerate(idle):
                 self._requeue(group, pages)
             return None
-        fresh = []
-        for group, levels in enumerate(found):
-            for page in shared[group]:
+        for pages in shared:
+            for page in pages:
                 page.holders += 1
-            fresh.append(device.allocators[group].allocate(counts[group]))
-            for level, pages in levels.items():
-                if level:
-                    self._move(group, pages, level, 0)
+        fresh = list(map(PageAllocator.allocate, device.allocators, counts))
+        for group, pages, level in loads:
+            self._move(group, pages, level, 0)
         if len(self.quotas) > 1:
             self._keep_headroom()
         return fresh
 
-    def release(self, group: int, pages: list[Page], rank: int = LOWEST_RANK) -> None:
+    def release(self, group: int, pages: Iterable[Page], rank: int = LOWEST_RANK) -> None:
         """Drop a hold on each page. A page keeps the highest rank that it was ever given."""
+        usual, others = [], []
         for page in pages:
             page.holders -= 1
-            if page.rank < rank:
+            if page.rank <= rank:
                 page.rank = rank
-        self._shelve(0, group, [page for page in pages if not page.holders])
+                if page.parent and not (page.holders or page.sleepers):
+                    usual.append(page)
+                    continue
+            if not page.holders:
+                others.append(page)
+        if usual:
+            self.quotas[0].allocators[group].queue.push(rank, usual)
+        if others:
+            self._shelve(0, group, others)
 
     def forget_sleeper(self, group: int, pages: list[Page]) -> None:
         """A suspended sequence no longer needs these pages, some of which may be gone."""
         for page in pages:
             page.sleepers -= 1
-        woken = [page for page in pages if page.run and not page.sleepers]
+        woken = [
+            page for page in pages if not (page.holders or page.sleepers or page.level == GONE)
+        ]
         self._dequeue(group, woken)
         self._requeue(group, woken)
 
@@ -121,7 +134,7 @@ class PageStore:
                 continue
             tree.add(page, parent)
         if self._log:
-            self._log.stored(group, pages, sequence)
+            self._log.stored(group, pages, start, sequence)
 
     def discard(self, group: int, page: Page) -> None:
         """Drop a page that has no holders, if it is still there."""
@@ -139,6 +152,11 @@ class PageStore:
             self._requeue(group, idle)
         if self._log:
             self._log.events.append(Cleared())
+
+    def capacity(self) -> int:
+        """Pages per layer group that the quotas of all tiers come to."""
+        page_bytes = sum(allocator.page_bytes for allocator in self.quotas[0].allocators)
+        return sum(quota.size_bytes for quota in self.quotas) // page_bytes
 
     def can_keep_below(self, counts: list[int]) -> bool:
         """Whether the lower tiers together have room for that many pages."""
@@ -166,11 +184,11 @@ class PageStore:
         return self.quotas[level].allocators[group]
 
     def _dequeue(self, group: int, pages: list[Page]) -> None:
-        for level, part in _by_level(pages).items():
+        for level, part in self._by_level(pages):
             self._allocator(level, group).queue.remove(part)
 
     def _requeue(self, group: int, pages: list[Page]) -> None:
-        for level, part in _by_level(pages).items():
+        for level, part in self._by_level(pages):
             self._shelve(level, group, part)
 
     def _shelve(self, level: int, group: int, pages: list[Page]) -> None:
@@ -193,23 +211,28 @@ class PageStore:
         if self._log:
             self._log.removed(group, pages, self.quotas[level].tier)
         self.trees[group].remove(pages)
-        self._allocator(level, group).free += [page.number for page in pages]
+        free = self._allocator(level, group).free
         for page in pages:
+            free.append(page.number)
             page.level = GONE
 
-    def _evict(self, level: int, group: int, max_pages: int) -> None:
+    def _evict(self, level: int, group: int, max_pages: int, max_rank: int) -> bool:
         """Move the next pages to the first tier below that has nothing better, or drop them."""
-        rank, pages = self._allocator(level, group).queue.pop(max_pages)
-        self._evicted[level] += len(pages)
-        for lower in range(level + 1, len(self.quotas)):
-            needs = [len(pages) if other == group else 0 for other in range(len(self.trees))]
-            self.quotas[lower].make_room(needs, max_rank=rank)
-            allocator = self._allocator(lower, group)
-            if moving := pages[: len(allocator.free)]:
-                pages = pages[len(moving) :]
-                self._move(group, moving, level, lower)
-                allocator.queue.push(rank, moving)
-        self._drop(level, group, pages)
+        runs = self._allocator(level, group).queue.pop(max_pages, max_rank)
+        dropped = []
+        for rank, pages in runs:
+            self._evicted[level] += len(pages)
+            for lower in range(level + 1, len(self.quotas)):
+                needs = [len(pages) if other == group else 0 for other in range(len(self.trees))]
+                self.quotas[lower].make_room(needs, max_rank=rank)
+                allocator = self._allocator(lower, group)
+                if moving := pages[: len(allocator.free)]:
+                    pages = pages[len(moving) :]
+                    self._move(group, moving, level, lower)
+                    allocator.queue.push(rank, moving)
+            dropped += pages
+        self._drop(level, group, dropped)
+        return bool(runs)
 
     def _move(self, group: int, pages: list[Page], source: int, target: int) -> None:
         sources = [page.number for page in pages]
@@ -240,9 +263,10 @@ class PageStore:
         if is_low and any(quota.size_bytes for quota in self.quotas[1:]):
             device.make_room(wanted)
 
-
-def _by_level(pages: Iterable[Page]) -> dict[int, list[Page]]:
-    levels: dict[int, list[Page]] = {}
-    for level, run in groupby(pages, attrgetter("level")):
-        levels.setdefault(level, []).extend(run)
-    return levels
+    def _by_level(self, pages: list[Page]) -> Iterable[tuple[int, list[Page]]]:
+        if len(self.quotas) == 1:
+            return [(0, pages)] if pages else ()
+        levels: dict[int, list[Page]] = {}
+        for level, run in groupby(pages, attrgetter("level")):
+            levels.setdefault(level, []).extend(run)
+        return levels.items()

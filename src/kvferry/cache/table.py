@@ -14,22 +14,23 @@ def page_numbers(pages: list[Page | None]) -> list[int]:
 
 
 class PageTable:
-    """Kept up to date as sequences grow, so that a batch is one gather. It widens on demand."""
+    """Only what has changed in a row is written, so a batch is one gather. It widens on demand."""
 
     def __init__(self, num_groups: int, num_slots: int) -> None:
         self._rows = np.full((num_groups, num_slots, 0), NO_PAGE, np.int32)
+        self._lengths = [0] * num_slots
         self.free_slots = list(reversed(range(num_slots)))
 
-    def write(self, slot: int, group: int, start: int, pages: list[Page | None]) -> None:
-        end, width = start + len(pages), self._rows.shape[2]
+    def write(self, slot: int, pages: list[list[Page | None]], start: int) -> None:
+        """Make a row equal to `pages`, which it already is before `start`."""
+        end, width = len(pages[0]), self._rows.shape[2]
         if end > width:
             padding = ((0, 0), (0, 0), (0, max(end - width, width)))
             self._rows = np.pad(self._rows, padding, constant_values=NO_PAGE)
-        self._rows[group, slot, start:end] = page_numbers(pages)
+        self._rows[:, slot, start:end] = [page_numbers(row[start:]) for row in pages]
+        self._rows[:, slot, end : self._lengths[slot]] = NO_PAGE
+        self._lengths[slot] = end
 
-    def release(self, slot: int, num_pages: int) -> None:
-        self._rows[:, slot, :num_pages] = NO_PAGE
-        self.free_slots.append(slot)
-
-    def gather(self, slots: list[int], num_pages: int) -> list[PageNumbers]:
-        return [rows[slots, :num_pages] for rows in self._rows]
+    def gather(self, slots: list[int]) -> list[PageNumbers]:
+        width = max((self._lengths[slot] for slot in slots), default=0)
+        return [rows[slots, :width] for rows in self._rows]
