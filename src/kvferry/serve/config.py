@@ -89,6 +89,11 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def __post_init__(self) -> None:
         if self.cache_size is not None and self.cache_tokens is not None:
             raise KVFerryError("give --cache-size or --cache-tokens, not both")
+        if self.cache_tokens is not None and self.cache_tokens < self.tokens_per_page:
+            raise KVFerryError(
+                f"--cache-tokens {self.cache_tokens} is too small for one page of "
+                f"{self.tokens_per_page} tokens"
+            )
 
     @classmethod
     def from_options(cls, options: Mapping[str, object]) -> Self:
