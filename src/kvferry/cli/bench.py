@@ -2,11 +2,14 @@
 
 import typer
 
-from kvferry.cli import bench_cache, bench_serve
+from kvferry.cli import bench_cache, bench_serve, bench_step, bench_transfer
 
 app = typer.Typer(
     help="Measure kvferry beside a limit or a peer.", no_args_is_help=True, rich_markup_mode=None
 )
+app.command()(bench_transfer.transfer)
+app.command()(bench_transfer.handoff)
 app.command()(bench_cache.cache)
 app.command()(bench_serve.serve)
 app.command()(bench_serve.routing)
+app.command()(bench_step.step)

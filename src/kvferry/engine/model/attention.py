@@ -128,8 +128,8 @@ class AttentionCheck:
         for x in (key, value):
             if (found := (x.shape[1], x.shape[3], str(x.dtype))) != expected:
                 return f"layer {layer}'s KV has heads, size and dtype {found}, not {expected}"
-        if (window := options.get("sliding_window", group.window) or None) != group.window:
-            return f"layer {layer} has a sliding_window of {window}, its config {group.window}"
+        if (window := options.get("sliding_window") or None) != group.window:
+            return f"layer {layer} asks for sliding_window={window}, its config for {group.window}"
         return None
 
 

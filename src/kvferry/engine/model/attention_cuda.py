@@ -18,7 +18,7 @@ from kvferry.engine.model.batch import NO_WINDOW, TILE_TOKENS, Batch, LayerPages
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Decode aims for this many programs: a few for each multiprocessor of a large GPU.
-_DECODE_PROGRAMS = 1024
+_DECODE_PROGRAMS = 512
 _MIN_SPLITS, _MAX_SPLITS = 2, 32
 
 

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from huggingface_hub import try_to_load_from_cache
 from msgspec import Struct
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+)
 from transformers.utils import cached_file
 
 from kvferry.errors import KVFerryError
@@ -41,8 +46,8 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 
     def activation_bytes(self, max_step_tokens: int, max_batch_size: int) -> int:
         """An estimate, on the high side, of what a step needs beside the weights and the KV."""
-        # Sampling with top-p holds about ten float32 copies of the logits at its peak.
-        sampling = max_batch_size * self.vocab_size * 4 * 10
+        # Sampling with top-p holds about twelve float32 copies of the logits at its peak.
+        sampling = max_batch_size * self.vocab_size * 4 * 16
         return (max_step_tokens + max_batch_size) * self.token_activation_bytes + sampling
 
 
@@ -122,7 +127,7 @@ def _refusal(config: Any) -> str | None:
         return f"{kind} is not a decoder-only language model"
     if config.get_text_config() is not config:
         return f"{kind} is multimodal"
-    if not getattr(config, "is_decoder", True):
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
         return f"{kind} is an encoder"
     if getattr(config, "quantization_config", None):
         return "its weights are quantized"
@@ -132,8 +137,7 @@ def _refusal(config: Any) -> str | None:
         return f"it has layers of type {', '.join(sorted(others))}"
     if ropes := _rope_types(config) & _BATCH_DEPENDENT_ROPE:
         return f"its rope_type {ropes.pop()} makes a token's KV depend on the rest of the batch"
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not model_class.is_backend_compatible():
+    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
         return f"transformers' {kind} does not take a registered attention function"
     return None
 

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from kvferry.engine.model.attention import ATTENTION_NAME, Attention, AttentionCheck
 from kvferry.engine.model.facts import ModelFacts, failing_as, read_config
-from kvferry.engine.model.substitutions import substitute_modules
+from kvferry.engine.model.linears import replace_linears
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
 
@@ -50,15 +50,27 @@ class Model(Struct, frozen=True):
         return logits
 
 
+@contextlib.contextmanager
+def running_on(device: Device) -> Iterator[None]:
+    """Triton launches on the calling thread's current device, wherever its arguments lie."""
+    current = torch.cuda.device(device.index) if device.is_cuda else contextlib.nullcontext()
+    with torch.inference_mode(), current:
+        yield
+
+
 def load_model(facts: ModelFacts, device: Device, load_format: str = "auto") -> Model:
     """Load the checkpoint (`auto`), or make the same random weights in every process (`dummy`)."""
     if load_format not in _LOADERS:
         raise ValueError(f"unknown load format {load_format!r}: use one of {list(_LOADERS)}")
-    with failing_as(f"cannot load model {facts.name!r}"), torch.no_grad():
+    with failing_as(f"cannot load model {facts.name!r}"), running_on(device):
         module = _LOADERS[load_format](facts, torch.device(str(device)))
         module.eval().requires_grad_(False)
         identity = (facts.model_type, facts.dtype, facts.config_digest[:16], _fingerprint(module))
-        substitute_modules(module)
+        replace_linears(module)
+        if device.is_cuda:
+            from kvferry.engine.model.fusion import fuse_operations  # needs Triton
+
+            fuse_operations(module, getattr(torch, facts.dtype))
         model = Model(module, facts, device, "/".join(identity))
         _check_attention(model)
     if device.is_cuda:

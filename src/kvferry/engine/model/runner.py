@@ -1,8 +1,6 @@
 """Runs the scheduler's steps: a forward pass over the pages, then sampling."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -11,7 +9,7 @@ from msgspec.structs import replace
 from kvferry.engine.model.attention import PagedAttention, kernels_for
 from kvferry.engine.model.batch import Batch, PackedBatch, locate_layers, pageless_step
 from kvferry.engine.model.graphs import DecodeGraphs
-from kvferry.engine.model.loading import Model
+from kvferry.engine.model.loading import Model, running_on
 from kvferry.engine.sampling import sample
 from kvferry.engine.step import Sample, Step
 from kvferry.memory import KVMemory
@@ -37,7 +35,7 @@ class ModelRunner:
         self._layers = locate_layers(memory)
         self._kernels = kernels_for(model.device)
         self._graphs: DecodeGraphs | None = None
-        with self._running():
+        with running_on(self._model.device):
             self._run_eagerly(pageless_step([2, 1], self._num_groups), [0])
             if model.device.is_cuda:
                 self._capture_graphs(memory, max_batch_size)
@@ -51,14 +49,14 @@ class ModelRunner:
         if not step.draws:
             return []
         positions = (step.starts + step.counts)[[draw.row for draw in step.draws]]
-        with self._running():
+        with running_on(self._model.device):
             return sample(logits, step.draws, positions.tolist())
 
     def logits(self, step: Step) -> torch.Tensor:
         """Write the step's KV. Returns [num_draws, vocab_size], valid until the next step."""
         self._check_step(step)
         rows = [draw.row for draw in step.draws]
-        with self._running():
+        with running_on(self._model.device):
             if self._graphs is None or not self._graphs.can_run(step):
                 return self._run_eagerly(step, rows)
             logits = self._graphs.run(step)
@@ -81,14 +79,6 @@ class ModelRunner:
         except RuntimeError as error:  # the model's own code waits for the GPU, as some experts do
             reason = str(error.__context__ or error).partition("\n")[0]
             _log.warning("decoding without CUDA graphs, which is slower: %s", reason)
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        """Triton launches on the calling thread's current device, whatever its arguments say."""
-        device = self._model.device
-        on_device = torch.cuda.device(device.index) if device.is_cuda else contextlib.nullcontext()
-        with torch.inference_mode(), on_device:
-            yield
 
     def _check_step(self, step: Step) -> None:
         """On a GPU, an index out of range would end every request, and not say why."""

@@ -1,7 +1,4 @@
-"""Swaps modules for faster ones that compute the same, knowing no model by name.
-
-A decode step is hundreds of small operations, so most of what can be saved is their number.
-"""
+"""Makes a model's linear layers cheaper to call, knowing no model by name."""
 
 import torch
 from torch import nn
@@ -10,7 +7,8 @@ from torch import nn
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-def substitute_modules(model: nn.Module) -> None:
+def replace_linears(model: nn.Module) -> None:
+    """Merge the layers that read one tensor, and prepack weights where the CPU gains by it."""
     # Only parents are listed, so that each weight that is replaced is freed at once.
     for parent in [module for module in model.modules() if any(module.children())]:
         for names in _SIBLINGS:
@@ -18,29 +16,6 @@ def substitute_modules(model: nn.Module) -> None:
         for name, child in list(parent.named_children()):
             if type(child) is nn.Linear:
                 setattr(parent, name, _fastest_linear(child))
-            elif norm := _as_rms_norm(child):
-                setattr(parent, name, norm)
-
-
-def _as_rms_norm(module: nn.Module) -> nn.Module | None:
-    """Torch's one-kernel RMS norm, if the module is seen to compute what that does."""
-    eps = getattr(module, "variance_epsilon", None)
-    weights = dict(module.named_parameters())
-    if eps is None or list(weights) != ["weight"] or weights["weight"].dim() != 1:
-        return None
-    weight = weights["weight"]
-    norm = nn.RMSNorm(len(weight), eps, device="meta")
-    norm.weight = weight
-    # The mean is not 0, to tell a layer norm, and one row is so small that epsilon matters.
-    ramp = torch.linspace(-1, 3, len(weight))
-    probe = torch.stack([ramp, ramp * eps**0.5])[None].to(weight)
-    try:
-        expected = module(probe)
-    except TypeError:  # it takes more than one tensor
-        return None
-    tolerance = 4 * torch.finfo(weight.dtype).eps
-    same = expected.dtype == weight.dtype and torch.allclose(norm(probe), expected, tolerance, 1e-6)
-    return norm if same else None
 
 
 class _PackedLinear(nn.Module):
@@ -48,12 +23,12 @@ class _PackedLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 16)
-        self._bias = None if linear.bias is None else linear.bias.data
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 16)
+        self.bias = None if linear.bias is None else linear.bias.data
         self._multiply = torch.ops.mkldnn._linear_pointwise.default
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        product: torch.Tensor = self._multiply(x, self._packed, self._bias, "none", [], "")
+        product: torch.Tensor = self._multiply(x, self.weight, self.bias, "none", [], "")
         return product
 
 

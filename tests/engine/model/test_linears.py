@@ -1,0 +1,21 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from kvferry.engine.model.linears import replace_linears
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_merged_layers_answer_any_inputs_in_any_order(dtype):
+    sizes = {"q_proj": 6, "k_proj": 2, "v_proj": 3}
+    plain = nn.ModuleDict({name: nn.Linear(4, size, dtype=dtype) for name, size in sizes.items()})
+    merged = copy.deepcopy(plain)
+    replace_linears(merged)
+    assert not any(isinstance(layer, nn.Linear) for layer in merged.values())
+    x, y = torch.randn(2, 5, 4, dtype=dtype)
+    for name, given in [("q", x), ("k", x), ("v", y), ("q", y), ("q", y), ("k", x)]:
+        found, expected = merged[f"{name}_proj"](given), plain[f"{name}_proj"](given)
+        torch.testing.assert_close(found, expected, atol=4 * torch.finfo(dtype).eps, rtol=0)
