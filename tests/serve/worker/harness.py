@@ -5,7 +5,8 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from unittest import mock
 
 import httpx
@@ -49,6 +50,13 @@ class RunningWorker:
 
     def stream(self, body, path=COMPLETIONS):
         return _HTTP.stream("POST", self.url + path, json=body | {"stream": True})
+
+    @contextmanager
+    def abandoned(self, body):
+        """Send a request, and hang up when the block ends."""
+        with closing(HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request("POST", COMPLETIONS, json.dumps(body))
+            yield
 
     def admin(self, path, **body):
         token = derive_token(load_key(None), "admin")

@@ -77,7 +77,7 @@ def serve_worker(
         on_ready()
         logger.info("%s worker serves %s on %s", config.role, config.name, url)
         parts.engine.run(
-            emit=partial(loop.call_soon_threadsafe, worker.dispatch),
+            emit=lambda outputs: loop.call_soon_threadsafe(worker.dispatch, outputs),
             until=partial(_should_stop, worker, shutdown),
         )
 

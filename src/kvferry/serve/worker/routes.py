@@ -110,6 +110,8 @@ def _admin(worker: Worker) -> APIRouter:
             return json_response(worker.parts.transceiver.meet(body.endpoint))
         except KVFerryError as error:
             raise ApiError(409, str(error), code="cannot_meet") from None
+        except ValueError as error:
+            raise ApiError(400, str(error), param="endpoint") from None
 
     routes.add_api_route("/peers/meet", meet, methods=["POST"])
 

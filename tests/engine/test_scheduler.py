@@ -1,0 +1,161 @@
+"""The scheduler's policies, one at a time, on simulated workers that check every token."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from kvferry.engine import Order, Request, SamplingParams
+from tests.simulation.cluster import Cluster
+from tests.simulation.node import Settings
+
+BOTH_ORDERS = pytest.mark.parametrize("order", list(Order))
+SEEDED = SamplingParams(seed=0)
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+        cluster.finish()
+
+
+def request(length, max_tokens=4, seed=0, **fields):
+    prompt = random.Random(f"{length} {seed}").choices(range(1000), k=length)
+    return Request(prompt=prompt, max_tokens=max_tokens, **fields)
+
+
+def endings(cluster):
+    cluster.finish()
+    return [client.ending for client in cluster.clients]
+
+
+def computed(node):
+    return sum(int(step.counts.sum()) for step in node.steps)
+
+
+def test_the_scheduler_and_the_worker_import_without_torch():
+    code = "import sys, kvferry.serve.worker; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_long_prompt_is_cut_into_chunks_that_do_not_stall_decoding(cluster):
+    node = cluster.start("w", Settings(cache_tokens=256, max_batch_tokens=16))
+    first = cluster.send(request(1, max_tokens=20), "w")
+    cluster.run(lambda: first.tokens[0])
+    cluster.send(request(50, max_tokens=1), "w")
+    assert endings(cluster) == ["served"] * 2
+    shared = [step.counts.tolist() for step in node.steps if len(step.counts) > 1]
+    assert shared == [[1, 15], [1, 15], [1, 15], [1, 5]]
+
+
+@pytest.mark.parametrize("host_bytes", [0, 1 << 20])
+def test_the_youngest_is_preempted_and_is_recomputed_only_without_a_lower_tier(cluster, host_bytes):
+    node = cluster.start("w", Settings(cache_tokens=64, host_bytes=host_bytes))
+    old, young = (cluster.send(request(20, 40, seed), "w") for seed in range(2))
+    assert endings(cluster) == ["served"] * 2
+    assert node.scheduler.stats().preemptions == 1
+    assert old.ended_at < young.ended_at
+    assert (computed(node) == 2 * 59) == bool(host_bytes)
+
+
+def test_short_prompts_overtake_a_long_one_only_while_it_is_young(cluster):
+    cluster.start("p", Settings(cache_tokens=1024))
+    cluster.start("d", Settings(cache_tokens=64))
+    route = ("d", "p", Order.CONTEXT_FIRST)
+    shorts = [cluster.send(request(4, 12, i), *route, after_s=i / 10) for i in range(100)]
+    long = cluster.send(request(60), *route, after_s=1)
+    assert set(endings(cluster)) == {"served"}
+    assert shorts[15].ended_at < long.ended_at < shorts[25].ended_at
+
+
+def test_a_request_that_does_not_fit_holds_nothing_and_keeps_its_lease(cluster):
+    prefill = cluster.start("p", Settings(lease_s=0.5))
+    decode = cluster.start("d", Settings(cache_tokens=64, step_s=0.5))
+    first = cluster.send(request(32, 30), "d")
+    second = cluster.send(request(40), "d", "p", Order.CONTEXT_FIRST, after_s=1)
+    cluster.run(lambda: len(first.tokens[0]) == 29)
+    stats = decode.scheduler.stats()
+    assert (stats.waiting, stats.cache.index_slots.used, stats.cache.pages.held) == (1, 1, 16)
+    assert cluster.clock.now > 5
+    assert (endings(cluster), second.ticket is None) == (["served"] * 2, False)
+    assert prefill.scheduler.stats().handoffs.completed == 1
+
+
+def test_kv_arrives_while_the_batch_is_full(cluster):
+    cluster.start("p", Settings())
+    cluster.start("d", Settings(cache_tokens=256, max_batch_size=1, index_slots=2))
+    first = cluster.send(request(4, 100), "d")
+    cluster.send(request(30), "d", "p", Order.CONTEXT_FIRST)
+    cluster.run(lambda: cluster.counts["sent"])
+    assert first.ending is None
+
+
+def test_generation_first_copies_while_prefill_runs(cluster):
+    prefill = cluster.start("p", Settings(max_batch_tokens=4, step_s=0.5))
+    cluster.start("d", Settings())
+    copies, copy_span = [], cluster.network.copier.copy_span
+    cluster.network.copier.copy_span = lambda *spans: (
+        copies.append(len(prefill.steps)),
+        copy_span(*spans),
+    )
+    cluster.send(request(41), "d", "p", Order.GENERATION_FIRST)
+    assert endings(cluster) == ["served"]
+    assert min(copies) <= 3 < len(prefill.steps) == 10
+
+
+@pytest.mark.parametrize("index_slots", [1, 4])
+def test_n_choices_share_one_prefill_and_one_ticket(cluster, index_slots):
+    prefill = cluster.start("p", Settings())
+    decode = cluster.start("d", Settings(index_slots=index_slots))
+    client = cluster.send(request(18, n=4, sampling=SEEDED), "d", "p", Order.CONTEXT_FIRST)
+    assert endings(cluster) == ["served"]
+    assert len({tuple(tokens) for tokens in client.tokens}) == 4
+    assert (computed(prefill), cluster.counts["received"]) == (17, 1)
+    assert computed(decode) == 1 + 4 * 3
+
+
+@BOTH_ORDERS
+def test_a_cancel_at_any_moment_frees_both_workers_without_a_lease_expiring(order):
+    for moment in range(60):
+        with Cluster() as cluster:
+            for name in "pd":
+                cluster.start(name, Settings(max_batch_tokens=8, lease_s=100))
+            client = cluster.send(request(30, n=2, sampling=SEEDED), "d", "p", order)
+            cluster.clock.after(moment / 200, client.disconnect)
+            cluster.finish()
+            assert cluster.clock.now < 1
+    assert client.ending == "served"
+
+
+def test_two_workers_that_hand_off_to_each_other_do_not_deadlock(cluster):
+    for name in "ab":
+        cluster.start(name, Settings(cache_tokens=64, lease_s=1000, max_batch_tokens=64))
+    cluster.network.max_delay_s = 0.5
+    cluster.send(request(50, seed=0), "a", "b", Order.CONTEXT_FIRST)
+    cluster.send(request(50, seed=1), "b", "a", Order.CONTEXT_FIRST)
+    assert endings(cluster) == ["served"] * 2
+    assert cluster.counts["cancelled"]
+
+
+def test_a_request_that_can_never_fit_is_refused_and_one_that_just_fits_is_served(cluster):
+    cluster.start("w", Settings(cache_tokens=64))
+    cluster.send(request(60, 6), "w")
+    cluster.send(request(60, 5), "w")
+    assert endings(cluster) == ["refused", "served"]
+
+
+def test_a_window_lets_a_prompt_through_that_would_not_fit_at_once(cluster):
+    cluster.start("w", Settings(cache_tokens=64, window=6, max_batch_tokens=8))
+    cluster.send(request(90), "w")
+    assert endings(cluster) == ["served"]
+
+
+def test_a_shrink_fails_only_the_requests_that_can_no_longer_fit(cluster):
+    node = cluster.start("w", Settings(cache_tokens=128))
+    long = cluster.send(request(50, 50), "w")
+    cluster.send(request(8, 8), "w")
+    cluster.run(lambda: long.tokens[0])
+    node.later(node.cache.resize, 32 * node.cache.groups[0].token_bytes)
+    assert endings(cluster) == ["cache_too_small", "served"]

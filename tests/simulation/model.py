@@ -1,0 +1,99 @@
+"""A stand-in for a model, on real pages: its KV is a hash of the prefix, its token one of the KV.
+
+So one wrong row in view changes every later token, and the right answer to a prompt is known
+without a cache.
+"""
+
+import numpy as np
+
+from kvferry.engine.step import Sample
+from kvferry.memory import LayerGroup, host_array
+
+VOCAB_SIZE = 2**16
+
+_SHAPE = {"num_heads": 2, "head_dim": 8, "dtype": "float32"}
+_PARTS, _WORDS = 8, 4  # layers x buffers x heads, and 64-bit words in a row
+_TAGS = np.random.default_rng(0).integers(2**63, size=(2, _PARTS, _WORDS), dtype=np.uint64)
+_TAGS[0, 0, 0] = 0  # so that this word is the hash itself
+
+
+def layer_groups(window=None, sink_tokens=0):
+    full = LayerGroup(layers=(0, 2), **_SHAPE)
+    windowed = LayerGroup(layers=(1, 3), window=window, sink_tokens=sink_tokens, **_SHAPE)
+    return (full, windowed) if window else (full,)
+
+
+def _hashes(tokens, state=0):
+    mixed = [state := (state * 0x9E3779B97F4A7C15 + token + 1) % 2**64 for token in tokens]
+    return np.array(mixed, np.uint64)
+
+
+def _rows(group, hashes):
+    """[tokens, parts, words]"""
+    return hashes[:, None, None] ^ _TAGS[group]
+
+
+def _visible(group, num_tokens):
+    return np.array([position for part in group.visible(num_tokens) for position in part], int)
+
+
+def _draw(views, seed):
+    total = sum(int(rows.sum()) for rows in views) + (seed or 0)
+    return (total * 0xD6E8FEB86659FD93 >> 48) % VOCAB_SIZE
+
+
+def reference(groups, prompt, max_tokens, seed=None):
+    tokens = list(prompt)
+    for _ in range(max_tokens):
+        hashes, last = _hashes(tokens), len(tokens) - 1
+        views = [_rows(g, hashes[[*_visible(group, last), last]]) for g, group in enumerate(groups)]
+        tokens.append(_draw(views, seed))
+    return tokens[len(prompt) :]
+
+
+class HashModel:
+    def __init__(self, cache):
+        self._cache = cache
+        self._size = size = cache.tokens_per_page
+        page_words = _PARTS * size * _WORDS
+        self._pages = []
+        for pool in cache.pools:
+            words = host_array(pool.base, pool.reserved_bytes).view(np.uint64)
+            whole = words[: len(words) // page_words * page_words]
+            self._pages.append(whole.reshape(-1, _PARTS, size, _WORDS).transpose(0, 2, 1, 3))
+
+    def run(self, step):
+        spans, offset = list(zip(step.starts.tolist(), step.counts.tolist(), strict=True)), 0
+        for row, (start, count) in enumerate(spans):
+            tables = [table[row] for table in step.page_tables]
+            state = int(self._read(0, tables[0], np.array([start - 1]))[0, 0, 0]) if start else 0
+            hashes = _hashes(step.token_ids[offset : offset + count].tolist(), state)
+            offset += count
+            for group, table in enumerate(tables):
+                where = self._locate(table, np.arange(start, start + count))
+                self._pages[group][where] = _rows(group, hashes)
+        return [self._sample(step, draw, sum(spans[draw.row]) - 1) for draw in step.draws]
+
+    def holds(self, sequence, tokens):
+        """Whether the sequence's pages have all that the token after `tokens` would read."""
+        hashes = _hashes(tokens)
+        for group, table in enumerate(self._cache.pages(sequence)):
+            positions = _visible(self._cache.groups[group], len(tokens))
+            if (self._read(group, table, positions) != _rows(group, hashes[positions])).any():
+                return False
+        return True
+
+    def _sample(self, step, draw, last):
+        views = [
+            self._read(g, step.page_tables[g][draw.row], np.append(_visible(group, last), last))
+            for g, group in enumerate(self._cache.groups)
+        ]
+        return Sample(_draw(views, draw.params.seed))
+
+    def _read(self, group, table, positions):
+        return self._pages[group][self._locate(table, positions)]
+
+    def _locate(self, table, positions):
+        pages = table[positions // self._size]
+        assert (pages >= 0).all(), "a token in view has no page"
+        return pages, positions % self._size

@@ -1,0 +1,163 @@
+"""One life of a worker in simulated time: the real scheduler, cache manager and hand-off logic."""
+
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+
+from kvferry.cache import CacheConfig, KVCacheManager, mover
+from kvferry.engine import Scheduler, SchedulerConfig
+from kvferry.handoff.core import HandoffCore
+from kvferry.memory import HOST
+from tests.simulation.clock import Executor, Process
+from tests.simulation.fabric import SimulatedFabric
+from tests.simulation.model import VOCAB_SIZE, HashModel, layer_groups
+
+KEY = b"k" * 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    window: int | None = None
+    sink_tokens: int = 0
+    cache_tokens: int = 64
+    host_bytes: int = 0
+    tokens_per_page: int = 4
+    reuse: str = "partial"
+    index_slots: int = 8
+    max_batch_size: int = 8
+    max_batch_tokens: int = 16
+    on_handoff_failure: str = "recompute"
+    lease_s: float = 1.0
+    timeout_s: float = 2.0
+    checksum: bool = True
+    step_s: float = 0.05
+
+    @property
+    def groups(self):
+        return layer_groups(self.window, self.sink_tokens)
+
+
+class _CheckedCache(KVCacheManager):
+    def commit(self, sequence, num_tokens):
+        super().commit(sequence, num_tokens)
+        tokens = np.frombuffer(bytes(sequence.chain.tokens), "<u4")[:num_tokens].tolist()
+        assert self.model.holds(sequence, tokens), "wrong KV was committed"
+
+
+class Node:
+    """Unlike the real engine it never polls while idle, so a missed wake-up is a hang."""
+
+    def __init__(self, name, settings, clock, network, on_output):
+        self.name, self.settings = name, settings
+        self.process = process = Process(clock)
+        self.steps = []
+        self._network = network
+        self._on_output = on_output
+        self._between_steps = []
+        self._is_awake = self._has_news = False
+
+        executor = Executor(process, network.delay_s)
+        with mock.patch.object(mover, "ThreadPoolExecutor", return_value=executor):
+            self.cache = _CheckedCache(settings.groups, _cache_config(settings), HOST)
+        self.cache.model = HashModel(self.cache)
+        fabric = SimulatedFabric(network, process, name)
+        self.transceiver = HandoffCore(
+            self.cache.memory,
+            "hash",
+            fabric,
+            KEY,
+            lease_s=settings.lease_s,
+            timeout_s=settings.timeout_s,
+            checksum=settings.checksum,
+            on_progress=self._wake,
+        )
+        self.scheduler = Scheduler(
+            _scheduler_config(settings), self.cache, self.transceiver, fabric.now, lambda: None
+        )
+
+    @property
+    def is_idle(self):
+        return self.scheduler.is_idle and not self._is_awake
+
+    def submit(self, request):
+        request_id = self.scheduler.add(request)
+        self._wake()
+        return request_id
+
+    def later(self, action, *arguments):
+        self._between_steps.append((action, arguments))
+        self._wake()
+
+    def cancel(self, request_id, index=None):
+        self.later(self.scheduler.cancel, request_id, index)
+
+    def kill(self):
+        """Its memory stays mapped, as it would in a peer."""
+        self.process.is_alive = False
+        self._network.cut(self.process)
+
+    def check_clean(self):
+        stats = self.scheduler.stats()
+        held = stats.cache.pages.held, stats.cache.index_slots.used, stats.cache.suspended_sequences
+        assert self.scheduler.is_idle, f"{self.name} is not idle: {stats}"
+        assert held == (0, 0, 0), f"{self.name} is not clean: {stats.cache}"
+
+    def _wake(self):
+        self._has_news = True
+        if not self._is_awake:
+            self._is_awake = True
+            self.process.after(0, self._iterate)
+
+    def _iterate(self):
+        self._has_news = False
+        while self._between_steps:
+            action, arguments = self._between_steps.pop(0)
+            action(*arguments)
+        step = self.scheduler.schedule()
+        self._flush()
+        if step is not None:
+            self._check(step)
+            self.process.after(self._network.rng.uniform(0, self.settings.step_s), self._end, step)
+        elif self._has_news or self.cache.busy:
+            self.process.after(0.002, self._iterate)
+        else:
+            self._is_awake = False
+
+    def _check(self, step):
+        self.steps.append(step)
+        assert len(step.counts) <= self.settings.max_batch_size, "a step has too many rows"
+        assert step.counts.sum() <= self.settings.max_batch_tokens, "a step has too many tokens"
+
+    def _end(self, step):
+        samples = self.cache.model.run(step)
+        if self._network.happens(self._network.hazards.fail / 10):
+            self.scheduler.abort("simulated")
+        else:
+            self.scheduler.complete(samples)
+        self._flush()
+        self._iterate()
+
+    def _flush(self):
+        for output in self.scheduler.take_outputs():
+            self._on_output(self, output)
+
+
+def _cache_config(settings):
+    return CacheConfig(
+        num_tokens=settings.cache_tokens,
+        host_size_bytes=settings.host_bytes,
+        tokens_per_page=settings.tokens_per_page,
+        index_slots=settings.index_slots,
+        reuse=settings.reuse,
+    )
+
+
+def _scheduler_config(settings):
+    return SchedulerConfig(
+        vocab_size=VOCAB_SIZE,
+        max_model_len=1000,
+        max_batch_size=settings.max_batch_size,
+        max_batch_tokens=settings.max_batch_tokens,
+        on_handoff_failure=settings.on_handoff_failure,
+    )

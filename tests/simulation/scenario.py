@@ -1,0 +1,131 @@
+"""From a seed to a deployment, its traffic and its faults. Every third seed has no faults."""
+
+import dataclasses
+from contextlib import suppress
+
+from kvferry.cache import Priority
+from kvferry.engine import Order, Request, SamplingParams
+from kvferry.errors import KVFerryError
+from tests.simulation.cluster import Cluster
+from tests.simulation.fabric import Hazards
+from tests.simulation.node import Settings
+
+_NUM_REQUESTS = 16
+
+
+def simulate(seed):
+    """Run one seed, and count what happened in it. An AssertionError says what went wrong."""
+    with Cluster(seed) as cluster:
+        is_calm = seed % 3 == 0
+        duration_s = cluster.rng.choice([0.1, 2, 6])
+        prefills, decodes = _deploy(cluster, is_calm)
+        _send_traffic(cluster, prefills, decodes, duration_s)
+        if not is_calm:
+            _add_faults(cluster, duration_s + 2)
+        cluster.finish()
+
+        counts = cluster.counts
+        for node in cluster.lives:
+            stats = node.scheduler.stats()
+            counts["steps"] += len(node.steps)
+            counts["preemptions"] += stats.preemptions
+            counts["recomputed"] += stats.handoffs.recomputed
+            counts["hit_tokens"] += stats.cache.hit_tokens
+            counts["reloaded_pages"] += stats.cache.tiers["device"].moved_in_pages
+        counts["restarts"] += len(cluster.lives) - len(cluster.nodes)
+        if is_calm:
+            tickets = sum(client.ticket is not None for client in cluster.clients)
+            assert counts["served"] == _NUM_REQUESTS, f"with no fault, a request failed: {counts}"
+            assert counts["sent"] == counts["received"] == tickets, f"a hand-off failed: {counts}"
+            assert not counts["recomputed"], f"with no fault, KV was recomputed: {counts}"
+        return +counts
+
+
+def _deploy(cluster, is_calm):
+    """Pools hold from one to three requests, and leases are much shorter than the queues."""
+    rng = cluster.rng
+    window = rng.choice([None, None, 6, 13])
+    shared = Settings(
+        window=window,
+        sink_tokens=rng.choice([0, 0, 3]) if window else 0,
+        timeout_s=rng.choice([0.6, 2, 5]),
+        checksum=rng.random() < 0.5,  # or it would hide faults of the protocol
+    )
+    prefills = [f"p{i}" for i in range(rng.randint(1, 2))]
+    decodes = [f"d{i}" for i in range(rng.randint(1, 2))]
+    for name in prefills + decodes:
+        max_batch_size = rng.choice([1, 2, 8])
+        settings = dataclasses.replace(
+            shared,
+            cache_tokens=rng.choice([56, 64, 96, 160]),
+            host_bytes=rng.choice([0, 0, 16 << 10, 128 << 10]),
+            tokens_per_page=rng.choice([2, 3, 4, 8]),
+            reuse=rng.choice(["partial", "partial", "pages", "off"]),
+            max_batch_size=max_batch_size,
+            index_slots=max_batch_size * rng.choice([1, 2]),
+            max_batch_tokens=rng.choice([5, 16, 64]),
+            on_handoff_failure=rng.choice(["recompute", "fail"]),
+            lease_s=rng.choice([0.6, 1.5]),
+            step_s=rng.choice([0.01, 0.1]),
+        )
+        cluster.start(name, settings)
+    cluster.network.max_delay_s = rng.choice([0.001, 0.05])
+    cluster.network.copy_s = rng.choice([0.001, 0.2])
+    if not is_calm and rng.random() < 0.2:
+        return prefills + decodes, prefills + decodes  # every worker in both roles
+    return prefills, decodes
+
+
+def _send_traffic(cluster, prefills, decodes, duration_s):
+    rng = cluster.rng
+    stems = [rng.choices(range(1000), k=40) for _ in range(3)]
+    for _ in range(_NUM_REQUESTS):
+        length = rng.randint(1, 40)
+        common = rng.choice([0, rng.randint(0, length), length])
+        request = Request(
+            prompt=rng.choice(stems)[:common] + rng.choices(range(1000), k=length - common),
+            max_tokens=rng.randint(1, 14),
+            n=rng.choice([1, 1, 1, 1, 3]),
+            sampling=SamplingParams(seed=rng.randrange(3)),
+            salt=rng.choice([None, None, None, "salt"]),
+            priorities=rng.choice([(), (), (Priority(0, 8, 50),)]),
+        )
+        route = (rng.choice(decodes), rng.choice(prefills), rng.choice(list(Order)))
+        if rng.random() < 0.15:
+            route = (rng.choice(prefills + decodes),)
+        client = cluster.send(request, *route, after_s=rng.uniform(0, duration_s))
+        if rng.random() < 0.2:
+            client.stop_after[rng.randrange(request.n)] = rng.randint(1, request.max_tokens)
+
+
+def _add_faults(cluster, duration_s):
+    rng, names = cluster.rng, list(cluster.nodes)
+    chances = {field.name: rng.choice([0, 0.05, 0.2]) for field in dataclasses.fields(Hazards)}
+    chances["corrupt"] *= cluster.nodes[names[0]].settings.checksum
+    cluster.network.hazards = Hazards(**chances)
+
+    def disconnect_a_client():
+        rng.choice(cluster.clients).disconnect()
+
+    def crash():
+        cluster.crash(rng.choice(names), down_s=rng.uniform(0, 1))
+
+    def stop():
+        cluster.nodes[rng.choice(names)].process.stop_for(rng.uniform(0, 4))
+
+    def resize():
+        node, size_bytes = cluster.nodes[rng.choice(names)], rng.randint(2, 16) << 12
+        node.later(_resize, node.cache, size_bytes)
+
+    def clear():
+        node = cluster.nodes[rng.choice(names)]
+        node.later(node.cache.clear)
+
+    faults = [disconnect_a_client] * 5 + [cluster.network.cut, crash, stop, resize, clear]
+    for fault in rng.choices(faults, k=rng.randint(0, 12)):
+        cluster.clock.after(rng.uniform(0, duration_s), fault)
+
+
+def _resize(cache, size_bytes):
+    with suppress(KVFerryError):  # too small for a page
+        cache.resize(size_bytes)
