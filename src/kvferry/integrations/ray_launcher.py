@@ -92,11 +92,11 @@ def connect(
     address: str,
 ) -> Iterator[Callable[[list[WorkerConfig]], Awaitable[Sequence[ManagedWorker]]]]:
     """Join a cluster as a job, and yield the function that places workers on it."""
-    ray = import_extra("ray", "ray")
     _check_reachable(address)
+    ray = import_extra("ray", "ray")
     try:
         ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise KVFerryError(f"cannot join the Ray cluster at {address}: {error}") from None
     try:
         yield functools.partial(_place, ray)

@@ -1,6 +1,5 @@
 """The entry point of the launcher's child processes."""
 
-import contextlib
 import ctypes
 import os
 import signal
@@ -52,5 +51,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(KeyboardInterrupt):
-        main()
+    main()

@@ -15,8 +15,6 @@ from kvferry.serve.config import WorkerConfig
 from kvferry.serve.launch.cores import CoreShare
 from kvferry.serve.launch.tasks import Budget, Outcome, Serve
 
-_STOP_TIMEOUT_S = 5.0
-
 
 class WorkerProcess:
     """A worker on this machine. Each life listens on a new port."""
@@ -83,9 +81,7 @@ async def _outcome(process: Process) -> Outcome:
 
 
 async def _stop(process: Process) -> None:
-    with contextlib.suppress(ProcessLookupError, TimeoutError):
-        process.send_signal(signal.SIGINT)
-        await asyncio.wait_for(process.wait(), _STOP_TIMEOUT_S)
+    """A worker has nothing to save, and only this signal ends one that is loading or stuck."""
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     await process.wait()

@@ -152,8 +152,9 @@ class Worker:
         headers = {"content-type": "application/json"}
         if authorization:
             headers["authorization"] = authorization
+        session = self._session
         try:
-            async with self._session.request(
+            async with session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
                 data=None if body is None else msgspec.json.encode(body),
@@ -170,7 +171,8 @@ class Worker:
         except TimeoutError as error:
             raise WorkerLost(f"{self.url} does not answer") from error
         except aiohttp.ClientError as error:
-            raise WorkerLost(f"lost {self.url}: {error}") from error
+            cause = "it stopped answering" if session.closed else error
+            raise WorkerLost(f"lost {self.url}: {cause}") from error
 
     async def abandon_calls(self) -> None:
         """Make every call in flight raise WorkerLost."""
