@@ -1,9 +1,10 @@
-"""Makes the kind of pool that a device needs."""
+"""Picks a device, and makes the kind of pool that it needs."""
 
 import mmap
 
+from kvferry.errors import KVFerryError
 from kvferry.memory import cuda
-from kvferry.memory.device import Device
+from kvferry.memory.device import HOST, Device
 from kvferry.memory.pool import Pool
 
 
@@ -30,3 +31,22 @@ def make_pool(device: Device, reserved_bytes: int, chunk_size: int, pinned: bool
     from kvferry.memory.host_pool import HostPool
 
     return HostPool(reserved_bytes, chunk_size, pinned)
+
+
+def pick_device(name: str) -> Device:
+    """The device that a user's `auto`, `cpu`, `cuda` or `cuda:N` means on this machine."""
+    try:
+        device = Device.parse("cuda" if name == "auto" else name)
+    except ValueError as error:
+        raise KVFerryError(str(error)) from None
+    if not device.is_cuda:
+        return device
+    import torch
+
+    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device.index < num_gpus:
+        return device
+    if name == "auto":
+        return HOST
+    found = f"only {num_gpus} GPU(s)" if num_gpus else "no GPU"
+    raise KVFerryError(f"--device {name}: torch finds {found} here; use --device cpu")

@@ -1,0 +1,190 @@
+"""An agent refuses by name whatever a broken peer sends, and goes on serving."""
+
+import os
+import socket
+import stat
+import struct
+from contextlib import closing, suppress
+
+import msgspec
+import numpy as np
+import psutil
+import pytest
+
+from kvferry.errors import KVFerryError
+from kvferry.memory import HOST
+from kvferry.memory.spans import Pieces
+from kvferry.transport import (
+    Address,
+    AgentDesc,
+    MemoryDescs,
+    TransferOp,
+    TransferRequest,
+    TransferState,
+    listener,
+    load_key,
+    make_transfer_agent,
+    messages,
+)
+from kvferry.transport.channel import ChannelError
+from kvferry.transport.messages import Card, Hello, Ok, Refused, Stage, Stream
+from tests.fuzz import damaged
+from tests.remote import Remote
+from tests.transport.owner import BACKENDS, MIB, Owner, pattern
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+
+
+class Victim(Owner):
+    def __init__(self, backend):
+        super().__init__(backend, "victim")
+        self.backend = backend
+        _, self.base = self.allocate("host-pool", 2 * MIB)
+        self.card = msgspec.msgpack.decode(
+            self.agent.get_local_agent_desc().backend_agent_desc, type=Card
+        )
+
+    def dial(self):
+        card = self.card
+        target = card.host if card.port is None else (card.host, card.port)
+        channel = listener.dial(target, card.life, load_key(), 30)
+        channel.send(Hello("broken", "borrower", False))
+        return channel
+
+    def still_serves(self):
+        self.fill(self.base, MIB, seed=5)
+        with closing(Owner(self.backend, "honest")) as honest:
+            _, base = honest.allocate("host-pool", MIB)
+            honest.load("victim", self.desc())
+            local, remote = (MemoryDescs.on(HOST, [(at, MIB)]) for at in (base, self.base))
+            request = TransferRequest(TransferOp.READ, local, remote, "victim")
+            state = honest.agent.submit_transfer_requests(request).wait(60)
+            return state is TransferState.SUCCESS and np.array_equal(
+                honest.read(base, MIB), pattern(MIB, 5)
+            )
+
+
+@pytest.fixture(scope="module", params=BACKENDS[:3])
+def victim(request):
+    with closing(Victim(request.param)) as victim:
+        yield victim
+        assert victim.still_serves()
+
+
+def span(address, length):
+    return messages.encode_span(Pieces(np.array([address]), np.array([length])))
+
+
+@pytest.mark.parametrize(
+    ("data", "named"),
+    [
+        (struct.pack("<I", 2**32 - 1), "oversized frame"),
+        (struct.pack("<I", 30 * MIB) + b"short", "truncated frame"),
+        (struct.pack("<I", 5) + b"\xdd\xff\xff\xff\xff", "malformed frame"),
+    ],
+)
+def test_a_bad_frame_is_refused_by_name(victim, data, named):
+    with victim.dial() as channel:
+        channel.write(data)
+        channel.socket.shutdown(socket.SHUT_WR)
+        assert named in channel.receive(messages.REPLIES).reason
+
+
+def test_the_owner_checks_addresses_itself(victim):
+    with victim.dial() as channel:
+        if victim.backend == "nixl":
+            channel.send(messages.Borrow(False, HOST))
+            assert isinstance(channel.receive(messages.REPLIES), Ok)
+        for address, length in [(victim.base + 2 * MIB - 1, 2), (0, 1), (2**63 - 1, 8), (-8, 16)]:
+            wire = span(address, length)
+            channel.send(
+                Stage(0, wire) if victim.backend == "nixl" else Stream(False, HOST, wire, MIB)
+            )
+            assert "outside registered memory" in channel.receive(messages.REPLIES).reason
+
+
+def test_an_unknown_protocol_version_is_refused_by_name(victim, monkeypatch):
+    blob = msgspec.msgpack.encode({"version": 99, "shape": "unheard of"})
+    with pytest.raises(ValueError, match="unknown protocol version 99"):
+        victim.agent.load_remote_agent("future", AgentDesc(blob))
+
+    class Newer:
+        size, unpack = listener._PREFIX.size, listener._PREFIX.unpack
+
+        def pack(magic, _):
+            return magic + struct.pack("<H", 99)
+
+    monkeypatch.setattr(listener, "_PREFIX", Newer)
+    with pytest.raises(KVFerryError, match="unknown protocol version"):
+        victim.dial()
+
+
+def test_damaged_requests_never_harm_the_agent(victim):
+    rows = messages.WireRows(*(np.array([n]).tobytes() for n in (victim.base, 64, 4)), 256, 256)
+    requests = [
+        messages.Describe(0),
+        messages.Export(victim.base, (1,)),
+        messages.Borrow(False, HOST),
+    ]
+    requests += [Stream(False, HOST, wire, MIB) for wire in (span(victim.base, 64), rows)]
+    refusals = 0
+    for request in requests:
+        for body in damaged(msgspec.msgpack.encode(request), 60):
+            with victim.dial() as channel, suppress(ChannelError):
+                channel.write(struct.pack("<I", len(body)) + body)
+                refusals += isinstance(channel.receive(messages.REPLIES), Refused)
+    assert refusals > 100
+
+
+def test_damaged_descriptions_are_refused(victim):
+    other = "tcp" if victim.backend != "tcp" else "local"
+    with make_transfer_agent(other, "other") as agent:
+        for blob in damaged(victim.agent.get_local_agent_desc().backend_agent_desc):
+            with pytest.raises(ValueError, match=r"cannot load|not from a kvferry|version"):
+                agent.load_remote_agent("victim", AgentDesc(blob))
+
+
+def test_listeners_default_to_loopback(victim):
+    listening = [c for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
+    assert victim.backend == "local" or listening
+    assert {each.laddr.ip for each in listening} <= {"127.0.0.1", "::1"}
+
+
+class OtherUser(Owner):
+    def __init__(self, key):
+        super().__init__("local", "other", key=key)
+        os.seteuid(65534)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_the_local_agent_refuses_another_user_who_has_the_key():
+    with closing(Owner("local", "ours")) as ours, Remote(OtherUser, load_key()) as other:
+        with pytest.raises(RuntimeError, match="another user"):
+            other.load("ours", ours.desc())
+        with pytest.MonkeyPatch.context() as patch:  # the listener refuses by itself, too
+            patch.setattr(listener, "_is_stranger", lambda sock: bool(sock.getsockname()))
+            with pytest.raises(KVFerryError, match="another user"):
+                ours.load("ours", ours.desc())
+
+
+def test_a_busy_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        port = held.getsockname()[1]
+        with pytest.raises(KVFerryError, match=f"port {port}"):
+            make_transfer_agent("tcp", "late", address=Address(data_port=port))
+
+
+def test_the_users_key_is_private_and_a_key_file_may_be_saved_any_way(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    key, file = load_key(), tmp_path / "kvferry" / "key"
+    assert (load_key(), stat.S_IMODE(file.stat().st_mode)) == (key, 0o600)
+    (copy := tmp_path / "copy").write_bytes(b"\xef\xbb\xbf " + key + b"\r\n\r\n")
+    assert load_key(copy) == key
+    copy.write_text("short")
+    with pytest.raises(KVFerryError, match="16 to 4096 bytes"):
+        load_key(copy)
+    with pytest.raises(KVFerryError, match="No such file"):
+        load_key(tmp_path / "absent")
+    file.chmod(0o644)
+    with pytest.raises(KVFerryError, match="chmod 600"):
+        load_key()
