@@ -89,6 +89,19 @@ def test_pages_that_straddle_chunks_in_batches_larger_than_any_graph(tiny, devic
         assert worst_error(tiny("llama"), runner, pages, steps) < 2e-5
 
 
+def test_a_runner_made_over_empty_pools_works_once_they_grow(tiny, device):
+    facts = inspect_model(tiny("gemma3_text"), device)
+    with ScatteredPages(facts.groups, device, 7, 3, LENGTH) as pages:
+        sizes = [pool.num_chunks for pool in pages.pools]
+        for pool in pages.pools:
+            pool.resize(0)
+        model = load_model(facts, device)
+        runner = ModelRunner(model, pages.memory, max_batch_size=3, max_model_len=LENGTH)
+        for pool, size in zip(pages.pools, sizes, strict=True):
+            pool.resize(size)
+        assert worst_error(tiny("gemma3_text"), runner, pages) < 2e-5
+
+
 def test_greedy_tokens_equal_generate(tiny, device):
     folder, tokens = tiny("gemma3_text"), TEXTS[0][:10]
     with running(folder, device) as (runner, pages):

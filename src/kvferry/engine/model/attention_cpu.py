@@ -100,6 +100,7 @@ def _round_up(number, multiple):
 
 @_inner
 def _tile(call, index):
+    """Its first token, its count of tokens, its first position and its table's start."""
     fields = pointer(call.tiles + 32 * index, np.int64)
     return fields[0], fields[1], fields[2], fields[3]
 
@@ -167,7 +168,7 @@ def _read_block(call, keys, values, offsets, table_start, head, start):
         for line in range(0, call.head_dim * call.item_bytes, _LINE_BYTES):
             intrinsics.prefetch(layer.key_base + offsets[i] + line)
             intrinsics.prefetch(layer.value_base + offsets[i] + line)
-    for i, offset in enumerate(offsets):
+    for i, offset in enumerate(offsets):  # the keys pass through `values`, to be transposed
         if offset >= 0:
             _read_row(call, values, i, layer.key_base + offset)
     for i in range(0, len(offsets), LANES):
@@ -240,10 +241,8 @@ def _attend_tile(call, tile, head):
         token, query_head = first_token + row // share, head * share + row % share
         _read_row(call, queries, row, _row_address(call, call.query, query_head, token))
         if call.sink_logits:
-            maxima[row], totals[row] = (
-                pointer(call.sink_logits, np.float32)[query_head] * _LOG2_E,
-                1,
-            )
+            maxima[row] = pointer(call.sink_logits, np.float32)[query_head] * _LOG2_E
+            totals[row] = 1
 
     end = first_position + count
     sink_span = (0, min(layer.sink_tokens, end), NO_WINDOW)
@@ -263,10 +262,9 @@ def _attend_tile(call, tile, head):
 
     for row in range(num_rows):
         slot = ((first_token + row // share) * call.num_heads + head) * share + row % share
+        output = pointer(call.output + 4 * slot * head_dim, np.float32)
         for dim in range(head_dim):
-            pointer(call.output, np.float32)[slot * head_dim + dim] = (
-                weighted[row, dim] / totals[row]
-            )
+            output[dim] = weighted[row, dim] / totals[row]
 
 
 @_entry

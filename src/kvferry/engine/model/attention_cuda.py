@@ -91,9 +91,8 @@ class CudaKernels:
         output = query.new_empty((1, num_tokens, num_query_heads, head_dim))
         if len(batch.prefill_tiles):
             blocks = _prefill_blocks(padded_dim * item_bytes)
-            launch(
-                batch.prefill_tiles, -(-TILE_TOKENS * share // blocks.rows), blocks, output, None
-            )
+            row_blocks = math.ceil(TILE_TOKENS * share / blocks.rows)
+            launch(batch.prefill_tiles, row_blocks, blocks, output, None)
         if num_tiles := len(batch.decode_tiles):
             splits = min(max(_DECODE_PROGRAMS // (num_tiles * num_heads), _MIN_SPLITS), _MAX_SPLITS)
             shape = (num_tiles, num_query_heads, splits)

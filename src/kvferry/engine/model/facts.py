@@ -57,7 +57,7 @@ def inspect_model(name: str, device: Device, dtype: str = "auto") -> ModelFacts:
     with failing_as(f"cannot read model {name!r}"):
         saved = _read_json(name, "config.json")
         if saved is None:
-            raise KVFerryError(f"model {name!r} has no config.json")
+            raise KVFerryError(f"model {name!r} has no config.json, in a folder or on the hub")
         generation = _read_json(name, "generation_config.json") or {}
         config = read_config(name)
         if reason := _refusal(config):

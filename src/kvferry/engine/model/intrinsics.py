@@ -42,16 +42,8 @@ def take_next(typing_context, counter):
 def prefetch(typing_context, address):
     def generate(context, builder, signature, arguments):
         line = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        for_reading, into_second_level, as_data = _INT32(0), _INT32(2), _INT32(1)
-        _call(
-            builder,
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            line,
-            for_reading,
-            into_second_level,
-            as_data,
-        )
+        hints = map(_INT32, (0, 2, 1))  # for reading, into the second level, as data
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *hints)
 
     return types.void(types.int64), generate
 
@@ -70,25 +62,27 @@ def larger(typing_context, a, b):
 def widen(typing_context, matrix, row, column, address, dtype, count):
     """Read a constant `count` of values, of `FLOAT32` and so on, to `matrix[row, column:]`."""
     width = count.literal_value
-    floats, halves, shorts, words = (
-        ir.VectorType(element, width) for element in (_FLOAT, ir.HalfType(), _INT16, _INT32)
-    )
+    floats, shorts, words = (ir.VectorType(element, width) for element in (_FLOAT, _INT16, _INT32))
 
     def generate(context, builder, signature, arguments):
-        matrix, (row, column, address, dtype) = (
-            _Matrix(context, builder, signature, arguments, 0),
-            arguments[1:5],
-        )
+        matrix = _Matrix(context, builder, signature, arguments, 0)
+        row, column, address, dtype = arguments[1:5]
 
         def read(kind):
             return builder.load(builder.inttoptr(address, kind.as_pointer()), align=2)
 
+        def shifted(bits):
+            return builder.shl(builder.sext(read(shorts), words), words([bits] * width))
+
+        def from_float16():
+            """By hand: without F16C, LLVM's own conversion calls a routine that Numba lacks."""
+            fields = builder.and_(shifted(13), words([0x8FFFE000] * width))
+            return builder.fmul(builder.bitcast(fields, floats), floats([2.0**112] * width))
+
         conversions = {
             FLOAT32: lambda: read(floats),
-            BFLOAT16: lambda: builder.bitcast(
-                builder.shl(builder.zext(read(shorts), words), words([16] * width)), floats
-            ),
-            FLOAT16: lambda: builder.fpext(read(halves), floats),
+            BFLOAT16: lambda: builder.bitcast(shifted(16), floats),
+            FLOAT16: from_float16,
         }
         for code, convert in conversions.items():
             with builder.if_then(builder.icmp_signed("==", dtype, dtype.type(code))):

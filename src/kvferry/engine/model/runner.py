@@ -1,5 +1,6 @@
 """Runs the scheduler's steps: a forward pass over the pages, then sampling."""
 
+import ctypes
 import logging
 
 import numpy as np
@@ -15,6 +16,8 @@ from kvferry.engine.step import Sample, Step
 from kvferry.memory import KVMemory
 
 _log = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 class ModelRunner:
@@ -39,6 +42,8 @@ class ModelRunner:
             self._run_eagerly(pageless_step([2, 1], self._num_groups), [0])
             if model.device.is_cuda:
                 self._capture_graphs(memory, max_batch_size)
+            else:
+                _keep_freed_memory()
 
     def run(self, step: Step) -> list[Sample]:
         """Write the step's KV and answer its draws.
@@ -104,3 +109,10 @@ def _check_memory(model: Model, memory: KVMemory) -> None:
             f"the model needs {model.facts.groups} on {model.device}, "
             f"not {groups} on {memory.device}"
         )
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc hands each layer's activations back to the kernel, and faults in the next's."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+    mallopt(_M_TRIM_THRESHOLD, 256 << 20)
