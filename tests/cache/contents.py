@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from functools import partial
 
 import numpy as np
 import torch
@@ -48,7 +49,11 @@ def kv_values(tokens, scope=""):
 class Contents:
     def __init__(self, manager):
         self.manager = manager
-        self._bytes = [pool.tensor() for pool in manager.pools]
+        self._words = [pool.tensor().view(torch.int32) for pool in manager.pools]
+        if manager.memory.device.is_cuda:
+            self._array = partial(torch.as_tensor, device=self._words[0].device)
+        else:  # NumPy is the faster for arrays this small.
+            self._array, self._words = np.asarray, [words.numpy() for words in self._words]
 
     def write(self, sequence, values, start, end, visible_from=None):
         """Write tokens `[start, end)`; as a hand-off does, only those that `visible_from` sees."""
@@ -84,18 +89,20 @@ class Contents:
 
     def _expected(self, values, rows):
         heads = np.arange(rows.shape[1], dtype=np.int32)
-        return torch.from_numpy((values[:, None] ^ heads)[:, :, None]).to(rows.device)
+        return self._array((values[:, None] ^ heads)[:, :, None])
 
     def _locate(self, sequence, index, tokens):
         each, size = self.manager.groups[index], self.manager.tokens_per_page
         num_pages = self.manager.pools[index].size_bytes // (size * each.token_bytes)
-        rows = self._bytes[index][: num_pages * size * each.token_bytes].view(torch.int32)
-        rows = rows.view(num_pages, each.token_bytes // each.row_bytes, size, each.row_bytes // 4)
+        rows = self._words[index][: num_pages * size * each.token_bytes // 4]
+        rows = rows.reshape(
+            num_pages, each.token_bytes // each.row_bytes, size, each.row_bytes // 4
+        )
         tokens = np.array(tokens, np.int64)
         pages = self.manager.pages(sequence)[index][tokens // size].astype(np.int64)
         assert NO_PAGE not in pages
         assert (pages < num_pages).all()
-        return rows, torch.from_numpy(pages), torch.from_numpy(tokens % size)
+        return rows, self._array(pages), self._array(tokens % size)
 
 
 def serve(manager, tokens, **fields):

@@ -85,7 +85,7 @@ class Machine:
         self.first_quotas = {t: s.quota_bytes for t, s in self.manager.stats().tiers.items()}
         self.contents = Contents(self.manager)
         self.requests, self.prompts = [], []
-        self.committed, self.whole_pages = set(), set()
+        self.committed = set()
         """The model: every (scope, prefix) whose KV was ever committed."""
         self.mirror = {}
         self.num_clears = 0

@@ -16,12 +16,13 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from kvferry.bench.cache_tiers import choose_device, reload_rows
+from kvferry.bench.cache_tiers import reload_rows
 from kvferry.bench.report import Report, Row
 from kvferry.bench.trace import read_trace
 from kvferry.cache import CacheConfig, KVCacheManager, Sequence
 from kvferry.errors import KVFerryError
 from kvferry.memory import LayerGroup
+from kvferry.memory.allocate import pick_device
 
 _TOKENS_PER_PAGE = 16
 _GROUP = LayerGroup(layers=(0,), num_heads=1, head_dim=1, dtype="bfloat16")
@@ -53,7 +54,7 @@ def run_cache_benchmark(
     num_pages: int = 32_768,
     repeats: int = 5,
 ) -> Report:
-    device = choose_device(device_name)
+    device = pick_device(device_name)
     cases = {
         f"{length:,}-token prompts": chat_workload(length, num_pages, num_pages * 16 // length)
         for length in (256, 1024, 8192)
@@ -124,7 +125,9 @@ def _serve(manager: KVCacheManager, prompts: list[bytes]) -> float:
 
 
 def _trace_workload(path: Path, num_pages: int) -> Workload:
-    requests = [each for each in read_trace(path).requests if each.input_tokens][:_TRACE_REQUESTS]
+    requests = [each for each in read_trace(path, timed=False).requests if each.input_tokens][
+        :_TRACE_REQUESTS
+    ]
     if not requests:
         raise KVFerryError(f"{path} holds only empty prompts")
     prompts = [request.prompt(_VOCABULARY).tobytes() for request in requests]

@@ -105,8 +105,8 @@ class Replay:
                 "this trace carries no prefixes (no hash_ids), so no size can show a hit"
             )
         warnings += [
-            f"{outcome.oversized_requests:,} prompts are longer than a cache of "
-            f"{outcome.cache_tokens:,} tokens, and count as misses there"
+            f"{outcome.oversized_requests:,} of the prompts would not fit in a cache of "
+            f"{outcome.cache_tokens:,} tokens: those count as misses"
             for outcome in outcomes
             if outcome.oversized_requests
         ]

@@ -76,7 +76,8 @@ class Report(Struct, frozen=True):
     def _draw(self, path: Path) -> None:
         cases = list(dict.fromkeys(row.case for row in self.rows))
         systems = list(dict.fromkeys(row.system for row in self.rows))
-        places, labels = {}, {}
+        places: dict[int, int] = {}
+        labels = {}
         for number, case in enumerate(cases):
             first = len(places) + number
             own = [row for row in self.rows if row.case == case]

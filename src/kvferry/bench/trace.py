@@ -62,16 +62,19 @@ class Trace(Struct, frozen=True):
     has_prefixes: bool
 
 
-def read_trace(path: Path) -> Trace:
-    """Read either format, gzipped or not. What has no `hash_ids` shares no prefix."""
-    text = _read_text(path)
-    is_json = re.search(r"\A(\s*(#|//).*)*\s*[\[{]", text) is not None
+def read_trace(path: Path, timed: bool = True) -> Trace:
+    """Read either format, gzipped or not. What has no `hash_ids` shares no prefix.
+
+    Unless `timed`, every arrival is 0, and so a date that a spreadsheet rewrote does no harm.
+    """
+    text = re.sub(r"(?m)^[ \t]*(#|//|```).*", "", _read_text(path))
+    is_json = text.lstrip().startswith(("{", "["))
     numbers: dict[object, int] = {}
     requests, has_prefixes = [], False
     try:
         for line, record in _json_records(text) if is_json else _csv_records(text):
             try:
-                requests.append(_parse_request(record, numbers))
+                requests.append(_parse_request(record, numbers, timed))
             except ValueError as error:
                 raise _LineError(line, str(error)) from None
             has_prefixes |= bool(record.get("ids"))
@@ -144,14 +147,14 @@ def _field(name: str) -> str | None:
 def _record(pairs: Iterable[tuple[str, object]], line: int) -> _Record:
     record: _Record = {}
     for name, value in pairs:
-        if (field := _field(name)) and record.setdefault(field, value) != value:
+        if (field := _field(name)) and record.setdefault(field, value) not in [value]:
             raise _LineError(line, f"{name.strip()} is given twice, with different values")
     return record
 
 
 def _json_records(text: str) -> Iterator[tuple[int, _Record]]:
     """Objects one after another: one a line, indented, or inside one array."""
-    text = re.sub(r"(?m)^[ \t]*(#|//).*", "", text).rstrip()
+    text = text.rstrip()
     if text.lstrip().startswith("[") and text.endswith("]"):
         text = text.replace("[", " ", 1)[:-1]
     decoder = json.JSONDecoder()
@@ -186,7 +189,7 @@ def _csv_records(text: str) -> Iterator[tuple[int, _Record]]:
         header = next(rows)
         for row in rows:
             line = skipped + rows.line_num
-            if not "".join(row).strip() or row[0].startswith("#") or row == header:
+            if not "".join(row).strip() or row == header:
                 continue
             if "".join(row[len(header) :]).strip() or any(map(_field, header[len(row) :])):
                 raise _LineError(line, f"expected {len(header)} columns, not {len(row)}")
@@ -195,11 +198,11 @@ def _csv_records(text: str) -> Iterator[tuple[int, _Record]]:
         raise _LineError(skipped + rows.line_num, str(error)) from None
 
 
-def _parse_request(record: _Record, numbers: dict[object, int]) -> TraceRequest:
+def _parse_request(record: _Record, numbers: dict[object, int], timed: bool) -> TraceRequest:
     if "input" not in record:
         raise ValueError("input_length is missing")
     input_tokens = _parse_count(record["input"], "the input length")
-    output_tokens = _parse_count(record.get("output", 0), "the output length")
+    output_tokens = _parse_count(record.get("output") or 0, "the output length")
     count = -(-input_tokens // TOKENS_PER_ID)
     ids = _parse_ids(record.get("ids"))
     if ids and not input_tokens // TOKENS_PER_ID <= len(ids) <= input_tokens // TOKENS_PER_ID + 1:
@@ -208,13 +211,20 @@ def _parse_request(record: _Record, numbers: dict[object, int]) -> TraceRequest:
         )
     keys = [*ids[:count], *(object() for _ in range(count - len(ids)))]
     prefix_ids = tuple(numbers.setdefault(key, len(numbers)) for key in keys)
-    return TraceRequest(_parse_time(record.get("time", 0)), input_tokens, output_tokens, prefix_ids)
+    time = record.get("time", 0)
+    # A word where the time should be marks a row that is no request, such as a total.
+    is_needed = timed or re.fullmatch(r"\D+", str(time or "").strip())
+    return TraceRequest(
+        _parse_time(time) if is_needed else 0.0, input_tokens, output_tokens, prefix_ids
+    )
 
 
 def _parse_count(value: object, what: str) -> int:
     text = str(value).strip()
     if re.fullmatch(r"\d{1,3}([,'_ \xa0\u202f]\d{3})+(\.0+)?", text):
         text = re.sub(r"[^\d.]", "", text)
+    elif re.fullmatch(r"\d(\.\d+)?[eE]\+?\d\d?", text):
+        text = str(float(text))
     # 1.000 is a thousand in much of the world, and one in the rest.
     is_whole = re.fullmatch(r"\+?(\d{1,12})(?:[.,](?:0{1,2}|0{4,}))?", text)
     if not is_whole or int(is_whole[1]) > MAX_REQUEST_TOKENS:

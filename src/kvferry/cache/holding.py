@@ -2,9 +2,12 @@
 
 from itertools import groupby
 
-from kvferry.cache.page import PRIORITY_STEP, Page
+from kvferry.cache.match import Match
+from kvferry.cache.page import GONE, PRIORITY_STEP, Page
 from kvferry.cache.sequence import Sequence
 from kvferry.cache.store import PageStore
+from kvferry.cache.window import count_pages, hidden_pages
+from kvferry.memory import LayerGroup
 
 
 class Holding:
@@ -14,16 +17,15 @@ class Holding:
         self,
         sequence: Sequence,
         store: PageStore,
+        groups: tuple[LayerGroup, ...],
         tokens_per_page: int,
-        pages: list[list[Page | None]],
-        hidden: list[range],
         history: int,
     ) -> None:
         self.history = history
         """Tokens that were matched, or are to be handed over, before the first that it computes."""
-        self.pages = pages
-        self.hidden = hidden
-        self.torn = [range(0)] * len(pages)
+        self.pages: list[list[Page | None]] = []
+        self.hidden = [hidden_pages(group, history, tokens_per_page) for group in groups]
+        self.torn = [range(0)] * len(groups)
         """Pages that are only partly written, and so must never be offered for reuse."""
         self.offers_pages = True
         self.fence = 0
@@ -32,6 +34,7 @@ class Holding:
         """Where its row of the page table starts to be out of date."""
         self._sequence = sequence
         self._store = store
+        self._groups = groups
         self._tokens_per_page = tokens_per_page
 
     @property
@@ -46,6 +49,83 @@ class Holding:
 
     def present(self) -> list[list[Page]]:
         return [list(filter(None, pages)) for pages in self.pages]
+
+    def last_copy(self) -> int:
+        """The last copy between tiers that uses any of its pages."""
+        if not self._store.mover.busy:
+            return 0
+        return max(map(self._store.mover.fence, range(len(self.pages)), self.present()))
+
+    def take(self, match: Match, capacity: int) -> bool:
+        """Hold the match's pages, and new ones up to `capacity` tokens; but no hidden ones."""
+        num_pages = count_pages(capacity, self._tokens_per_page)
+        shared, counts = [], []
+        for group, gap in enumerate(self.hidden):
+            pages = match.pages[group]
+            shared.append(list(filter(None, pages[: gap.start] + pages[gap.stop :])))
+            counts.append(num_pages - len(gap) - len(shared[group]))
+        for group, source in match.partial.items():
+            shared[group].append(source)
+        if (fresh := self._store.acquire(shared, counts)) is None:
+            return False
+        for group, gap in enumerate(self.hidden):
+            if group in match.partial:
+                self._store.mover.copy(group, shared[group][-1], fresh[group][0])
+                self._store.release(group, [shared[group].pop()])
+            self.pages.append([*shared[group], *fresh[group]])
+            self.pages[group][gap.start : gap.start] = [None] * len(gap)
+        return True
+
+    def grow(self, num_pages: int) -> bool:
+        """Add pages that can be written at once, waiting if their old contents are on the move."""
+        start = self.num_pages
+        fresh = self._store.acquire([[] for _ in self.pages], [num_pages - start] * len(self.pages))
+        if fresh is None:
+            return False
+        for group, pages in enumerate(fresh):
+            self._store.mover.wait(self._store.mover.fence(group, pages))
+            self.pages[group] += pages
+        self.changed(start)
+        return True
+
+    def trim(self, num_pages: int) -> None:
+        for group, pages in enumerate(self.pages):
+            self._store.release(group, filter(None, pages[num_pages:]))
+            del pages[num_pages:]
+        self.changed(num_pages)
+
+    def slide(self, num_tokens: int, now: int) -> None:
+        """Let go of the pages that have fallen behind a window."""
+        for group, old in enumerate(self.hidden):
+            hidden = hidden_pages(self._groups[group], num_tokens, self._tokens_per_page)
+            if hidden.stop > old.stop:
+                self.release(group, old.stop, hidden.stop, now)
+                self.pages[group][old.stop : hidden.stop] = [None] * (hidden.stop - old.stop)
+                self.hidden[group] = hidden
+                self.changed(old.stop)
+
+    def sleep(self) -> None:
+        """Ask that its pages be kept, in any tier, once they are released."""
+        for pages in self.present():
+            for page in pages:
+                page.sleepers += 1
+
+    def has_lost_pages(self) -> bool:
+        return any(page.level == GONE for pages in self.present() for page in pages)
+
+    def wake(self, num_pages: int) -> bool:
+        """Hold its pages again, and new ones up to `num_pages`."""
+        fresh = self._store.acquire(self.present(), [num_pages - self.num_pages] * len(self.pages))
+        if fresh is None:
+            return False
+        self.forget_sleep()
+        for group, pages in enumerate(fresh):
+            self.pages[group] += pages
+        return True
+
+    def forget_sleep(self) -> None:
+        for group, pages in enumerate(self.present()):
+            self._store.forget_sleeper(group, pages)
 
     def offer_whole_pages(self, start: int, end: int) -> None:
         if not self.offers_pages:

@@ -1,6 +1,5 @@
 """The cache manager: the verbs that a scheduler uses."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -10,19 +9,16 @@ from kvferry.cache.config import CacheConfig, Tier
 from kvferry.cache.events import CacheEvent, EventLog
 from kvferry.cache.holding import Holding
 from kvferry.cache.match import Match, Matcher
-from kvferry.cache.page import GONE, Page
 from kvferry.cache.policy import POLICIES
 from kvferry.cache.sequence import Sequence, SequenceState
-from kvferry.cache.sizing import plan_tiers
+from kvferry.cache.sizing import longest_sequence, plan_tiers
 from kvferry.cache.stats import CacheStats, SlotCounts
 from kvferry.cache.storage import Storage
 from kvferry.cache.store import PageStore
 from kvferry.cache.table import PageNumbers, PageTable, page_numbers
-from kvferry.cache.window import count_pages, hidden_pages, peak_pages, torn_pages
+from kvferry.cache.window import count_pages, torn_pages
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device, KVMemory, LayerGroup, OutOfMemoryError, Pool
-
-_LONGEST_SEQUENCE = 2**31 - 1
 
 
 class KVCacheManager:
@@ -51,12 +47,12 @@ class KVCacheManager:
         self.tokens_per_page = config.tokens_per_page
         self._page_bytes = [group.token_bytes * config.tokens_per_page for group in self.groups]
         self._plans = plan_tiers(config, self._page_bytes, device)
-        self._storage = device and Storage(device, config, self._page_bytes, self._plans)
+        self._storage = Storage(device, config, self._page_bytes, self._plans) if device else None
         self._on_events = on_events
         self._log = EventLog(config.tokens_per_page) if on_events else None
         self._store = PageStore(self._plans, self._page_bytes, self._storage, self._log)
         self._device = self._store.quotas[0]
-        self._matcher = Matcher(self.groups, self._store.trees, config.tokens_per_page)
+        self._matcher = Matcher(self.groups, self._store, config)
         self._table = PageTable(len(self.groups), config.index_slots)
         self._table_compactions = 0
         eviction = config.eviction
@@ -94,18 +90,16 @@ class KVCacheManager:
 
         One that is committed every `step_tokens` needs less, as its windows let pages go.
         """
-        size = self.tokens_per_page
-        peaks = [peak_pages(group, num_tokens, step_tokens, size) for group in self.groups]
-        return self._device.bytes_for(peaks) <= self._device.size_bytes
+        return num_tokens <= self.max_tokens(step_tokens)
 
     def max_tokens(self, step_tokens: int | None = None) -> int:
         """The greatest length for which `can_hold` is true."""
-        lengths = range(1, _LONGEST_SEQUENCE + 1)
-        return bisect_left(lengths, True, key=lambda n: not self.can_hold(n, step_tokens))
+        plan, quota_bytes = self._plans[0], self._device.size_bytes
+        return longest_sequence(self.groups, self.tokens_per_page, plan, quota_bytes, step_tokens)
 
     def probe(self, sequence: Sequence) -> int:
         """How many of its tokens are cached, in any tier. It holds and changes nothing."""
-        return self._matches(sequence, len(sequence) - 1, 0)[0].num_tokens
+        return self._matcher.match(sequence.chain, len(sequence) - 1, 0)[0].num_tokens
 
     def prepare_context(
         self,
@@ -134,7 +128,7 @@ class KVCacheManager:
             )
         if not self._table.free_slots:
             return False
-        for match in self._matches(sequence, min(end, length - 1), history):
+        for match in self._matcher.match(sequence.chain, min(end, length - 1), history):
             capacity = end if step_tokens is None else min(end, match.num_tokens + step_tokens)
             if holding := self._hold(sequence, match, max(match.num_tokens, history), capacity):
                 holding.offers_pages = self.config.reuse != "off"
@@ -167,8 +161,9 @@ class KVCacheManager:
         if holding is None:
             return None
         holding.torn, holding.offers_pages = origin.torn, origin.offers_pages
-        self._store.mover.wait(self._fence(holding))
-        self._start(child, holding, fenced=False)
+        self._store.mover.wait(holding.last_copy())
+        child.index_slot = self._table.free_slots.pop()
+        self._activate(child, holding)
         return child
 
     # Running
@@ -176,16 +171,12 @@ class KVCacheManager:
     def resize_context(self, sequence: Sequence, num_tokens: int) -> bool:
         """Give an active sequence room for `num_tokens` in all."""
         holding = self._holding(sequence)
-        start = holding.num_pages
-        if (count := count_pages(num_tokens, self.tokens_per_page) - start) > 0:
-            fresh = self._store.acquire([[] for _ in self.groups], [count] * len(self.groups))
-            if fresh is None:
+        start, end = holding.num_pages, count_pages(num_tokens, self.tokens_per_page)
+        if end > start:
+            if not holding.grow(end):
                 return False
-            for group, pages in enumerate(fresh):
-                self._store.mover.wait(self._store.mover.fence(group, pages))
-                holding.pages[group] += pages
-            holding.changed(start)
-            self._now += max(0, holding.num_pages - max(start, len(sequence.chain.grace)))
+            # The prompt's own pages were counted at admission.
+            self._now += max(0, end - max(start, len(sequence.chain.grace)))
             if sequence in self._device.pins:
                 self.pin(sequence)
         sequence.capacity = max(sequence.capacity, num_tokens)
@@ -207,14 +198,7 @@ class KVCacheManager:
         sequence.num_committed = num_tokens
         if end > start:
             holding.offer_whole_pages(start, end)
-        for group, old in enumerate(holding.hidden):
-            hidden = hidden_pages(self.groups[group], num_tokens, size)
-            if hidden.stop > old.stop:
-                holding.release(group, old.stop, hidden.stop, self._now)
-                gone: list[Page | None] = [None] * (hidden.stop - old.stop)
-                holding.pages[group][old.stop : hidden.stop] = gone
-                holding.hidden[group] = hidden
-                holding.changed(old.stop)
+        holding.slide(num_tokens, self._now)
 
     def rewind(self, sequence: Sequence, num_tokens: int) -> None:
         """Drop the tokens and the room past `num_tokens`: rejected drafts, not yet committed."""
@@ -225,11 +209,7 @@ class KVCacheManager:
             raise ValueError("cannot rewind a pinned sequence")
         sequence.chain.truncate(num_tokens, self.tokens_per_page)
         sequence.capacity = min(sequence.capacity, num_tokens)
-        keep = count_pages(sequence.capacity, self.tokens_per_page)
-        for group, pages in enumerate(holding.pages):
-            self._store.release(group, list(filter(None, pages[keep:])))
-            del pages[keep:]
-        holding.changed(keep)
+        holding.trim(count_pages(sequence.capacity, self.tokens_per_page))
 
     def pages(self, sequence: Sequence) -> list[PageNumbers]:
         """Per layer group, its page numbers by `token // tokens_per_page`; NO_PAGE if hidden."""
@@ -265,16 +245,18 @@ class KVCacheManager:
 
     def release_index_slot(self, sequence: Sequence) -> None:
         """Give up its row of the page table and keep its pages. Idempotent."""
-        slot, sequence.index_slot = sequence.index_slot, None
-        if slot is not None:
-            self._table.free_slots.append(slot)
+        if sequence.index_slot is None:
+            return
+        if sequence not in self._holdings and sequence not in self._loading:
+            raise ValueError(f"{sequence} belongs to another manager")
+        self._table.free_slots.append(sequence.index_slot)
+        sequence.index_slot = None
 
     def free_resources(self, sequence: Sequence) -> None:
         """Give up all that it holds, in any state. Committed pages stay cached. Idempotent."""
         if holding := self._suspended.pop(sequence, None):
-            for group, pages in enumerate(holding.present()):
-                self._store.forget_sleeper(group, pages)
-        elif holding := self._holdings.pop(sequence, None) or self._loading.pop(sequence, None):
+            holding.forget_sleep()
+        elif holding := self._holdings.get(sequence) or self._loading.get(sequence):
             if self.config.reuse == "partial":
                 holding.offer_last_page()
             self._let_go(sequence, holding)
@@ -294,11 +276,9 @@ class KVCacheManager:
         counts = [sum(each.count(group) for each in sleepers) for group in range(len(self.groups))]
         if sequence in self._device.pins or not self._store.can_keep_below(counts):
             return False
-        for pages in holding.present():
-            for page in pages:
-                page.sleepers += 1
+        holding.sleep()
         self._let_go(sequence, holding)
-        self._suspended[sequence] = self._holdings.pop(sequence)
+        self._suspended[sequence] = holding
         sequence.state = SequenceState.SUSPENDED
         return True
 
@@ -310,17 +290,13 @@ class KVCacheManager:
         """
         self._expect(sequence, SequenceState.SUSPENDED)
         holding = self._suspended[sequence]
-        present = holding.present()
-        if any(page.level == GONE for pages in present for page in pages):
+        if holding.has_lost_pages():
             self.free_resources(sequence)
             return False
         capacity = max(sequence.capacity, num_tokens)
-        counts = [count_pages(capacity, self.tokens_per_page) - holding.num_pages] * len(present)
-        if not self._table.free_slots or (fresh := self._store.acquire(present, counts)) is None:
+        num_pages = count_pages(capacity, self.tokens_per_page)
+        if not self._table.free_slots or not holding.wake(num_pages):
             return False
-        for group, pages in enumerate(present):
-            self._store.forget_sleeper(group, pages)
-            holding.pages[group] += fresh[group]
         sequence.capacity = capacity
         self._start(sequence, self._suspended.pop(sequence))
         return True
@@ -405,59 +381,20 @@ class KVCacheManager:
         except KeyError:
             raise ValueError(f"{sequence} must be ACTIVE in this manager for this") from None
 
-    def _matches(self, sequence: Sequence, max_tokens: int, history: int) -> list[Match]:
-        """The best match; and the next best if that one needs a spare page to copy from."""
-        if self.config.reuse == "off":
-            return [Match(0, [[] for _ in self.groups])]
-        sequence.chain.advance(self.tokens_per_page)
-        whole = self._matcher.whole_pages(sequence.chain, max_tokens, history)
-        if self.config.reuse == "partial":
-            best = self._matcher.with_partial_page(whole, sequence.chain, max_tokens, history)
-            # A page that is still being loaded may turn out to be corrupt.
-            mover = self._store.mover
-            if best.partial and not (
-                mover.busy
-                and any(mover.fence(g, [page]) > mover.reaped for g, page in best.partial.items())
-            ):
-                return [best, whole]
-        return [whole]
-
     def _hold(
         self, sequence: Sequence, match: Match, history: int, capacity: int
     ) -> Holding | None:
-        """Take the match's pages and new ones up to `capacity`, but none that `history` hides."""
-        size = self.tokens_per_page
-        num_pages = count_pages(capacity, size)
-        hidden, shared, counts = [], [], []
-        for group, pages in enumerate(match.pages):
-            hidden.append(gap := hidden_pages(self.groups[group], history, size))
-            shared.append(list(filter(None, pages[: gap.start] + pages[gap.stop :])))
-            counts.append(num_pages - len(gap) - len(shared[group]))
-        for group, source in match.partial.items():
-            shared[group].append(source)
-        if (fresh := self._store.acquire(shared, counts)) is None:
+        holding = Holding(sequence, self._store, self.groups, self.tokens_per_page, history)
+        if not holding.take(match, capacity):
             return None
-        rows: list[list[Page | None]] = []
-        for group, gap in enumerate(hidden):
-            if group in match.partial:
-                self._store.mover.copy(group, shared[group][-1], fresh[group][0])
-                self._store.release(group, [shared[group].pop()])
-            rows.append([*shared[group], *fresh[group]])
-            rows[group][gap.start : gap.start] = [None] * len(gap)
         sequence.num_cached = sequence.num_committed = match.num_tokens
         sequence.capacity = capacity
-        return Holding(sequence, self._store, size, rows, hidden, history)
+        return holding
 
-    def _fence(self, holding: Holding) -> int:
-        mover = self._store.mover
-        if not mover.busy:
-            return 0
-        return max(mover.fence(group, pages) for group, pages in enumerate(holding.present()))
-
-    def _start(self, sequence: Sequence, holding: Holding, fenced: bool = True) -> None:
+    def _start(self, sequence: Sequence, holding: Holding) -> None:
         sequence.index_slot = self._table.free_slots.pop()
         holding.stale_from = 0
-        holding.fence = self._fence(holding) if fenced else 0
+        holding.fence = holding.last_copy()
         if holding.fence > self._store.mover.reaped:
             sequence.state = SequenceState.LOADING
             self._loading[sequence] = holding
@@ -489,5 +426,6 @@ class KVCacheManager:
     def _let_go(self, sequence: Sequence, holding: Holding) -> None:
         self.unpin(sequence)
         self.release_index_slot(sequence)
+        del (self._holdings if sequence.state is SequenceState.ACTIVE else self._loading)[sequence]
         for group in range(len(self.groups)):
             holding.release(group, 0, holding.num_pages, self._now)

@@ -2,9 +2,10 @@
 
 from msgspec import Struct
 
+from kvferry.cache.config import CacheConfig
 from kvferry.cache.page import Page
-from kvferry.cache.prefix import PrefixTree
 from kvferry.cache.sequence import HashChain
+from kvferry.cache.store import PageStore
 from kvferry.cache.window import hidden_pages
 from kvferry.memory import LayerGroup
 
@@ -25,14 +26,23 @@ class Matcher:
     """
 
     def __init__(
-        self, groups: tuple[LayerGroup, ...], trees: list[PrefixTree], tokens_per_page: int
+        self, groups: tuple[LayerGroup, ...], store: PageStore, config: CacheConfig
     ) -> None:
         self._groups = groups
-        self._trees = trees
         self._has_windows = any(group.window for group in groups)
-        self._tokens_per_page = tokens_per_page
+        self._trees, self._mover = store.trees, store.mover
+        self._tokens_per_page, self._reuse = config.tokens_per_page, config.reuse
 
-    def whole_pages(self, chain: HashChain, max_tokens: int, history: int) -> Match:
+    def match(self, chain: HashChain, max_tokens: int, history: int) -> list[Match]:
+        """The best match; then the next best, if the best needs room for a page to copy from."""
+        if self._reuse == "off":
+            return [Match(0, [[] for _ in self._groups])]
+        chain.advance(self._tokens_per_page)
+        whole = self._whole_pages(chain, max_tokens, history)
+        longer = self._reuse == "partial" and self._partial_page(whole, chain, max_tokens, history)
+        return [longer, whole] if longer else [whole]
+
+    def _whole_pages(self, chain: HashChain, max_tokens: int, history: int) -> Match:
         count = max_tokens // self._tokens_per_page
         found: list[list[Page | None]] = []
         for number, tree in enumerate(self._trees):
@@ -48,9 +58,9 @@ class Matcher:
             del pages[count:]
         return Match(count * self._tokens_per_page, found)
 
-    def with_partial_page(
+    def _partial_page(
         self, match: Match, chain: HashChain, max_tokens: int, history: int
-    ) -> Match:
+    ) -> Match | None:
         """Extend `match` into the next page, if the device has a start of it for every group."""
         start = match.num_tokens
         index = start // self._tokens_per_page
@@ -60,9 +70,11 @@ class Matcher:
             if index not in hidden_pages(self._groups[number], history, self._tokens_per_page):
                 page, num_shared = tree.closest(chain.hashes[index], tokens)
                 if page is None or page.level or not num_shared:
-                    return match
+                    return None
+                if self._mover.fence(number, [page]) > self._mover.reaped:
+                    return None  # It is still being loaded, and may turn out to be corrupt.
                 partial[number], most = page, min(most, num_shared)
-        return Match(start + most, match.pages, partial) if partial else match
+        return Match(start + most, match.pages, partial) if partial else None
 
     def _last_missing(self, found: list[list[Page | None]], count: int, history: int) -> int | None:
         """A page that a match of `count` pages would need and that some window lacks.

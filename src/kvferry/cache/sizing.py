@@ -1,11 +1,14 @@
 """From a cache's settings to each tier's quota and chunk size."""
 
+from bisect import bisect_left
+from functools import lru_cache
+
 from msgspec import Struct
 
 from kvferry.cache.config import CacheConfig, Tier
-from kvferry.cache.window import count_pages
+from kvferry.cache.window import count_pages, peak_pages
 from kvferry.errors import KVFerryError
-from kvferry.memory import HOST, Device, granularity
+from kvferry.memory import HOST, Device, LayerGroup, granularity
 
 _CHUNKS_PER_QUOTA = 256
 """Few enough to map and to export quickly, and enough that rounding loses under 0.4%."""
@@ -60,6 +63,28 @@ def plan_tiers(config: CacheConfig, page_bytes: list[int], device: Device | None
     for plan in plans:
         plan.check(plan.size_bytes, page_bytes)
     return plans
+
+
+@lru_cache(maxsize=64)
+def longest_sequence(
+    groups: tuple[LayerGroup, ...],
+    tokens_per_page: int,
+    plan: TierPlan,
+    quota_bytes: int,
+    step_tokens: int | None,
+) -> int:
+    """The most tokens that one sequence can reach in a quota, committed every `step_tokens`."""
+
+    def overflows(num_tokens: int) -> bool:
+        return quota_bytes < sum(
+            plan.bytes_for(
+                peak_pages(group, num_tokens, step_tokens, tokens_per_page),
+                [group.token_bytes * tokens_per_page],
+            )
+            for group in groups
+        )
+
+    return bisect_left(range(1, 2**31), True, key=overflows)
 
 
 def _plan(tier: Tier, size_bytes: int, max_bytes: int | None, device: Device | None) -> TierPlan:

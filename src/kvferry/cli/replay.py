@@ -45,7 +45,7 @@ def replay(
     groups = model_groups(model) if model else None
     if make_sample:
         write_sample_trace(trace)
-    session = Replay(read_trace(trace), tokens_per_page, eviction, groups)
+    session = Replay(read_trace(trace, timed=False), tokens_per_page, eviction, groups)
     outcomes = session.sweep(sizes or session.default_sizes())
     for warning in session.warnings(outcomes):
         print(f"warning: {warning}", file=sys.stderr)

@@ -1,0 +1,85 @@
+import json
+from collections import OrderedDict
+
+import pytest
+from typer.testing import CliRunner
+
+from kvferry.bench.shapes import LLAMA_8B
+from kvferry.bench.trace import sample_trace
+from kvferry.cli import app
+from kvferry.errors import KVFerryError
+
+
+def replay(*arguments):
+    return CliRunner().invoke(app, ["replay", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.fixture
+def trace(tmp_path):
+    path = tmp_path / "trace.jsonl"
+    path.write_text("\n".join(sample_trace(300)))
+    return path
+
+
+def plain_lru_hits(path, num_pages):
+    pages, hits = OrderedDict(), 0
+    for record in map(json.loads, path.read_text().splitlines()):
+        *whole, _ = record["hash_ids"]
+        hits += 512 * sum(each in pages for each in whole)
+        for each in reversed(whole):
+            pages[each] = None
+            pages.move_to_end(each)
+        while len(pages) > num_pages - 1:  # The last, partial page needed room too.
+            pages.popitem(last=False)
+    return hits
+
+
+def test_hits_equal_those_of_a_plain_lru(trace):
+    sizes = ["--cache-tokens=unlimited", "--cache-tokens=65,536", f"--cache-tokens={10**17}"]
+    result = json.loads(replay(trace, *sizes, "--eviction=lru", "--json").stdout)
+    small, unlimited = plain_lru_hits(trace, 128), plain_lru_hits(trace, 10**9)
+    assert [size["hit_tokens"] for size in result["sizes"]] == [small, unlimited, unlimited]
+    assert (result["requests"], result["hit_tokens"]) == (300, unlimited)
+    assert 0 < small < unlimited < result["input_tokens"]
+
+
+def test_a_sample_is_made_swept_and_plotted_but_overwrites_nothing(tmp_path):
+    pytest.importorskip("matplotlib")
+    path, plot = tmp_path / "sample.jsonl", tmp_path / "hits.png"
+    output = replay(path, "--make-sample", "--cache-tokens=262144", "--plot", plot).stdout
+    assert "Running requests need room on top" in " ".join(output.split())
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(KVFerryError, match="File exists"):
+        replay(path, "--make-sample")
+
+
+def test_a_sweep_gives_bytes_for_a_model(trace, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    *sizes, unlimited = json.loads(replay(trace, "--model", tmp_path, "--json").stdout)["sizes"]
+    assert len(sizes) > 2
+    assert all(size["cache_bytes"] == size["cache_tokens"] * 128 * 1024 for size in sizes)
+    assert sizes[0]["hit_rate"] < sizes[-1]["hit_rate"] <= unlimited["hit_rate"]
+
+
+def test_no_prefixes_and_oversized_prompts_are_warned_of(tmp_path):
+    path = tmp_path / "azure.csv"
+    path.write_text("ContextTokens\n600\n600\n0\n5000\n")
+    result = replay(path, "--cache-tokens=1024", "--json")
+    assert [json.loads(result.stdout)[key] for key in ("input_tokens", "hit_tokens")] == [6200, 0]
+    assert "carries no prefixes" in result.stderr
+    assert "1 of the prompts" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--cache-tokens=2GiB", "a number of tokens or 'unlimited'"),
+        ("--cache-tokens=0", "too small for one page"),
+        ("--eviction=fifo", "use adaptive or lru"),
+        ("--plot=hits.txt", "end its name in"),
+        ("--plot=/absent/hits.png", "no folder"),
+    ],
+)
+def test_bad_arguments_are_named(trace, argument, message):
+    with pytest.raises(KVFerryError, match=message):
+        replay(trace, argument)
