@@ -23,6 +23,14 @@ from kvferry.errors import KVFerryError
 from kvferry.serve.client import Client, ServerError
 from kvferry.serve.launch.cores import share_cores
 
+VLLM_CONNECTORS = {
+    "kvferry": {
+        "kv_connector": "KVFerryConnector",
+        "kv_connector_module_path": "kvferry.integrations.vllm",
+    },
+    "nixl": {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"},
+}
+
 _START_TIMEOUT_S = 900.0
 _KVFERRY = (sys.executable, "-m", "kvferry")
 
@@ -36,6 +44,8 @@ class System(Struct, frozen=True):
     name: str
     commands: tuple[Command, ...]
     port: int
+    worker_ports: tuple[int, ...] = ()
+    """Of vLLM's prefill and decode."""
 
 
 class _Process(NamedTuple):
@@ -44,34 +54,35 @@ class _Process(NamedTuple):
 
 
 def kvferry_system(name: str, model: str, *flags: str) -> System:
-    port = _free_port()
+    port = free_port()
     arguments = (*_KVFERRY, "serve", model, "--port", str(port), *flags)
     return System(name, (Command(arguments),), port)
 
 
 def vllm_system(python: str, model: str, dtype: str) -> System:
     """vLLM's CPU backend in eager mode, on every core."""
-    port, (share,) = _free_port(), share_cores(1)
-    return System("vllm-eager", (_vllm(python, model, dtype, port, share.cores),), port)
+    port, (share,) = free_port(), share_cores(1)
+    return System("vllm-eager", (vllm_command(python, model, dtype, port, share.cores),), port)
 
 
-def vllm_pair_system(python: str, model: str, dtype: str) -> System:
-    """Two of those over NixlConnector, with the cores divided as ours are, behind our router."""
-    transfer = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
-    port, commands, members = _free_port(), [], []
-    for role, share in zip(("prefill", "decode"), share_cores(2), strict=True):
-        worker_port = _free_port()
-        worker = _vllm(python, model, dtype, worker_port, share.cores)
-        env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(_free_port()), "UCX_NET_DEVICES": "lo"}
+def vllm_pair_system(python: str, model: str, dtype: str, connector: str = "nixl") -> System:
+    """Two of those over a connector, with the cores divided as ours are, behind our router."""
+    transfer, worker_ports = dict(VLLM_CONNECTORS[connector]), (free_port(), free_port())
+    port, commands, members = free_port(), [], []
+    for role, share, worker_port in zip(
+        ("prefill", "decode"), share_cores(2), worker_ports, strict=True
+    ):
+        worker = vllm_command(python, model, dtype, worker_port, share.cores)
+        env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()), "UCX_NET_DEVICES": "lo"}
         transfer["kv_role"] = "kv_producer" if role == "prefill" else "kv_consumer"
         arguments = (*worker.arguments, "--kv-transfer-config", json.dumps(transfer))
         commands.append(Command(arguments, {**worker.env, **env}))
         members += [f"--{role}", f"http://127.0.0.1:{worker_port}"]
     router = Command((*_KVFERRY, "router", "--port", str(port), *members))
-    return System("vllm-nixl", (*commands, router), port)
+    return System(f"vllm-{connector}", (*commands, router), port, worker_ports)
 
 
-def _vllm(python: str, model: str, dtype: str, port: int, cores: Sequence[int]) -> Command:
+def vllm_command(python: str, model: str, dtype: str, port: int, cores: Sequence[int]) -> Command:
     env = {
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
@@ -88,7 +99,7 @@ def _vllm(python: str, model: str, dtype: str, port: int, cores: Sequence[int]) 
     return Command((*server, *options), env)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
@@ -123,7 +134,7 @@ class Running:
 async def running(system: System) -> AsyncIterator[Running]:
     started_at = time.perf_counter()
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(_process(command)) for command in system.commands]
+        processes = [stack.enter_context(started(command)) for command in system.commands]
         async with Client(f"http://127.0.0.1:{system.port}") as client:
             while not await _is_healthy(client):
                 _require_alive(system.name, processes)
@@ -135,7 +146,7 @@ async def running(system: System) -> AsyncIterator[Running]:
 
 
 @contextlib.contextmanager
-def _process(command: Command) -> Iterator[_Process]:
+def started(command: Command) -> Iterator[_Process]:
     with tempfile.TemporaryFile() as log:
         try:
             env = {**os.environ, **command.env}
