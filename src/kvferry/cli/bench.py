@@ -2,7 +2,7 @@
 
 import typer
 
-from kvferry.cli import bench_cache, bench_serve, bench_step, bench_transfer
+from kvferry.cli import bench_cache, bench_connector, bench_serve, bench_step, bench_transfer
 
 app = typer.Typer(
     help="Measure kvferry beside a limit or a peer.", no_args_is_help=True, rich_markup_mode=None
@@ -13,3 +13,4 @@ app.command()(bench_cache.cache)
 app.command()(bench_serve.serve)
 app.command()(bench_serve.routing)
 app.command()(bench_step.step)
+app.command()(bench_connector.connector)

@@ -1,0 +1,50 @@
+"""What vLLM's scheduler process tells every rank in a step: the transceiver's verbs, by request."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from kvferry.handoff import Prompt
+
+
+class Offer(Struct, frozen=True):
+    """Prefill has ended. vLLM keeps the blocks until every rank reports the request as sent."""
+
+    request_id: str
+    ticket: str
+    blocks: list[int]
+    num_tokens: int
+
+
+class Expect(Struct, frozen=True):
+    """A request has arrived. Exactly one `Load`, `Skip` or `Cancel` ends its wait."""
+
+    request_id: str
+    ticket: str
+    prompt: Prompt
+
+
+class Load(Struct, frozen=True):
+    """vLLM keeps the blocks, aborted or not, until every rank reports the request as received."""
+
+    request_id: str
+    blocks: list[int]
+    start: int
+
+
+class Skip(Struct, frozen=True):
+    """The request needs none of its `num_tokens`, and vLLM must hear no more of it."""
+
+    request_id: str
+    num_tokens: int
+
+
+class Cancel(Struct, frozen=True):
+    request_id: str
+
+
+class Decline(Struct, frozen=True):
+    ticket: str
+
+
+Command: TypeAlias = Offer | Expect | Load | Skip | Cancel | Decline

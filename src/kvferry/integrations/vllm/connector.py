@@ -1,0 +1,220 @@
+"""vLLM's connector interface. vLLM makes one in its scheduler process, and one in each rank."""
+
+import logging
+import platform
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+)
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.platforms import current_platform
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvferry.handoff import issue_ticket
+from kvferry.integrations.vllm.blocks import MappableCache, describe_blocks
+from kvferry.integrations.vllm.commands import Command
+from kvferry.integrations.vllm.identity import identify_model
+from kvferry.integrations.vllm.scheduler import SchedulerHalf
+from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.stats import HandoffMetrics, HandoffStats
+from kvferry.integrations.vllm.support import check_cache, check_config
+from kvferry.integrations.vllm.worker import WorkerHalf
+from kvferry.transport import load_key
+
+log = logging.getLogger(__name__)
+
+_IDLE_WAIT_S = 0.01
+"""A step with nothing to compute waits this long for a load, where vLLM would spin against it."""
+
+
+@dataclass
+class _Step(KVConnectorMetadata):  # type: ignore[misc]
+    commands: list[Command]
+    is_idle: bool
+
+
+@dataclass
+class _Rank(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    model_id: str
+    endpoint: str
+
+
+class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
+    """Hands a prompt's KV from the vLLM server that prefills it to the one that decodes."""
+
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = _check(vllm_config)
+        check_cache(kv_cache_config)
+        _log_through_vllm()
+        # Read now: vLLM later adds the layers that only borrow another layer's cache.
+        self._layer_names = list(kv_cache_config.kv_cache_groups[0].layer_names)
+        self._worker: WorkerHalf | None = None
+        self._is_idle = False
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """Any layout works, but head-major blocks move in the longest pieces.
+
+        vLLM asks before it plans its cache, which is the first chance to refuse a model by name.
+        """
+        _check(vllm_config)
+        return None if vllm_config.model_config.use_mla else "LBHNC"
+
+    # In the scheduler's process
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _Rank]) -> None:
+        ranks = [metadata[place] for place in sorted(metadata)]
+        key, endpoints = load_key(self._settings.key_file), [rank.endpoint for rank in ranks]
+        self._scheduler = SchedulerHalf(
+            partial(issue_ticket, key, ranks[0].model_id, endpoints=endpoints),
+            sends=self._kv_transfer_config.is_kv_producer,
+            loads=self._kv_transfer_config.is_kv_consumer,
+        )
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.arrive(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        num_missing = self._scheduler.count_missing(request, num_computed_tokens)
+        return num_missing, bool(num_missing)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        block_ids = blocks.get_block_ids()[0] if num_external_tokens else []
+        self._scheduler.allocated(request.request_id, block_ids, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Step:
+        # In a pipeline, an empty step may have others in flight behind it.
+        is_pipelined = self._vllm_config.parallel_config.pipeline_parallel_size > 1
+        is_idle = not (scheduler_output.total_num_scheduled_tokens or is_pipelined)
+        return _Step(self._scheduler.take_commands(), is_idle)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._scheduler.loaded(connector_output.finished_recving or ())
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        params = self._scheduler.finish(request, block_ids)
+        return params is not None, params
+
+    # In each rank
+
+    def get_mem_pool_context(self) -> MappableCache | None:
+        size_bytes = self._kv_cache_config.kv_cache_tensors[0].size
+        return MappableCache(size_bytes) if current_platform.is_cpu() else None
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        config, tp, pp = self._vllm_config, get_tp_group(), get_pp_group()
+        model, rank = config.model_config, pp.rank_in_group * tp.world_size + tp.rank_in_group
+        memory = describe_blocks(
+            {name: kv_caches[name] for name in self._layer_names},
+            total_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
+            tp_rank=tp.rank_in_group,
+            tp_size=tp.world_size,
+            packing=self._packing(),
+        )
+        model_id = identify_model(config, self._settings.weights_id) if rank == 0 else None
+        self._model_id: str = pp.broadcast_object(tp.broadcast_object(model_id))
+        self._worker = WorkerHalf(
+            memory,
+            self._model_id,
+            self._settings,
+            self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size,
+            rank=rank,
+            num_ranks=pp.world_size * tp.world_size,
+            engine_index=config.parallel_config.data_parallel_index,
+        )
+        log.info("rank %d hands off %s at %s", rank, self._model_id, self._worker.endpoint)
+
+    def get_handshake_metadata(self) -> _Rank:
+        assert self._worker is not None
+        return _Rank(self._model_id, self._worker.endpoint)
+
+    def bind_connector_metadata(self, connector_metadata: _Step) -> None:
+        """Act here, before the forward pass: vLLM calls `start_load_kv` only after it."""
+        super().bind_connector_metadata(connector_metadata)
+        assert self._worker is not None
+        self._worker.run(connector_metadata.commands)
+        self._is_idle = connector_metadata.is_idle
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        assert self._worker is not None
+        finished = self._worker.take_finished(_IDLE_WAIT_S if self._is_idle else 0.0)
+        return KVConnectorTransferResults(
+            finished_sending=finished.sent,
+            finished_recving=finished.loaded,
+            failed_recving=finished.failed,
+        )
+
+    def shutdown(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+
+    def _packing(self) -> str | None:
+        """vLLM's CPU kernels reorder each block to suit the instruction set that they use."""
+        if not current_platform.is_cpu():
+            return None
+        layer = self._vllm_config.compilation_config.static_forward_context[self._layer_names[0]]
+        kernel = getattr(layer, "isa", None) or layer.get_attn_backend().get_name()
+        return f"vLLM's {kernel} blocks on {platform.machine()}"
+
+    # Whole prompts move between steps, so there is nothing to do layer by layer.
+
+    def start_load_kv(self, forward_context: object, **kwargs: object) -> None: ...
+
+    def wait_for_layer_load(self, layer_name: str) -> None: ...
+
+    def save_kv_layer(self, *args: object, **kwargs: object) -> None: ...
+
+    def wait_for_save(self) -> None: ...
+
+    # Statistics
+
+    def get_kv_connector_stats(self) -> HandoffStats | None:
+        outcomes = None if self._worker is None else self._worker.take_outcomes()
+        return HandoffStats.of(outcomes) if outcomes else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> HandoffStats:
+        stats = HandoffStats()
+        stats.data.update(data or {})
+        return stats
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any) -> HandoffMetrics:
+        return HandoffMetrics(*arguments)
+
+
+def _check(config: VllmConfig) -> Settings:
+    check_config(config, current_platform.device_name)
+    return Settings.read(config.kv_transfer_config.kv_connector_extra_config)
+
+
+def _log_through_vllm() -> None:
+    """Or nobody would learn which transport is in use: vLLM shows only its own loggers."""
+    ours, theirs = logging.getLogger("kvferry"), logging.getLogger("vllm")
+    if not ours.handlers:
+        ours.parent = theirs

@@ -1,0 +1,89 @@
+"""A model's identity, taken from its checkpoint: vLLM's ranks each hold only a shard of it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvferry.errors import KVFerryError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
+_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
+_PART_BYTES = 64 << 20
+_READ_BYTES = 1 << 20
+_MAX_THREADS = 16
+
+
+def identify_model(config: VllmConfig, weights_id: str | None) -> str:
+    """Differs whenever the KV of a prompt would, and does not depend on where the files are."""
+    model = config.model_config
+    if weights_id is None:
+        is_dummy = config.load_config.load_format == "dummy"
+        weights_id = "dummy" if is_dummy else _hash_files(_weight_files(config))
+    settings = json.dumps(_without_provenance(model.hf_config.to_dict()), default=str)
+    precision = model.dtype, model.quantization or "unquantized", config.cache_config.cache_dtype
+    digest = hashlib.sha256(settings.encode()).hexdigest()[:16]
+    return "/".join(map(str, (model.architecture, *precision, digest, weights_id)))
+
+
+def _without_provenance(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return sorted(
+        (str(name), _without_provenance(each))
+        for name, each in value.items()
+        if name not in _PROVENANCE
+    )
+
+
+def _weight_files(config: VllmConfig) -> list[Path]:
+    name = config.model_config.model_weights or config.model_config.model
+    if os.path.isfile(name):
+        return [Path(name)]
+    for pattern in _WEIGHT_PATTERNS:
+        folder = name if os.path.isdir(name) else _downloaded(name, pattern, config)
+        if folder and (files := sorted(Path(folder).glob(pattern))):
+            return files
+    raise KVFerryError(
+        f"found no weight files to identify {name!r} by: set weights_id in "
+        "kv_connector_extra_config, to text that changes whenever the weights do"
+    )
+
+
+def _downloaded(name: str, pattern: str, config: VllmConfig) -> str | None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(
+            name,
+            revision=config.model_config.revision,
+            cache_dir=config.load_config.download_dir,
+            allow_patterns=pattern,
+            ignore_patterns="*/*",
+            local_files_only=True,
+        )
+    except (OSError, ValueError):
+        return None
+
+
+def _hash_files(files: list[Path]) -> str:
+    parts = [(file, at) for file in files for at in range(0, file.stat().st_size, _PART_BYTES)]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as threads:
+        digests = threads.map(lambda part: _hash_part(*part), parts)
+        return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+
+
+def _hash_part(file: Path, offset: int) -> bytes:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        for _ in range(_PART_BYTES // _READ_BYTES):
+            digest.update(stream.read(_READ_BYTES))
+    return digest.digest()

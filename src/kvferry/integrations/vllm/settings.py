@@ -1,0 +1,43 @@
+"""What a user may put in `kv_connector_extra_config`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvferry.errors import KVFerryError
+from kvferry.transport import Address
+
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+_Seconds = Annotated[float, Meta(gt=0, le=86400)]
+_Text = Annotated[str, Meta(min_length=1)]
+
+_PORTS_PER_RANK = 3
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    key_file: _Text | None = None
+    transport: Literal["auto", "local", "tcp", "nixl"] = "auto"
+    host: _Text = "127.0.0.1"
+    advertised_host: _Text | None = None
+    port: _Port = 0
+    """The first of three ports for each rank. With 0, the system chooses them."""
+    lease_s: _Seconds = 30.0
+    handoff_timeout_s: _Seconds = 10.0
+    checksum: bool = True
+    weights_id: _Text | None = None
+    """Stands for the hash of the checkpoint's files."""
+
+    @classmethod
+    def read(cls, extra_config: Mapping[str, object]) -> Self:
+        try:
+            return msgspec.convert(extra_config, cls)
+        except msgspec.ValidationError as error:
+            known = ", ".join(cls.__struct_fields__)
+            raise KVFerryError(f"kv_connector_extra_config: {error}; it takes {known}") from None
+
+    def address(self, rank: int) -> Address:
+        """`rank` counts through the whole server, data-parallel engines included."""
+        port = self.port and self.port + _PORTS_PER_RANK * rank
+        return Address(self.host, port, self.advertised_host, data_port=port and port + 1)

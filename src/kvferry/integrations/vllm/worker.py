@@ -1,0 +1,164 @@
+"""The connector's half in each of vLLM's ranks: it has the KV, and a transceiver on it."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvferry.handoff import HandoffId, Progress, Transceiver
+from kvferry.integrations.vllm.commands import Cancel, Command, Decline, Expect, Load, Offer, Skip
+from kvferry.integrations.vllm.settings import Settings
+from kvferry.memory import KVMemory, record_event
+from kvferry.memory.spans import Ints
+from kvferry.transport import load_key
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Finished:
+    """Requests whose blocks this rank no longer touches. vLLM must hear of each exactly once."""
+
+    sent: set[str] = field(default_factory=set)
+    loaded: set[str] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
+    """Of the loaded, those whose blocks hold nothing of use."""
+
+
+@dataclass
+class _Arrival:
+    handoff: HandoffId
+    is_loading: bool = False
+    has_failed: bool = False
+    is_released: bool = False
+
+
+class WorkerHalf:
+    def __init__(
+        self,
+        memory: KVMemory,
+        model_id: str,
+        settings: Settings,
+        block_size: int,
+        *,
+        rank: int = 0,
+        num_ranks: int = 1,
+        engine_index: int = 0,
+    ) -> None:
+        self._device = memory.device
+        # A kernel that cannot take vLLM's block size sees each block as several smaller ones.
+        self._pages_per_block = block_size // memory.layouts[0].tokens_per_page
+        self._news = threading.Event()
+        self._offers: dict[HandoffId, str] = {}
+        self._arrivals: dict[str, _Arrival] = {}
+        self._by_handoff: dict[HandoffId, str] = {}
+        self._finished = Finished()
+        self._outcomes = Progress()
+        self._transceiver = Transceiver(
+            memory,
+            model_id,
+            rank=rank,
+            num_ranks=num_ranks,
+            transport=settings.transport,
+            address=settings.address(engine_index * num_ranks + rank),
+            key=load_key(settings.key_file),
+            lease_s=settings.lease_s,
+            timeout_s=settings.handoff_timeout_s,
+            checksum=settings.checksum,
+            on_progress=self._news.set,
+        )
+
+    @property
+    def endpoint(self) -> str:
+        return self._transceiver.endpoint
+
+    def run(self, commands: Iterable[Command]) -> None:
+        transceiver = self._transceiver
+        for command in commands:
+            match command:
+                case Offer(request_id, ticket, blocks, num_tokens):
+                    # No event to wait for: the scheduler has seen a token that this KV gave.
+                    handoff = transceiver.offer(ticket)
+                    self._offers[handoff] = request_id
+                    transceiver.publish(handoff, [self._pages(blocks)], num_tokens)
+                case Expect(request_id, ticket, prompt):
+                    handoff = transceiver.expect(ticket, prompt)
+                    self._arrivals[request_id] = _Arrival(handoff)
+                    self._by_handoff[handoff] = request_id
+                case Load():
+                    self._load(command)
+                case Skip(request_id, num_tokens):
+                    transceiver.receive(self._forget(request_id), [[]], start=num_tokens)
+                case Cancel(request_id) if arrival := self._arrivals.get(request_id):
+                    transceiver.cancel(arrival.handoff)
+                    if not arrival.is_loading:
+                        self._forget(request_id)
+                case Decline(ticket):
+                    transceiver.decline(ticket)
+
+    def take_finished(self, wait_s: float = 0.0) -> Finished:
+        """While loads are under way, wait up to `wait_s` for one to end."""
+        deadline = time.monotonic() + wait_s
+        self._poll()
+        while wait_s and self._is_awaiting_load() and self._news.wait(deadline - time.monotonic()):
+            self._poll()
+        finished, self._finished = self._finished, Finished()
+        return finished
+
+    def take_outcomes(self) -> Progress:
+        """The receipts and failures since the last call."""
+        outcomes, self._outcomes = self._outcomes, Progress()
+        return outcomes
+
+    def close(self) -> None:
+        self._transceiver.close()
+
+    def _pages(self, blocks: list[int]) -> Ints:
+        first_pages = np.array(blocks, np.int64) * self._pages_per_block
+        return np.add.outer(first_pages, np.arange(self._pages_per_block)).ravel()
+
+    def _load(self, load: Load) -> None:
+        arrival = self._arrivals[load.request_id]
+        arrival.is_loading = True
+        after = record_event(self._device)  # an earlier step may still be writing to these blocks
+        self._transceiver.receive(arrival.handoff, [self._pages(load.blocks)], load.start, after)
+        self._report_if_over(load.request_id)
+
+    def _is_awaiting_load(self) -> bool:
+        is_loading = any(arrival.is_loading for arrival in self._arrivals.values())
+        return is_loading and not self._finished.loaded
+
+    def _poll(self) -> None:
+        self._news.clear()
+        progress = self._transceiver.poll()
+        self._outcomes.sent |= progress.sent
+        self._outcomes.received |= progress.received
+        self._outcomes.failed |= progress.failed
+        for handoff, failure in progress.failed.items():
+            if request_id := self._by_handoff.get(handoff):
+                self._arrivals[request_id].has_failed = True
+            if request_id := request_id or self._offers.get(handoff):
+                log.warning("the hand-off of request %r failed: %s", request_id, failure)
+        for handoff in progress.released:
+            if handoff in self._offers:
+                self._finished.sent.add(self._offers.pop(handoff))
+            elif request_id := self._by_handoff.get(handoff):
+                self._arrivals[request_id].is_released = True
+                self._report_if_over(request_id)
+
+    def _report_if_over(self, request_id: str) -> None:
+        """A hand-off can fail while its request queues, but vLLM listens only once it loads."""
+        arrival = self._arrivals[request_id]
+        if arrival.is_loading and arrival.is_released:
+            self._forget(request_id)
+            self._finished.loaded.add(request_id)
+            if arrival.has_failed:
+                self._finished.failed.add(request_id)
+
+    def _forget(self, request_id: str) -> HandoffId:
+        handoff = self._arrivals.pop(request_id).handoff
+        del self._by_handoff[handoff]
+        return handoff

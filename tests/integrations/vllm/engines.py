@@ -1,0 +1,152 @@
+"""Plays vLLM's part around the connector's two halves, with real tensors and real transceivers."""
+
+import pickle
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+
+from kvferry.bench.connector_blocks import view_layers
+from kvferry.handoff import issue_ticket
+from kvferry.integrations.vllm.blocks import describe_blocks
+from kvferry.integrations.vllm.scheduler import SchedulerHalf
+from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.worker import WorkerHalf
+from kvferry.transport import load_key
+from tests.remote import eventually
+
+NUM_BLOCKS = 12
+NUM_LAYERS = 4
+UNWRITTEN = -7
+
+
+def request(request_id, num_tokens, params=None, first_token=0, **fields):
+    defaults = {
+        "request_id": request_id,
+        "prompt_token_ids": list(range(first_token, first_token + num_tokens)),
+        "kv_transfer_params": params,
+        "num_computed_tokens": num_tokens,
+        "status": SimpleNamespace(name="FINISHED_LENGTH_CAPPED"),
+        "abort_immediately": False,
+        "prompt_embeds": None,
+        "mm_features": [],
+        "cache_salt": None,
+        "lora_request": None,
+    }
+    return SimpleNamespace(**defaults | fields)
+
+
+class Rank:
+    def __init__(self, cache, rank, tp_size, pp_size, settings):
+        pp_rank, tp_rank = divmod(rank, tp_size)
+        self._cache, self._first_layer = cache, pp_rank * NUM_LAYERS // pp_size
+        # As vLLM's QKV projection shards its weights: too few heads are each repeated.
+        copies, num_heads = max(1, tp_size // cache.heads), max(1, cache.heads // tp_size)
+        self._heads = torch.arange(num_heads) + tp_rank // copies * num_heads
+        num_pages = NUM_BLOCKS * cache.block_size // cache.kernel_block_size
+        shape = NUM_LAYERS // pp_size, num_pages, num_heads, cache.kernel_block_size, cache.content
+        buffer = torch.empty(shape, dtype=cache.dtype, device=str(cache.device)).flatten()
+        buffer.view(torch.int32).fill_(UNWRITTEN)
+        self._words = buffer.view(torch.int32)
+        self._layers = view_layers(buffer, cache.layout, shape, self._first_layer)
+        place = {"tp_rank": tp_rank, "tp_size": tp_size, "packing": cache.packing}
+        memory = describe_blocks(self._layers, total_heads=cache.heads, **place)
+        self.half = WorkerHalf(
+            memory,
+            cache.model_id,
+            settings,
+            cache.block_size,
+            rank=rank,
+            num_ranks=tp_size * pp_size,
+        )
+
+    def write(self, blocks, tokens):
+        for view, where, values in self._places(blocks, tokens):
+            view[where] = values
+        assert self._words.ne(UNWRITTEN).any().item()  # which also waits for the device
+
+    def holds_only(self, blocks, tokens):
+        places = list(self._places(blocks, tokens))
+        is_right = all(torch.equal(view[where], values) for view, where, values in places)
+        num_words = sum(values.numel() for _, _, values in places)
+        return is_right and self._words.ne(UNWRITTEN).sum().item() == num_words
+
+    def _places(self, blocks, tokens):
+        size, tokens = self._cache.block_size, torch.tensor(tokens, dtype=torch.int64)
+        slots = torch.tensor(blocks)[tokens // size] * size + tokens % size
+        where = slots // self._cache.kernel_block_size, slots % self._cache.kernel_block_size
+        for layer, tensor in enumerate(self._layers.values(), self._first_layer):
+            view = tensor.view(torch.int32).transpose(1, 2)
+            rows = (tokens[:, None] * NUM_LAYERS + layer) * 16 + self._heads
+            values = rows[:, :, None] * 1024 + torch.arange(view.shape[3])
+            yield view, where, values.to(view.device, torch.int32)
+
+
+class Engine:
+    """It checks what vLLM asserts: that each rank reports a request once, and only if awaited."""
+
+    def __init__(self, tp_size=1, pp_size=1, settings=None, sends=True, loads=True, **shape):
+        cache = SimpleNamespace(
+            **{"layout": "LBHNC", "block_size": 16, "heads": 2, "content": 16, "device": "cpu"}
+            | {"dtype": torch.bfloat16, "packing": None, "model_id": "model"}
+            | {"kernel_block_size": shape.get("block_size", 16)}
+            | shape
+        )
+        settings = Settings.read(settings or {})
+        self.ranks = [Rank(cache, n, tp_size, pp_size, settings) for n in range(tp_size * pp_size)]
+        key, endpoints = load_key(settings.key_file), [rank.half.endpoint for rank in self.ranks]
+        issue = partial(issue_ticket, key, cache.model_id, endpoints=endpoints)
+        self.scheduler = SchedulerHalf(issue, sends=sends, loads=loads)
+        self.held = Counter()
+        """For each request whose blocks vLLM would be keeping, the ranks yet to report."""
+        self.failed, self.causes, self.receipts = set(), [], []
+
+    def prefill(self, request_id, num_tokens, blocks=(9, 2, 7, 4, 11), **fields):
+        for rank in self.ranks:
+            rank.write(blocks, range(num_tokens))
+        finished = request(request_id, num_tokens, {"do_remote_decode": True}, **fields)
+        if params := self.scheduler.finish(finished, list(blocks)):
+            self.held[request_id] = len(self.ranks)
+        self.step()
+        return params
+
+    def admit(self, arrived, blocks=(5, 10, 1, 8, 3), num_cached=0):
+        num_missing = self.scheduler.count_missing(arrived, num_cached)
+        self.scheduler.allocated(arrived.request_id, list(blocks), num_missing)
+        if num_missing:
+            self.held[arrived.request_id] = len(self.ranks)
+        return num_missing
+
+    def step(self):
+        commands = pickle.dumps(self.scheduler.take_commands())
+        for rank in self.ranks:
+            rank.half.run(pickle.loads(commands))
+            finished, outcomes = rank.half.take_finished(), rank.half.take_outcomes()
+            assert finished.failed <= finished.loaded
+            assert finished.sent | finished.loaded <= set(self.held)
+            self.held -= Counter([*finished.sent, *finished.loaded])
+            self.scheduler.loaded(finished.loaded - set(self.held))
+            self.failed |= finished.failed
+            self.causes += [failure.cause for failure in outcomes.failed.values()]
+            self.receipts += [*outcomes.sent.values(), *outcomes.received.values()]
+        return self
+
+    def holds_only(self, tokens, blocks=(5, 10, 1, 8, 3)):
+        return all(rank.holds_only(blocks, tokens) for rank in self.ranks)
+
+    def close(self):
+        for rank in self.ranks:
+            rank.half.close()
+
+
+def settle(*engines):
+    eventually(lambda: not any([engine.step().held for engine in engines]))  # noqa: C419
+
+
+def hand_off(prefill, decode, num_tokens, num_cached=0):
+    arrived = request("d", num_tokens, prefill.prefill("p", num_tokens))
+    decode.scheduler.arrive(arrived)
+    num_missing = decode.admit(arrived, num_cached=num_cached)
+    settle(prefill, decode)
+    return num_missing

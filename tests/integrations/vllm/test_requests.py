@@ -1,0 +1,160 @@
+"""However a request ends, vLLM gets its blocks back, and hears of it as it expects to."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from kvferry.handoff import Cause
+from tests.integrations.vllm.engines import hand_off, request, settle
+from tests.remote import eventually
+
+
+@pytest.fixture
+def pair(engine):
+    return engine(loads=False), engine(sends=False)
+
+
+def arrive(decode, *arguments, **fields):
+    arrived = request(*arguments, **fields)
+    decode.scheduler.arrive(arrived)
+    return arrived
+
+
+def test_a_full_local_hit_frees_prefill_and_moves_nothing(pair):
+    prefill, decode = pair
+    assert hand_off(prefill, decode, 33, num_cached=32) == 0
+    assert [receipt.size_bytes for receipt in prefill.receipts] == [0]
+    assert decode.holds_only([])
+
+
+def test_an_unclaimed_ticket_expires_but_that_of_a_queued_request_does_not(engine):
+    prefill, decode = engine(settings={"lease_s": 2}), engine()
+    queued = arrive(decode, "d", 40, prefill.prefill("queued", 40))
+    decode.step()
+    prefill.prefill("unclaimed", 40)
+    eventually(lambda: "unclaimed" not in prefill.step().held)
+    assert prefill.causes == [Cause.LEASE_EXPIRED]
+    decode.admit(queued)
+    settle(prefill, decode)
+    assert decode.holds_only(range(39))
+
+
+@pytest.mark.parametrize("stage", ["rejected", "arrived", "queued", "loading", "loaded"])
+def test_an_abort_at_any_stage_frees_both_sides(engine, stage):
+    prefill, decode = engine(), engine(tp_size=2)
+    params = prefill.prefill("p", 40)
+    if stage == "rejected":
+        arrived = arrive(decode, "d", 1, params, abort_immediately=True)
+    else:
+        arrived = arrive(decode, "d", 40, params)
+    if stage == "queued":
+        decode.step()
+    if stage in ("loading", "loaded"):
+        decode.admit(arrived)
+    if stage == "loaded":
+        settle(decode)
+    arrived.status.name = "FINISHED_ABORTED"
+    assert decode.scheduler.finish(arrived, []) is None
+    settle(decode, prefill)
+    assert set(prefill.causes) == (set() if stage == "loaded" else {Cause.CANCELLED})
+
+
+def test_a_failure_in_the_queue_is_reported_once_the_request_loads_and_not_retried(pair):
+    prefill, decode = pair
+    arrived = arrive(decode, "d", 40, prefill.prefill("p", 40))
+    decode.step()
+    prefill.close()
+    eventually(lambda: decode.step().causes)
+    assert not decode.failed
+    decode.admit(arrived)
+    settle(decode)
+    assert decode.failed == {"d"}
+    assert decode.admit(arrived) == 0
+
+
+def test_a_ticket_is_bound_to_all_that_the_kv_depends_on(pair):
+    prefill, decode = pair
+    image = {"mm_features": [SimpleNamespace(identifier="a cat")]}
+    others = [
+        {"first_token": 1},
+        {"cache_salt": "tenant"},
+        {"lora_request": SimpleNamespace(lora_name="sql")},
+        {"mm_features": [SimpleNamespace(identifier="a dog")]},
+    ]
+    for number, other in enumerate(others):
+        params = prefill.prefill("p", 40, **image)
+        decode.admit(arrive(decode, f"d{number}", 40, params, **image | other))
+        settle(decode, prefill)
+    assert len(decode.failed) == len(others)
+    assert set(decode.causes) == {Cause.BAD_TICKET}
+    assert decode.holds_only([])
+
+
+def test_damaged_tickets_and_those_of_another_key_are_failed_loads(engine, tmp_path):
+    (key_file := tmp_path / "key").write_text("another deployment's key")
+    prefill, decode = engine(settings={"key_file": str(key_file)}), engine()
+    tickets = prefill.prefill("p", 40)["ticket"], "", "AAAA", 7, ["ticket"]
+    for number, ticket in enumerate(tickets):
+        params = {"do_remote_prefill": True, "ticket": ticket}
+        decode.admit(arrive(decode, f"d{number}", 40, params))
+    settle(decode)
+    assert len(decode.failed) == len(tickets)
+    assert set(decode.causes) == {Cause.BAD_TICKET}
+
+
+def test_blocks_that_change_after_prefill_fail_the_checksum(pair):
+    prefill, decode = pair
+    changed = arrive(decode, "d", 40, prefill.prefill("p", 40))
+    later = arrive(decode, "later", 40, prefill.prefill("later", 40))
+    decode.admit(later)  # sums are taken in order, so now those of "p" are too
+    settle(decode)
+    prefill.ranks[0].write((2, 9), range(32))
+    decode.admit(changed)
+    settle(decode)
+    assert (decode.failed, decode.causes) == ({"d"}, [Cause.CORRUPT])
+
+
+def test_other_weights_are_a_failed_load_that_frees_prefill(engine):
+    prefill, decode = engine(), engine(model_id="tuned")
+    hand_off(prefill, decode, 40)
+    assert (decode.failed, decode.causes) == ({"d"}, [Cause.MISMATCH])
+
+
+def test_later_choices_wait_for_the_first_ones_load(pair):
+    prefill, decode = pair
+    params = prefill.prefill("p", 40)
+    first, second, eleventh = (arrive(decode, f"{n}_cmpl-1", 40, params) for n in (0, 1, 10))
+    assert decode.scheduler.count_missing(second, 0) is None
+    decode.admit(first)
+    assert decode.scheduler.count_missing(eleventh, 0) is None
+    settle(decode, prefill)
+    assert decode.admit(second) == decode.admit(eleventh) == 0
+    assert not decode.step().causes
+
+
+def test_prefill_keeps_no_blocks_that_could_never_be_fetched(pair):
+    prefill, decode = pair
+    assert prefill.prefill("one token", 1) is None
+    assert prefill.prefill("aborted", 40, status=SimpleNamespace(name="FINISHED_ABORTED")) is None
+    assert prefill.prefill("preempted", 40, num_computed_tokens=0) is None
+    assert prefill.prefill("embeddings", 40, prompt_embeds=object()) is None
+    assert prefill.scheduler.finish(request("ordinary", 40), [1, 2, 3]) is None
+    assert decode.prefill("not a producer", 40) is None
+
+
+def test_a_server_that_only_produces_declines_a_ticket(pair):
+    prefill, _ = pair
+    assert prefill.admit(arrive(prefill, "d", 40, prefill.prefill("p", 40))) == 0
+    settle(prefill)
+    assert prefill.causes == [Cause.CANCELLED]
+
+
+def test_an_idle_step_waits_for_a_load_and_for_nothing_else(pair):
+    prefill, decode = pair
+    half, started = decode.ranks[0].half, time.monotonic()
+    assert not half.take_finished(wait_s=100).loaded
+    decode.admit(arrive(decode, "d", 40, prefill.prefill("p", 40)))
+    half.run(decode.scheduler.take_commands())
+    assert half.take_finished(wait_s=100).loaded == {"d"}
+    assert time.monotonic() - started < 100
