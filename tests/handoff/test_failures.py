@@ -45,6 +45,18 @@ def test_generation_first_copies_each_chunk_as_it_is_published(rank):
     assert (receipt.num_tokens, receipt.payload, receiver.holds(intake, 10)) == (90, payload, True)
 
 
+def test_the_wait_for_prefill_is_not_counted_as_handoff_time(rank):
+    source, receiver = rank(), rank()
+    receiver.tx.meet(source.endpoint())
+    ticket, offer = source.offer(100, written=0)
+    intake = receiver.fetch(ticket, 100)
+    time.sleep(0.3)
+    published_at = time.monotonic()
+    source.publish(offer, 100)
+    seconds = max(receiver.outcome(intake).seconds, source.outcome(offer).seconds)
+    assert 0 < seconds <= time.monotonic() - published_at
+
+
 def test_a_claim_may_outrun_the_offer(rank):
     source, receiver = rank(), rank()
     receiver.tx.meet(source.endpoint())

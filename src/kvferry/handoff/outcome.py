@@ -62,7 +62,7 @@ class Receipt(Struct, frozen=True):
     """Those that the receiver lacked."""
     size_bytes: int
     seconds: float
-    """From the receiver's call to `receive` until the source confirmed."""
+    """From when the first KV was both written and asked for, until the source confirmed."""
     transport: str
     payload: Payload | None = None
 

@@ -47,7 +47,7 @@ class _Claim:
     planes: list[tuple[int, Ints]] | None = None
     start: int = 0
     granted: int = 0
-    wanted_at: float = 0.0
+    started_at: float = 0.0
     done_bytes: int | None = None
 
 
@@ -232,7 +232,9 @@ class Source:
                 self._fail(claim.offer, Failure(Cause.CORRUPT, "the source has no such planes"))
                 return
             claim.start = claim.granted = message.start
-            claim.wanted_at = self._fabric.now()
+            claim.started_at = self._fabric.now()
+            if claim.planes and claim.granted < claim.offer.ready:
+                self._grant(claim, claim.planes, was_awaited=False)
         self._advance(claim.offer)
 
     def _read_planes(self, planes: messages.Planes) -> tuple[int, Ints]:
@@ -262,20 +264,23 @@ class Source:
         claims = offer.claims.values()
         for claim in claims:
             if claim.planes and claim.granted < offer.ready:
-                self._grant(claim, claim.planes)
+                claim.started_at = self._fabric.now()
+                self._grant(claim, claim.planes, was_awaited=True)
         is_complete = offer.handoff is not None and offer.ready == offer.num_tokens
         if is_complete and sum(c.done_bytes is not None for c in claims) == offer.num_ranks:
             self._commit(offer)
 
-    def _grant(self, claim: _Claim, planes: list[tuple[int, Ints]]) -> None:
+    def _grant(self, claim: _Claim, planes: list[tuple[int, Ints]], was_awaited: bool) -> None:
         offer, start, end = claim.offer, claim.granted, claim.offer.ready
         pages = tuple(
             group_pages[grid.page_span(start, end)].astype("<i4").tobytes()
             for grid, group_pages in zip(self._grids, offer.pages, strict=True)
         )
         checksum = _checksum_from(start, planes, offer.sums) if self._checksum else None
+        if start == claim.start:
+            claim.started_at = self._fabric.now()  # until now the KV was being computed
         claim.granted = end
-        claim.receiver.connection.send(Grant(claim.id, end, pages, checksum))
+        claim.receiver.connection.send(Grant(claim.id, end, pages, checksum, was_awaited))
 
     def _commit(self, offer: _Offer) -> None:
         claims = list(offer.claims.values())
@@ -286,7 +291,7 @@ class Source:
         self._ledger.progress.sent[offer.handoff] = Receipt(
             num_tokens=max(offer.num_tokens - min(claim.start for claim in claims), 0),
             size_bytes=sum(claim.done_bytes or 0 for claim in claims),
-            seconds=self._fabric.now() - min(claim.wanted_at for claim in claims),
+            seconds=self._fabric.now() - min(claim.started_at for claim in claims),
             transport=link.transport if link else "",
         )
         self._end(offer, _USED)
