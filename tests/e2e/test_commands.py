@@ -61,6 +61,7 @@ def test_serve_replaces_a_dead_worker_and_drains_on_sigterm(servers, tiny_model,
     prompt = new_prompt(40)
     assert server.tokens(prompt) == reference_tokens(tiny_model, prompt, 8)
     assert server.status("prefill").pid != before.pid
+    assert [worker.role for worker in server.workers()] == ["prefill", "decode"]
     assert server.status("decode").handoffs.completed == 1
 
     family = family_of(server)

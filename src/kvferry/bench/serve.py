@@ -32,7 +32,6 @@ _Loads = dict[str, Callable[[Driver], Awaitable[list[Timing]]]]
 _NUM_STREAMS = 4
 _NUM_ARRIVALS = 4
 _LONG_PROMPT_TOKENS = 2048
-_CHUNK_SIZES = (256, 64, 16)
 _OVERLOAD = 3
 _OVERLOAD_S = 20
 
@@ -126,6 +125,7 @@ class Comparison(Struct, frozen=True):
     dtype: str
     workload: Workload
     clients: Sequence[int]
+    chunk_sizes: Sequence[int]
     rounds: int
     vllm_python: str | None
 
@@ -146,7 +146,7 @@ class Comparison(Struct, frozen=True):
         """Long prompts arrive as fast as the prefill worker can take them and still keep up."""
         systems = [self._ours("kvferry"), self._ours("kvferry-colocated", "--colocated")] + [
             self._ours(f"kvferry-colocated-{size}", "--colocated", f"--max-batch-tokens={size}")
-            for size in _CHUNK_SIZES
+            for size in self.chunk_sizes
         ]
         rows, interval_s = [], 0.0
         for system in systems:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes.util
 import json
+import logging
 import os
 import signal
 import socket
@@ -30,6 +31,8 @@ VLLM_CONNECTORS = {
     },
     "nixl": {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"},
 }
+
+logger = logging.getLogger(__name__)
 
 _START_TIMEOUT_S = 900.0
 _KVFERRY = (sys.executable, "-m", "kvferry")
@@ -142,6 +145,7 @@ async def running(system: System) -> AsyncIterator[Running]:
                     raise KVFerryError(f"{system.name} is not ready after {_START_TIMEOUT_S:.0f} s")
                 await asyncio.sleep(0.05)
             start_s = time.perf_counter() - started_at
+            logger.info("%s is ready after %.1f s", system.name, start_s)
             yield Running(system.name, await Driver.connect(client), processes, start_s)
 
 

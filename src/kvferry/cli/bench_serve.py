@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 from kvferry.errors import KVFerryError
+from kvferry.serve.logs import configure_logging
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,6 +48,12 @@ def serve(
     vllm_python: Annotated[
         str | None, Option(help="Without --url: a Python that has vLLM, to compare with.")
     ] = None,
+    chunk_tokens: Annotated[
+        list[int] | None,
+        Option(
+            min=1, help="For interference: colocated chunk sizes to try. By default 256 and 32."
+        ),
+    ] = None,
     dtype: Annotated[str, Option(help="Without --url: the model's.")] = "bfloat16",
     rounds: Annotated[int, Option(min=1, help="Without --url: turns for each server.")] = 3,
     as_json: _Json = False,
@@ -58,6 +65,7 @@ def serve(
     from kvferry.bench.trace import read_trace
 
     check_plot_path(plot)
+    configure_logging("bench")
     if url is None and (requests or rate or trace):
         raise KVFerryError("--requests, --rate and --trace need the --url of a running server")
     if url is not None and (case or vllm_python):
@@ -68,7 +76,13 @@ def serve(
     workload, clients = bench.Workload(input_tokens, output_tokens), clients or [1, 8]
     if url is None:
         comparison = bench.Comparison(
-            model or _DEFAULT_MODEL, dtype, workload, clients, rounds, vllm_python
+            model or _DEFAULT_MODEL,
+            dtype,
+            workload,
+            clients,
+            chunk_tokens or [256, 32],
+            rounds,
+            vllm_python,
         )
         report = asyncio.run(comparison.run(case or [Case.colocated, Case.disaggregated]))
     else:

@@ -19,7 +19,7 @@ HELP = {
     "eviction": "The eviction policy.",
     "prefix_reuse": "How much of a cached prefix a later prompt may reuse.",
     "sink_tokens": "First tokens that sliding windows keep in view. Changes the model's output.",
-    "kv_events": "Publish cache events on this ZeroMQ address.",
+    "kv_events": "A ZeroMQ address for cache events. Worker i of several adds i to its port.",
     # Scheduling
     "max_batch_size": "Index slots: the most sequences that a worker runs at once.",
     "max_batch_tokens": "Tokens in a step or a prefill chunk. [default: 8192 on a GPU, else 2048]",

@@ -30,7 +30,9 @@ class Options(Struct, frozen=True):
     json: bool = False
 
 
-@with_settings(omit=(*PER_WORKER, "api_key", "served_model_name", "max_queue", "drain_timeout_s"))
+@with_settings(
+    omit=(*PER_WORKER, "api_key", "kv_events", "served_model_name", "max_queue", "drain_timeout_s")
+)
 def generate(options: Options, config: WorkerConfig) -> None:
     """Answer prompts through a prefill and a decode process, and report each hand-off."""
     os.environ.setdefault("KVFERRY_LOG_LEVEL", "warning")

@@ -14,7 +14,7 @@ from kvferry.serve.config import WorkerConfig
 from kvferry.serve.logs import configure_logging
 from kvferry.serve.router.config import RouterConfig
 
-PER_WORKER = ("role", "advertised_host", "handoff_port", "data_port", "kv_events")
+PER_WORKER = ("role", "advertised_host", "handoff_port", "data_port")
 """Settings that several workers cannot share."""
 
 

@@ -48,9 +48,3 @@ def test_a_cache_that_was_asked_for_is_kept_or_refused(divide):
     assert [worker.cache_tokens for worker in divide([80], cache_tokens=9000)] == [9000, 9000]
     with pytest.raises(KVFerryError, match=r"40.0 GiB of cache; use a cache of at most"):
         divide([80], cache_size=40 * GIB)
-
-
-@pytest.mark.parametrize("counts", [(0, 1), (1, 0), (1, 10**9)])
-def test_impossible_counts_of_workers_are_refused(counts):
-    with pytest.raises(KVFerryError, match="must be from 1 to"):
-        worker_configs(WorkerConfig(model="llama"), *counts)

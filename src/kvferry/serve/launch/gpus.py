@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from kvferry.engine.model import ModelFacts, inspect_model
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
+from kvferry.memory.allocate import pick_device
 from kvferry.serve.config import WorkerConfig
-from kvferry.serve.worker.loading import pick_device, spare_bytes
+from kvferry.serve.worker.loading import spare_bytes
 
 
 def budget_workers(configs: list[WorkerConfig]) -> list[WorkerConfig]:

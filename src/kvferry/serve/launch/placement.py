@@ -27,7 +27,19 @@ def worker_configs(
         raise KVFerryError("--colocated has no prefill workers: count its workers with --decode")
     roles: list[Role] = ["prefill"] * num_prefill
     roles = ["both"] * num_decode if colocated else roles + ["decode"] * num_decode
-    return [replace(config, role=role) for role in roles]
+    return [
+        replace(config, role=role, kv_events=_own_address(config.kv_events, number))
+        for number, role in enumerate(roles)
+    ]
+
+
+def _own_address(address: str | None, number: int) -> str | None:
+    """Only one process can bind a ZeroMQ address. vLLM numbers its ranks' in the same way."""
+    if address is None or number == 0 or address.endswith(":*"):
+        return address
+    start, _, port = address.rpartition(":")
+    has_port = address.startswith("tcp://") and port.isdecimal()
+    return f"{start}:{int(port) + number}" if has_port else f"{address}_{number}"
 
 
 async def place_workers(

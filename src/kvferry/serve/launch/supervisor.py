@@ -48,7 +48,7 @@ class _Supervisor:
     async def start(self, place: Placer, on_progress: OnProgress) -> None:
         """Return once every worker is ready. Until then, any failure is fatal."""
         self._workers = await place()
-        self._keepers = [asyncio.create_task(self._keep(worker)) for worker in self._workers]
+        self._keepers = [asyncio.create_task(self._keep(*one)) for one in enumerate(self._workers)]
         while not self._is_ready():
             on_progress([worker.status for worker in self._router.fleet.workers])
             ended, _ = await asyncio.wait(self._keepers, timeout=0.05)
@@ -74,10 +74,10 @@ class _Supervisor:
             len(fleet.sources(decode)) == num_prefill for decode in decodes
         )
 
-    async def _keep(self, worker: ManagedWorker) -> NoReturn:
+    async def _keep(self, number: int, worker: ManagedWorker) -> NoReturn:
         backoff_s = 0.0
         while True:
-            member = self._router.fleet.add(worker.role, await worker.start())
+            member = self._router.fleet.add(worker.role, await worker.start(), number)
             cause = await worker.wait()
             if not self._has_started:
                 raise KVFerryError(cause)

@@ -1,8 +1,10 @@
 """The router's workers: who is there, who is healthy, and who can fetch KV from whom."""
 
 import asyncio
+import bisect
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -41,12 +43,13 @@ class Fleet:
         self.is_disaggregated = False
         """Stays true while no prefill worker is left: decode never takes their work unasked."""
 
-    def add(self, role: Role, url: str) -> Worker:
+    def add(self, role: Role, url: str, position: float = math.inf) -> Worker:
+        """Workers are listed by `position`, then in order of arrival."""
         url = normalize_url(url)
         if any(worker.url == url for worker in self.workers):
             raise KVFerryError(f"the worker {url} is listed twice")
-        worker = Worker(role, url)
-        self.workers.append(worker)
+        worker = Worker(role, url, position)
+        bisect.insort(self.workers, worker, key=lambda one: one.position)
         self.is_disaggregated |= role == "prefill"
         self._spawn(self._watch(worker))
         return worker

@@ -67,9 +67,10 @@ def normalize_url(url: str) -> str:
 class Worker:
     """A kvferry worker, or a foreign one such as vLLM, which has /health but no /status."""
 
-    def __init__(self, role: Role, url: str) -> None:
+    def __init__(self, role: Role, url: str, position: float) -> None:
         self.role = role
         self.url = url
+        self.position = position
         self.status = WorkerStatus(role=role, url=url)
         self.problem: str | None = "not checked yet"
         """Why it gets no new requests."""
