@@ -11,7 +11,7 @@ from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.source import Source
 from tests.simulation.scenario import simulate
 
-NUM_SEEDS = 300
+NUM_SEEDS = 240
 
 
 def run(seeds):

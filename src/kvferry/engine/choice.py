@@ -46,16 +46,16 @@ class Choice:
     generated: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
     """The prefix hit at its first admission."""
+    target: int = field(init=False)
+    """How many tokens must have KV before it can draw, or send."""
+
+    def __post_init__(self) -> None:
+        self.target = len(self.request.prompt) - (self.request.send is not None)
 
     @property
     def seniority(self) -> tuple[int, int]:
         """Lower is admitted sooner and preempted later."""
         return self.request_id, self.index
-
-    @property
-    def target(self) -> int:
-        """How many tokens must have KV before it can draw, or send."""
-        return len(self.sequence) - (self.request.send is not None)
 
     @property
     def missing(self) -> int:
@@ -97,6 +97,7 @@ class Choice:
     def append(self, sample: Sample) -> Token:
         self.generated.append(sample.token)
         self.sequence.extend([sample.token])
+        self.target += 1
         reason: FinishReason | None = None
         if sample.token in self.request.stop_tokens:
             reason = "stop"

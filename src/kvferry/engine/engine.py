@@ -90,15 +90,17 @@ class Engine:
                     self._between_steps.popleft()()
                 step = self._scheduler.schedule()
                 busy = self._scheduler.cache.busy
+            # Only now, or turning the last step's tokens into text would delay planning this one.
             self._flush(emit)
             if step is None:
                 self._wake.wait(_BUSY_POLL_S if busy else _IDLE_POLL_S)
                 continue
             self._execute(step)
-            self._flush(emit)
-            # Prefill draws nothing and so never waits for the GPU. Stay one step ahead, no more.
-            previous, self._last_step = self._last_step, self._fence()
-            previous.synchronize()
+            if not step.draws:
+                # Nothing has waited for the GPU. Send the tickets, and stay one step ahead at most.
+                self._flush(emit)
+                previous, self._last_step = self._last_step, self._fence()
+                previous.synchronize()
 
     def _execute(self, step: Step) -> None:
         try:

@@ -48,7 +48,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     tokens_per_page: _Positive = 16
     cache_size: _Bytes | None = None
-    """Bytes of KV on the device. By default, what the GPU has left, or 1 GiB on the CPU."""
+    """Bytes of KV. By default, what the GPU has left, or up to 1 GiB on the CPU."""
     cache_tokens: _Positive | None = None
     """The same in tokens."""
     max_cache_size: _Bytes | None = None

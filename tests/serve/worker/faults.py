@@ -25,23 +25,30 @@ def held_copy(halfway=False):
     Like a copy that a network card makes, it then lands whatever has happened meanwhile: a cancel,
     a timeout or the end of its connection. That takes both workers to be in this process.
     """
-    hold, read, copier = Hold(), SourceConnection._read, Copier(HOST)
+    hold, copy, copier, threads = Hold(), SourceConnection.copy, Copier(HOST), []
 
-    def read_late(connection, plan, stop):
-        if hold.reached.is_set():
-            return read(connection, plan, stop)
-        size = sum(copy.local.size_bytes for copy in plan)
-        parts = [part for copy in plan for part in copy.parts(size // 2)]
+    def land_late(connection, plan, ended):
+        size = sum(each.local.size_bytes for each in plan)
         checksum = 0
-        for index, (local, remote) in enumerate(parts):
+        for index, part in enumerate(part for each in plan for part in each.parts(size // 2)):
             if index == halfway:
                 hold.reached.set()
                 hold.released.wait(2 * PATIENCE_S)
-            checksum += int(copier.copy_span(local, remote).wait()[0])
-        return checksum
+            checksum += int(copier.copy_span(*part).wait()[0])
+        with connection._turn:
+            ended(checksum)
 
-    with mock.patch.object(SourceConnection, "_read", read_late):
+    def hold_the_first(connection, plan, after, ended):
+        if threads:
+            return copy(connection, plan, after, ended)
+        threads.append(threading.Thread(target=land_late, args=(connection, plan, ended)))
+        threads[0].start()
+        return lambda: None
+
+    with mock.patch.object(SourceConnection, "copy", hold_the_first):
         try:
             yield hold
         finally:
             hold.released.set()
+            for thread in threads:
+                thread.join()

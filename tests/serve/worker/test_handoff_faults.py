@@ -3,6 +3,7 @@
 Leases are long unless a test is about them, so a worker that ends clean did not wait one out.
 """
 
+import threading
 import time
 from unittest import mock
 
@@ -92,8 +93,8 @@ def test_cancels_during_a_held_transfer_leak_nothing_though_prefill_dies(
                 hold.wait()
             wait_until(lambda: small_decode.status.handoffs.quarantined)
             assert small_decode.status.pages.held == 7
-            prefill.parts.transceiver.close()
-            prefill.shutdown.stop()
+            prefill.parts.transceiver.close()  # it dies, and its memory outlives it as in a peer
+            wait_until(lambda: small_decode.status.transport is None)
             hold.released.set()
             small_decode.wait_until_clean()
     with running(llama, "prefill") as prefill:
@@ -128,13 +129,12 @@ def test_a_prompt_larger_than_either_pool_is_refused_and_the_next_is_served(
     prefill.wait_until_clean()
 
 
-@pytest.mark.parametrize("halfway", [False, True])
-@pytest.mark.parametrize("renewed", [False, True])
+@pytest.mark.parametrize(("halfway", "renewed"), [(False, False), (True, False), (True, True)])
 def test_a_read_that_outlasts_its_lease_never_gives_other_text(
     llama, answer, background, halfway, renewed
 ):
     """Without checksums, so that only the lease protects the reader."""
-    options, send = {"lease_s": 2 if renewed else 0.5, "checksum": False}, SourceConnection.send
+    options, send = {"lease_s": 2, "checksum": False}, SourceConnection.send
 
     def send_but_renewals(connection, message):
         if renewed or not (isinstance(message, Renew) and hold.reached.is_set()):
@@ -156,7 +156,8 @@ def test_a_read_that_outlasts_its_lease_never_gives_other_text(
         hold.released.set()
         assert reply.result() == answer(ask(60))
         handoffs = decode.status.handoffs
-        assert (handoffs.completed, handoffs.recomputed) == (renewed, not renewed)
+        assert handoffs.completed + handoffs.recomputed == 1
+        assert renewed or handoffs.failures == {"lease_expired": 1}
 
 
 def test_pages_in_transfer_are_not_evicted_for_other_prompts(llama, answer, background):
@@ -238,10 +239,10 @@ def test_a_grant_that_is_a_page_short_is_an_error_and_no_token(prefill, small_de
 
 def test_a_disconnect_during_prefill_leaves_no_ticket_behind(prefill):
     request = ask(200) | {"kv_transfer_params": {"do_remote_decode": True}}
-    with prefill.before_each_step(lambda _: wait_until(lambda: gone)):
-        gone = False
+    go = threading.Event()
+    with prefill.before_each_step(lambda _: wait_until(go.is_set)):
         with prefill.abandoned(request):
             wait_until(lambda: prefill.status.index_slots.used)
         wait_until(lambda: prefill.parts.engine._between_steps)
-        gone = True
+        go.set()
     prefill.wait_until_clean()

@@ -8,8 +8,11 @@ import msgspec
 import pytest
 
 from kvferry.errors import KVFerryError
+from kvferry.memory import HOST, Device
+from kvferry.serve.config import WorkerConfig
+from kvferry.serve.worker import loading
 from tests.serve.worker.harness import CHAT, GREEDY, events_of, prompt_of, running, wait_until
-from tests.tiny_models import SHAPES, WINDOW, reference_tokens
+from tests.tiny_models import SHAPES, WINDOW, reference_tokens, save_llama_8b_config
 
 
 def cached_tokens(worker, prompt, **fields):
@@ -23,7 +26,7 @@ def cached_tokens(worker, prompt, **fields):
         ({"cache_tokens": None, "cache_size": 100}, "too small for one page"),
         ({"max_model_len": 10**6}, "--max-model-len 1000000 is more than the 2048"),
         ({"sink_tokens": 4}, "--sink-tokens needs sliding-window layers"),
-        ({"device": "tpu"}, "--device cannot be 'tpu'"),
+        ({"device": "tpu"}, "unknown device 'tpu'"),
         ({"device": "cuda:99"}, "cuda:99"),
     ],
 )
@@ -41,6 +44,23 @@ def test_a_bare_config_serves_token_ids(tmp_path, model_type):
         assert "send token ids" in worker.post({"prompt": "text"}).json()["error"]["message"]
         chat = worker.post({"messages": [{"role": "user", "content": "a"}]}, CHAT)
         assert chat.json()["error"]["code"] == "no_chat_template"
+
+
+def test_on_a_gpu_the_cache_takes_what_the_model_leaves(tmp_path, monkeypatch):
+    import torch
+
+    from kvferry.engine.model import inspect_model
+
+    config = WorkerConfig(model=save_llama_8b_config(tmp_path))
+    facts = inspect_model(config.model, HOST)
+
+    def cache_gib(free_gib):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib << 30, 80 << 30))
+        return loading._cache_bytes(config, facts, Device("cuda")) / 2**30
+
+    assert 55 < cache_gib(80) < 80 - facts.weight_bytes / 2**30
+    with pytest.raises(KVFerryError, match=r"before any cache, and cuda:0 has 16\.0 GiB free"):
+        cache_gib(16)
 
 
 def test_keys_guard_the_api_and_the_admin_routes_but_not_health(llama):

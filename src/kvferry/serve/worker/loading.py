@@ -15,7 +15,8 @@ from kvferry.cache import CacheConfig, EventPublisher, KVCacheManager
 from kvferry.engine import Engine, SchedulerConfig
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Transceiver
-from kvferry.memory import HOST, Device, KVMemory, LayerGroup
+from kvferry.memory import Device, KVMemory, LayerGroup
+from kvferry.memory.allocate import pick_device
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.tokenizer import Tokenizer
 from kvferry.transport import Address
@@ -41,23 +42,6 @@ class Parts:
     eos_tokens: frozenset[int]
     device: Device
     max_model_len: int
-
-
-def pick_device(name: str) -> Device:
-    if name == "cpu":
-        return HOST
-    try:
-        device = Device.parse("cuda" if name == "auto" else name)
-    except ValueError:
-        raise KVFerryError(f"--device cannot be {name!r}: use auto, cpu, cuda or cuda:N") from None
-    import torch
-
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if device.index < count:
-        return device
-    if name == "auto":
-        return HOST
-    raise KVFerryError(f"--device {name}: torch finds {count} GPUs here; use --device cpu or auto")
 
 
 def spare_bytes(config: WorkerConfig, facts: ModelFacts, free_bytes: int) -> int:

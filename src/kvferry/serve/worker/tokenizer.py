@@ -1,8 +1,11 @@
 """Between text and token ids, through the model's own tokenizer."""
 
+import functools
 import inspect
 import logging
 import re
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from kvferry.serve.api import ApiError, ChatRequest
@@ -25,6 +28,8 @@ class Tokenizer:
     def __init__(self, model: str, max_tokens: int) -> None:
         self._max_tokens = max_tokens
         self._backend = _load(model)
+        self._decode = _decoder(self._backend)
+        self.token_bytes = functools.cache(self._token_bytes)
 
     @property
     def has_text(self) -> bool:
@@ -77,14 +82,9 @@ class Tokenizer:
         return self.encode(text, request.add_special_tokens)
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
-        if not self.has_text:
-            return ""
-        text: str = self._backend.decode(
-            tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
-        return text
+        return self._decode(tokens, skip_special_tokens=skip_special_tokens)
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """What one token spells, which may be part of a character."""
         piece = self._backend.convert_ids_to_tokens(token) if self.has_text else None
         if piece is None:
@@ -108,13 +108,22 @@ class Tokenizer:
         )
 
 
+def _decoder(backend: Any) -> Callable[..., str]:
+    """This runs twice for every token, and transformers' wrapper costs more than the work in it."""
+    if backend is None:
+        return lambda tokens, skip_special_tokens: ""
+    if hasattr(backend, "backend_tokenizer"):
+        return functools.partial(backend.backend_tokenizer.decode)
+    return functools.partial(backend.decode, clean_up_tokenization_spaces=False)
+
+
 def _load(model: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
         backend = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except Exception as error:  # what a missing file raises depends on the tokenizer's class
-        reason = str(error).strip().partition("\n")[0]
+        reason = textwrap.shorten(str(error), 400)
     else:
         # From a bare config.json, some classes build a vocabulary of special tokens alone.
         if len(backend) > 2 * len(backend.all_special_ids) + 16:
