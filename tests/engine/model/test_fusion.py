@@ -1,17 +1,33 @@
-"""Without a GPU, the kernels run in Triton's interpreter."""
+from typing import NamedTuple
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from kvferry.engine.model.fusion import fuse_operations
+from kvferry.engine.model.fusion import fuse_operations, fused_kernels_for
 from kvferry.engine.model.linears import replace_linears
+from kvferry.memory import HOST, Device
 from tests.tiny_models import SHAPES
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter warns where the GPU quietly gives the infinity that a sigmoid needs.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+
+
+class Target(NamedTuple):
+    device: str
+    dtype: torch.dtype
+    kernels: object
+
+
+@pytest.fixture(params=["host", "triton", pytest.param("triton bfloat16", marks=pytest.mark.gpu)])
+def target(request):
+    """Without a GPU, the Triton kernels run in its interpreter, which has no bfloat16."""
+    if request.param == "host":
+        return Target("cpu", torch.bfloat16, fused_kernels_for(HOST, "bfloat16"))
+    dtype = "bfloat16" if "bfloat16" in request.param else "float32"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return Target(device, getattr(torch, dtype), fused_kernels_for(Device("cuda"), dtype))
 
 
 def fused_kinds(model):
@@ -28,18 +44,19 @@ def fused_kinds(model):
     ],
 )
 @torch.no_grad()
-def test_what_is_fused_leaves_the_logits_alone(kind, settings, expected):
+def test_what_is_fused_leaves_the_logits_alone(kind, settings, expected, target):
     config = AutoConfig.for_model(kind, **SHAPES["llama"] | {"num_hidden_layers": 1} | settings)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).eval().to(DEVICE)
+    model = AutoModelForCausalLM.from_config(config, dtype=target.dtype).eval().to(target.device)
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    tokens = torch.arange(5, device=DEVICE)[None]
+    tokens = torch.arange(5, device=target.device)[None]
     before = model(tokens, use_cache=False).logits
     replace_linears(model)
-    fuse_operations(model, torch.float32)
+    fuse_operations(model, target.kernels)
     assert fused_kinds(model) == expected
-    assert (model(tokens, use_cache=False).logits - before).norm() < 1e-5 * before.norm()
+    error = (model(tokens, use_cache=False).logits - before).norm() / before.norm()
+    assert error < (1e-5 if target.dtype == torch.float32 else 0.04)
 
 
 class EpsilonOutsideNorm(LlamaRMSNorm):
@@ -52,13 +69,21 @@ class ClampedMLP(LlamaMLP):
         return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-)
 @torch.no_grad()
-def test_lookalikes_are_told_apart(dtype):
+def test_lookalikes_are_told_apart(target):
+    torch.manual_seed(0)
     config = AutoConfig.for_model("llama", **SHAPES["llama"])
     modules = [LlamaRMSNorm(64), EpsilonOutsideNorm(64), LlamaMLP(config), ClampedMLP(config)]
-    model = torch.nn.ModuleList(modules).to(DEVICE, dtype)
-    fuse_operations(model, dtype)
+    model = torch.nn.ModuleList(modules).to(target.device, target.dtype)
+    fuse_operations(model, target.kernels)
     assert fused_kinds(model) == {"LlamaRMSNorm", "LlamaMLP"}
+
+
+@torch.no_grad()
+def test_a_call_unlike_the_probe_goes_to_the_original(target):
+    norm = LlamaRMSNorm(64).to(target.device, target.dtype)
+    wider = torch.randn(1, 3, 64, dtype=torch.float64, device=target.device)
+    before = norm(wider)
+    fuse_operations(norm, target.kernels)
+    assert fused_kinds(norm) == {"LlamaRMSNorm"}
+    assert torch.equal(norm(wider), before)

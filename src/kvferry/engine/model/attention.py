@@ -51,10 +51,10 @@ class Kernels(Protocol):
 def kernels_for(device: Device) -> Callable[[Batch], Kernels]:
     """Imported here, because a build of torch for the CPU comes without Triton."""
     if device.is_cuda:
-        from kvferry.engine.model.attention_cuda import CudaKernels
+        from kvferry.engine.model.cuda.attention import CudaKernels
 
         return CudaKernels
-    from kvferry.engine.model.attention_cpu import CpuKernels
+    from kvferry.engine.model.cpu.attention import CpuKernels
 
     return CpuKernels
 

@@ -18,28 +18,12 @@ def replace_linears(model: nn.Module) -> None:
                 setattr(parent, name, _fastest_linear(child))
 
 
-class _PackedLinear(nn.Module):
-    """A linear layer in oneDNN's own layout, to which torch otherwise converts at every call."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 16)
-        self.bias = None if linear.bias is None else linear.bias.data
-        self._multiply = torch.ops.mkldnn._linear_pointwise.default
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        product: torch.Tensor = self._multiply(x, self.weight, self.bias, "none", [], "")
-        return product
-
-
 def _fastest_linear(linear: nn.Linear) -> nn.Module:
-    can_pack = (
-        linear.weight.is_cpu
-        and linear.weight.dtype == torch.bfloat16
-        and torch.backends.mkldnn.is_available()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
-    return _PackedLinear(linear) if can_pack else linear
+    if not linear.weight.is_cpu or linear.weight.dtype != torch.bfloat16:
+        return linear
+    from kvferry.engine.model.cpu.linear import PackedLinear, can_pack  # compiles a loop
+
+    return PackedLinear(linear) if can_pack() else linear
 
 
 class _MergedLinears:
@@ -51,7 +35,7 @@ class _MergedLinears:
         merged.weight = nn.Parameter(torch.cat([linear.weight for linear in linears]), False)
         if linears[0].bias is not None:
             merged.bias = nn.Parameter(torch.cat([linear.bias for linear in linears]), False)
-        self._linear = _fastest_linear(merged)
+        self._linear = _fastest_linear(merged).forward
         self._input: torch.Tensor | None = None
         self._outputs: dict[int, torch.Tensor] = {}
 

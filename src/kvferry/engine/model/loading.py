@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from kvferry.engine.model.attention import ATTENTION_NAME, Attention, AttentionCheck
 from kvferry.engine.model.facts import ModelFacts, failing_as, read_config
+from kvferry.engine.model.fusion import fuse_operations, fused_kernels_for
 from kvferry.engine.model.linears import replace_linears
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
@@ -24,7 +25,7 @@ _FINGERPRINT_WORDS = 1 << 20
 
 
 class Model(Struct, frozen=True):
-    """A model that is ready to run."""
+    """A model that is ready to run, on one thread at a time."""
 
     module: torch.nn.Module
     facts: ModelFacts
@@ -67,10 +68,8 @@ def load_model(facts: ModelFacts, device: Device, load_format: str = "auto") -> 
         module.eval().requires_grad_(False)
         identity = (facts.model_type, facts.dtype, facts.config_digest[:16], _fingerprint(module))
         replace_linears(module)
-        if device.is_cuda:
-            from kvferry.engine.model.fusion import fuse_operations  # needs Triton
-
-            fuse_operations(module, getattr(torch, facts.dtype))
+        if kernels := fused_kernels_for(device, facts.dtype):
+            fuse_operations(module, kernels)
         model = Model(module, facts, device, "/".join(identity))
         _check_attention(model)
     if device.is_cuda:

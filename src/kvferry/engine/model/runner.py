@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvferry.engine.model.attention import PagedAttention, kernels_for
 from kvferry.engine.model.batch import Batch, PackedBatch, locate_layers, pageless_step
-from kvferry.engine.model.graphs import DecodeGraphs
+from kvferry.engine.model.cuda.graphs import DecodeGraphs
 from kvferry.engine.model.loading import Model, running_on
 from kvferry.engine.sampling import sample
 from kvferry.engine.step import Sample, Step

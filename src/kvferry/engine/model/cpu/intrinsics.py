@@ -1,6 +1,6 @@
 # mypy: disallow-untyped-defs=false, disallow-untyped-calls=false
 # mypy: disallow-untyped-decorators=false
-"""What the CPU's attention loops need and Numba cannot say, in LLVM IR that suits any processor."""
+"""What the CPU's loops need and Numba cannot say, in LLVM IR that suits any processor."""
 
 from llvmlite import ir
 from numba import types
@@ -13,6 +13,7 @@ PATCH_ROWS, PATCH_COLUMNS = 4, 2 * LANES
 """A patch of a matrix product: as much of it as stays in vector registers."""
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 
+_PREFETCH_BYTES = 4096
 _FLOAT, _INT16, _INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
 
 
@@ -41,9 +42,7 @@ def take_next(typing_context, counter):
 @intrinsic
 def prefetch(typing_context, address):
     def generate(context, builder, signature, arguments):
-        line = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        hints = map(_INT32, (0, 2, 1))  # for reading, into the second level, as data
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *hints)
+        _prefetch(builder, arguments[0])
 
     return types.void(types.int64), generate
 
@@ -125,18 +124,45 @@ def multiply_patch(typing_context, c, a, b, row, column, depth):
         row, column, depth = arguments[3:]
         rows = _from(builder, row, PATCH_ROWS)
         sums = [cgutils.alloca_once_value(builder, c.load(i, column, PATCH_COLUMNS)) for i in rows]
-        everywhere = ir.VectorType(_INT32, PATCH_COLUMNS)(None)
         with cgutils.for_range(builder, depth) as loop:
             right = b.load(loop.index, column, PATCH_COLUMNS)
             for i, total in zip(rows, sums, strict=True):
-                one = a.load(i, loop.index, 1)
-                left = builder.shuffle_vector(one, one, everywhere)
-                product = builder.fmul(left, right, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+                _add_product(builder, total, a.load(i, loop.index, 1), right)
         for i, total in zip(rows, sums, strict=True):
             c.store(i, column, builder.load(total))
 
     return types.void(c, a, b, types.intp, types.intp, types.intp), generate
+
+
+@intrinsic(prefer_literal=True)
+def multiply_panel(typing_context, c, a, address, depth, num_rows):
+    """`c = a @ panel`, for a constant `num_rows`.
+
+    The panel is PATCH_COLUMNS wide, in bfloat16. Each word pairs columns i and i + LANES, so that
+    a shift and a mask widen a whole row of it.
+    """
+    floats, words = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT32, LANES)
+
+    def generate(context, builder, signature, arguments):
+        c, a = (_Matrix(context, builder, signature, arguments, i) for i in range(2))
+        address, depth = arguments[2:4]
+        index = depth.type
+        places = [(row, half) for row in range(num_rows.literal_value) for half in range(2)]
+        sums = {place: cgutils.alloca_once_value(builder, floats(None)) for place in places}
+        with cgutils.for_range(builder, depth) as loop:
+            line = builder.add(address, builder.mul(loop.index, index(4 * LANES)))
+            _prefetch(builder, builder.add(line, index(_PREFETCH_BYTES)))
+            pairs = builder.load(builder.inttoptr(line, words.as_pointer()), align=2)
+            halves = (
+                builder.bitcast(builder.shl(pairs, words([16] * LANES)), floats),
+                builder.bitcast(builder.and_(pairs, words([0xFFFF0000] * LANES)), floats),
+            )
+            for (row, half), total in sums.items():
+                _add_product(builder, total, a.load(index(row), loop.index, 1), halves[half])
+        for (row, half), total in sums.items():
+            c.store(index(row), index(half * LANES), builder.load(total))
+
+    return types.void(c, a, types.int64, types.intp, num_rows), generate
 
 
 class _Matrix:
@@ -157,6 +183,19 @@ class _Matrix:
             self._context, self._builder, self._type, self._array, [row, column]
         )
         return self._builder.bitcast(element, vector_type.as_pointer())
+
+
+def _add_product(builder, total, scalar, vector):
+    """`total += scalar * vector`, where `scalar` is a vector of one."""
+    spread = builder.shuffle_vector(scalar, scalar, ir.VectorType(_INT32, vector.type.count)(None))
+    product = builder.fmul(spread, vector, flags=["contract"])
+    builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+
+
+def _prefetch(builder, address):
+    hints = map(_INT32, (0, 2, 1))  # for reading, into the second level, as data
+    line = builder.inttoptr(address, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *hints)
 
 
 def _from(builder, start, count):

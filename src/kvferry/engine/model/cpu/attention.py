@@ -7,16 +7,16 @@ their pages a block at a time, widened to float32 in scratch space that stays in
 Shapes and dtypes are run-time values, so that Numba compiles this once and keeps it on disk.
 """
 
-import ctypes
 import math
 
 import numba
 import numpy as np
 import torch
 
-from kvferry.engine.model import intrinsics
 from kvferry.engine.model.batch import NO_WINDOW, Batch, LayerPages
-from kvferry.engine.model.intrinsics import LANES, PATCH_COLUMNS, PATCH_ROWS, larger, pointer
+from kvferry.engine.model.cpu import intrinsics
+from kvferry.engine.model.cpu.intrinsics import LANES, PATCH_COLUMNS, PATCH_ROWS, larger, pointer
+from kvferry.engine.model.cpu.jit import LOG2_E, exp2, inner, run_on_threads, threaded_kernel
 
 _DTYPE_CODES = {
     torch.float32: intrinsics.FLOAT32,
@@ -25,10 +25,8 @@ _DTYPE_CODES = {
 }
 _BLOCK_KEYS = 128
 _LINE_BYTES = 64
-_LOG2_E = math.log2(math.e)
 # Finite stand-ins for minus infinity: a row's maximum before any key, and a hidden key's score.
 _NO_MAXIMUM, _HIDDEN = np.float32(-1e30), np.float32(-2e30)
-_EXP2_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
 
 
 def _integers(*names: str) -> list[tuple[str, type]]:
@@ -46,10 +44,6 @@ _CALL = np.dtype(
     ]
 )
 """One layer's arguments, with arrays as addresses: OpenMP passes its threads a single pointer."""
-
-# Numba's `prange` would start a second pool of threads, to fight torch's for the same cores.
-_on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-_on_threads.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 
 class CpuKernels:
@@ -84,49 +78,45 @@ class CpuKernels:
         call = np.array(fields, _CALL)
         address = call.ctypes.data
         _write_kv.ctypes(address)
-        _on_threads(_attend.address, address, torch.get_num_threads(), 0)
+        run_on_threads(_attend, address)
         return output.to(query.dtype)
 
 
-# Without reference counts, which inner loops would otherwise update for each array they pass on.
-_inner = numba.njit(fastmath=True, error_model="numpy", _nrt=False, forceinline=True)
-_entry = numba.cfunc("void(voidptr)", cache=True, error_model="numpy")
-
-
-@_inner
+@inner
 def _round_up(number, multiple):
     return (number + multiple - 1) // multiple * multiple
 
 
-@_inner
+@inner
 def _tile(call, index):
     """Its first token, its count of tokens, its first position and its table's start."""
     fields = pointer(call.tiles + 32 * index, np.int64)
     return fields[0], fields[1], fields[2], fields[3]
 
 
-@_inner
+@inner
 def _row_address(call, rows, head, token):
     return rows.address + (head * rows.head_stride + token * rows.token_stride) * call.item_bytes
 
 
-@_inner
+@inner
 def _row_offset(call, table_start, head, position):
     """From the layer's key or value base, or -1 for `NO_PAGE`."""
     layer = call.layer
-    index, within = divmod(position, layer.tokens_per_page)
+    index = np.int64(np.uint32(position) // np.uint32(layer.tokens_per_page))
+    within = position - index * layer.tokens_per_page
     page = pointer(call.pages, np.int64)[table_start + index * layer.num_groups + layer.group]
     offset = page * layer.page_stride + head * layer.head_stride + within * layer.token_stride
     return offset if page >= 0 else -1
 
 
-@_inner
+@inner
 def _copy_row(call, target, source):
     for word in range(call.head_dim * call.item_bytes // 2):
         pointer(target, np.uint16)[word] = pointer(source, np.uint16)[word]
 
 
-@_entry
+@threaded_kernel
 def _write_kv(address):
     call = numba.carray(address, 1, _CALL)[0]
     for index in range(call.num_tiles):
@@ -149,76 +139,68 @@ def _scratch(num_rows, num_columns):
     return space[first : first + num_rows * num_columns].reshape(num_rows, num_columns)
 
 
-@_inner
-def _read_row(call, matrix, row, address):
-    whole = call.head_dim // LANES * LANES
+@inner
+def _read_row(matrix, row, address, row_format):
+    head_dim, dtype, item_bytes = row_format
+    whole = head_dim // LANES * LANES
     for dim in range(0, whole, LANES):
-        intrinsics.widen(matrix, row, dim, address + dim * call.item_bytes, call.dtype, LANES)
-    for dim in range(whole, call.head_dim):
-        intrinsics.widen(matrix, row, dim, address + dim * call.item_bytes, call.dtype, 1)
+        intrinsics.widen(matrix, row, dim, address + dim * item_bytes, dtype, LANES)
+    for dim in range(whole, head_dim):
+        intrinsics.widen(matrix, row, dim, address + dim * item_bytes, dtype, 1)
 
 
-@_inner
+@inner
 def _read_block(call, keys, values, offsets, table_start, head, start):
     """Fill `keys[dim, key]` and `values[key, dim]` with `len(offsets)` keys from `start` on."""
-    layer = call.layer
+    key_base, value_base = call.layer.key_base, call.layer.value_base
+    head_dim, _, item_bytes = row_format = call.head_dim, call.dtype, call.item_bytes
     for i in range(len(offsets)):
         offsets[i] = _row_offset(call, table_start, head, start + i)
         # The processor cannot guess the next page, and would wait for each in turn.
-        for line in range(0, call.head_dim * call.item_bytes, _LINE_BYTES):
-            intrinsics.prefetch(layer.key_base + offsets[i] + line)
-            intrinsics.prefetch(layer.value_base + offsets[i] + line)
+        for line in range(0, head_dim * item_bytes, _LINE_BYTES):
+            intrinsics.prefetch(key_base + offsets[i] + line)
     for i, offset in enumerate(offsets):  # the keys pass through `values`, to be transposed
         if offset >= 0:
-            _read_row(call, values, i, layer.key_base + offset)
+            for line in range(0, head_dim * item_bytes, _LINE_BYTES):
+                intrinsics.prefetch(value_base + offset + line)
+            _read_row(values, i, key_base + offset, row_format)
     for i in range(0, len(offsets), LANES):
-        for dim in range(0, call.head_dim, LANES):
+        for dim in range(0, head_dim, LANES):
             intrinsics.transpose_square(keys, values, i, dim)
     for i, offset in enumerate(offsets):
         if offset >= 0:
-            _read_row(call, values, i, layer.value_base + offset)
+            _read_row(values, i, value_base + offset, row_format)
 
 
-@_inner
+@inner
 def _multiply(c, a, b, num_columns, depth):
     for column in range(0, num_columns, PATCH_COLUMNS):
         for row in range(0, len(c), PATCH_ROWS):
             intrinsics.multiply_patch(c, a, b, row, column, depth)
 
 
-@_inner
-def _exp2(x):
-    """2**x for x <= 0, to float32's precision. Unlike libm's, it vectorises."""
-    x = larger(x, -127)
-    whole = np.rint(x)
-    fraction = np.float32(0)
-    for coefficient in _EXP2_SERIES:
-        fraction = fraction * (x - whole) + coefficient
-    return fraction * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
-
-
-@_inner
+@inner
 def _to_scores(call, products, first, end):
     """Turn a row's products into base-2 scores, of which only [first, end) are visible."""
-    factor = np.float32(call.scale * _LOG2_E)
+    factor = np.float32(call.scale * LOG2_E)
     if call.softcap:
-        factor = np.float32(call.softcap * _LOG2_E)
+        factor = np.float32(call.softcap * LOG2_E)
         for i in range(_BLOCK_KEYS):
             products[i] = math.tanh(products[i] * np.float32(call.scale / call.softcap))
     for i in range(_BLOCK_KEYS):
         products[i] = products[i] * factor if first <= i < end else _HIDDEN
 
 
-@_inner
+@inner
 def _softmax_step(scores, weighted, old_maximum, old_total):
     """Online softmax: scores become weights, and what came before is scaled to the new maximum."""
     maximum = old_maximum
     for i in range(_BLOCK_KEYS):
         maximum = larger(maximum, scores[i])
-    decay = _exp2(old_maximum - maximum)
+    decay = exp2(old_maximum - maximum)
     total = old_total * decay
     for i in range(_BLOCK_KEYS):
-        scores[i] = _exp2(scores[i] - maximum)
+        scores[i] = exp2(scores[i] - maximum)
         total += scores[i]
     for i in range(len(weighted)):
         weighted[i] *= decay
@@ -239,9 +221,10 @@ def _attend_tile(call, tile, head):
     offsets = np.empty(_BLOCK_KEYS, np.int64)
     for row in range(num_rows):
         token, query_head = first_token + row // share, head * share + row % share
-        _read_row(call, queries, row, _row_address(call, call.query, query_head, token))
+        address = _row_address(call, call.query, query_head, token)
+        _read_row(queries, row, address, (head_dim, call.dtype, call.item_bytes))
         if call.sink_logits:
-            maxima[row] = pointer(call.sink_logits, np.float32)[query_head] * _LOG2_E
+            maxima[row] = pointer(call.sink_logits, np.float32)[query_head] * LOG2_E
             totals[row] = 1
 
     end = first_position + count
@@ -267,7 +250,7 @@ def _attend_tile(call, tile, head):
             output[dim] = weighted[row, dim] / totals[row]
 
 
-@_entry
+@threaded_kernel
 def _attend(address):
     """Every thread runs this, and takes one head of one tile at a time until none is left."""
     call, next_task = numba.carray(address, 1, _CALL)[0], numba.carray(address, 1, np.int64)

@@ -1,6 +1,6 @@
 # mypy: disallow-untyped-defs=false, disallow-incomplete-defs=false, disallow-untyped-calls=false
 # mypy: disallow-untyped-decorators=false
-"""One Triton kernel each for a norm, a gate and a rotation. All compute in float32."""
+"""`FusedKernels` in Triton."""
 
 import torch
 import triton
@@ -9,8 +9,7 @@ import triton.language as tl
 _GATE_BLOCK = 1024
 
 
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
-    """Normalise the last dimension, and scale it by `weight + offset`."""
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: int) -> torch.Tensor:
     rows = x.reshape(-1, len(weight)).contiguous()
     output = torch.empty_like(rows)
     block = triton.next_power_of_2(len(weight))
@@ -23,7 +22,6 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -
 
 
 def silu_gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """`silu(gate) * up`, whose rows may be slices of wider ones."""
     output, width = gate.new_empty(gate.shape), gate.shape[-1]
     gate, up = gate.view(-1, width), up.view(-1, width)
     if len(gate):
@@ -33,12 +31,8 @@ def silu_gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 
 def rotate(
-    query: torch.Tensor,  # [1, heads, num_tokens, head_dim], with head_dim contiguous
-    key: torch.Tensor,
-    cos: torch.Tensor,  # [1, num_tokens, head_dim]
-    sin: torch.Tensor,
+    query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rotary position embedding that pairs the first half of a head with the second."""
     _, num_query_heads, num_tokens, head_dim = query.shape
     heads = [num_query_heads, key.shape[1]]
     output = query.new_empty((1, num_tokens, sum(heads), head_dim))
