@@ -1,6 +1,5 @@
 """A stand-in for a model: KV that is a function of all the tokens so far, in real pages."""
 
-import time
 import zlib
 from functools import partial
 
@@ -34,8 +33,7 @@ def page_bytes(device=HOST):
 def settle(manager):
     manager.poll()
     while manager.busy:
-        time.sleep(0.0002)
-        manager.poll()
+        manager.poll(timeout_s=1)
 
 
 def kv_values(tokens, scope=""):

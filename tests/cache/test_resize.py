@@ -1,5 +1,6 @@
 """The quota changes while pages are in use, and while a peer maps them."""
 
+import contextlib
 import itertools
 from pathlib import Path
 
@@ -17,8 +18,14 @@ KEY = b"k" * 32
 
 
 def memfds():
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return {link.stat().st_ino: link for link in links if "memfd:kvferry" in str(link.readlink())}
+    """By inode, the bytes that each pool's file occupies."""
+    sizes = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Closed by another thread meanwhile.
+            if "memfd:kvferry" in str(link.readlink()):
+                status = link.stat()
+                sizes[status.st_ino] = 512 * status.st_blocks
+    return sizes
 
 
 class Meter:
@@ -30,8 +37,7 @@ class Meter:
     def used_bytes(self):
         if self._device.is_cuda:
             return -torch.cuda.mem_get_info(self._device.index)[0]
-        own = [link for inode, link in memfds().items() if inode not in self._others]
-        return sum(512 * link.stat().st_blocks for link in own)
+        return sum(size for inode, size in memfds().items() if inode not in self._others)
 
 
 def test_growing_keeps_addresses_and_contents(device):

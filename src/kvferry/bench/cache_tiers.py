@@ -7,21 +7,9 @@ import torch
 
 from kvferry.bench.report import Row
 from kvferry.cache import CacheConfig, KVCacheManager, Sequence, Tier
-from kvferry.errors import KVFerryError
 from kvferry.memory import Device, LayerGroup, record_event
 
 _LLAMA_8B = LayerGroup(layers=tuple(range(32)), num_heads=8, head_dim=128, dtype="bfloat16")
-
-
-def choose_device(name: str) -> Device:
-    num_gpus = torch.cuda.device_count()
-    try:
-        device = Device.parse(("cuda" if num_gpus else "cpu") if name == "auto" else name)
-    except ValueError as error:
-        raise KVFerryError(str(error)) from None
-    if device.is_cuda and device.index >= num_gpus:
-        raise KVFerryError(f"there is no {device} here: use --device cpu")
-    return device
 
 
 def reload_rows(device: Device, num_tokens: int, repeats: int) -> list[Row]:
@@ -62,8 +50,7 @@ def _admit(manager: KVCacheManager, prompt: list[int], commit: bool = False) -> 
     sequence = Sequence(prompt)
     manager.prepare_context(sequence)
     while manager.busy:
-        time.sleep(50e-6)
-        manager.poll()
+        manager.poll(timeout_s=1)
     seconds = time.perf_counter() - start
     if commit:
         manager.commit(sequence, len(prompt))

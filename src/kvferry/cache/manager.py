@@ -67,6 +67,8 @@ class KVCacheManager:
             for quota in self._store.quotas:
                 if quota.tier is not Tier.DISK:
                     quota.fill()
+            if self._storage is not None:
+                self._storage.warm_up()
         except BaseException:
             self.close()
             raise
@@ -308,9 +310,13 @@ class KVCacheManager:
         """Whether copies between tiers are under way, so that `poll` will soon have work."""
         return self._store.mover.busy
 
-    def poll(self) -> None:
-        """Finish loads, go on with a shrink, and deliver events. Call it once a step."""
+    def poll(self, timeout_s: float = 0.0) -> None:
+        """Finish loads, go on with a shrink, and deliver events. Call it once a step.
+
+        A scheduler with nothing else to do can wait up to `timeout_s` for the copies under way.
+        """
         if self._store.mover.busy:
+            self._store.mover.drain(timeout_s)
             self._finish_loads()
         for quota in self._store.quotas:
             quota.settle()

@@ -1,7 +1,7 @@
 """Copies between tiers, in the background."""
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import repeat
 
 from msgspec import Struct
@@ -65,6 +65,10 @@ class Mover:
     def wait(self, fence: int) -> None:
         if fence > self.reaped:
             self._jobs[fence - self.reaped - 1].corrupt.result()
+
+    def drain(self, timeout_s: float) -> None:
+        if timeout_s:
+            wait([self._jobs[-1].corrupt], timeout_s)
 
     def copy(self, group: int, source: Page, target: Page) -> None:
         """Copy one device page, in order with the model's work."""

@@ -1,5 +1,6 @@
 """One tier's byte quota, which its layer groups share by passing chunks to each other."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
 
@@ -78,7 +79,8 @@ class Quota:
 
     def fill(self) -> None:
         """Map the whole quota, aiming at the same number of pages in every group."""
-        even = self.size_bytes // sum(allocator.page_bytes for allocator in self.allocators)
+        counts, num_groups = range(1, self.size_bytes + 1), len(self.allocators)
+        even = bisect_right(counts, self.size_bytes, key=lambda n: self.bytes_for([n] * num_groups))
         self._grow({group: even - each.capacity for group, each in enumerate(self.allocators)})
         self._grow(dict.fromkeys(range(len(self.allocators)), self.size_bytes))
 

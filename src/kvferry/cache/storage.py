@@ -53,6 +53,11 @@ class Storage:
     def device_pools(self) -> list[Pool]:
         return [pool for pool in self.backings[0] if not isinstance(pool, ScratchFile)]
 
+    def warm_up(self) -> None:
+        """Compile the copy kernel now, and not in the middle of some request's step."""
+        for group, pool in enumerate(self.device_pools):
+            self._launch(group, pool, [0], pool, [0]).synchronize()
+
     def copy(self, group: int, level: int, sources: list[int], targets: list[int]) -> Event | None:
         """Copy within one pool; on CUDA, behind the current stream's work."""
         backing = self.backings[level][group]
