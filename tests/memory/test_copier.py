@@ -1,6 +1,8 @@
 """Each test runs on the host loops, on the Triton kernels in Triton's interpreter, and on CUDA."""
 
 import os
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,27 +10,30 @@ import torch
 from msgspec.structs import replace
 
 from kvferry.memory import HOST, Copier, Device, checksum, cuda_kernels, make_pool
-from kvferry.memory.copier import Sums
+from kvferry.memory.checksum import Sums
 from kvferry.memory.device import EndedEvent
 from kvferry.memory.spans import Pieces, Rows, as_pieces
 
 
-class InterpretedCopier:
-    device = HOST
-    cpu = torch.device("cpu")
+class InterpretedQueue:
+    """Stands in for a GPU: Triton's interpreter runs the kernels on host memory."""
 
-    def copy(self, dst, src, lengths):
-        cuda_kernels.copy_pieces(dst, src, lengths, self.cpu)
-        return EndedEvent()
+    record = EndedEvent
 
-    def copy_span(self, dst, src):
-        return Sums(EndedEvent(), cuda_kernels.copy_rows(dst, src, self.cpu).numpy().view("u4"))
+    @contextmanager
+    def table(self, size):
+        tensor = torch.full((size,), -1)
+        yield SimpleNamespace(on_device=tensor, numbers=tensor.numpy())
 
-    def checksum(self, rows):
-        return self.copy_span(None, rows).values[0]
+    def launch(self, kernel, programs, table, size, *args, **constants):
+        kernel[programs,](table.on_device.data_ptr(), *args, **constants)
 
-    def running_sums(self, rows):
-        return Sums(EndedEvent(), cuda_kernels.running_sums(rows, self.cpu).numpy().view("u4"))
+    def scratch(self, *shape):
+        return torch.empty(shape, dtype=torch.int32)
+
+    def download(self, sums, accumulate):
+        sums = sums.cumsum(1, dtype=torch.int32) if accumulate else sums
+        return Sums(EndedEvent(), sums.numpy().view(np.uint32))
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -37,7 +42,9 @@ def copier(request):
         return Copier(Device.parse(request.param))
     if not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("the kernels run on the GPU here")
-    return InterpretedCopier()
+    copier = Copier(HOST)
+    copier._kernels = cuda_kernels.CudaKernels(InterpretedQueue())
+    return copier
 
 
 def random_bytes(size, copier):

@@ -155,6 +155,17 @@ def test_a_plan_of_rows_changes_layout_and_returns_its_checksum(pair, op, local_
     assert status.checksum == Copier(pair.here).checksum(local)
 
 
+@pytest.mark.parametrize("kind", POOLS)
+@pytest.mark.parametrize("op", [READ, WRITE])
+def test_a_copy_large_enough_to_be_divided_is_whole(pair, op, kind):
+    size = 36 * MIB
+    pair.allocate(kind, kind, size)
+    pair.succeed(op, [(0, 5, size - 5), (size - 5, 0, 5)])
+    ours, theirs = pair.ours.read(pair.base, size), pair.theirs.read(pair.far, size)
+    assert np.array_equal(ours, np.roll(theirs, -5))
+    assert np.array_equal(theirs if op is READ else ours, pattern(size, 1 + (op is READ)))
+
+
 def test_a_notification_arrives_after_its_bytes(pair):
     pair.allocate()
     pair.submit(WRITE, [(0, 0, SIZE)], notification=b"first")

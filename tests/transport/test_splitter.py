@@ -136,7 +136,7 @@ def test_a_map_looks_up_and_splits_at_the_top_of_the_address_space():
 )
 def test_what_is_not_a_list_of_descriptors_is_refused(descs):
     with pytest.raises(ValueError, match="descriptor"):
-        MemoryDescs(DRAM, descs)
+        LOCAL.split(MemoryDescs(VRAM, descs))
 
 
 def test_overlapping_regions_are_refused():

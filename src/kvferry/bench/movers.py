@@ -73,6 +73,7 @@ class NixlMover(Mover):
 
     def __init__(self, tcp_only: bool) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # else reads are 200x slower
         nixl = importlib.import_module(import_bindings().__name__.partition(".")[0])
         settings = {"UCX_TLS": "tcp,cuda_copy"} if tcp_only else {}
         with mock.patch.dict(os.environ, settings):

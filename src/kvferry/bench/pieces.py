@@ -13,11 +13,12 @@ from msgspec import Struct
 from kvferry.bench.movers import Mover, make_mover
 from kvferry.bench.partner import Partner
 from kvferry.errors import KVFerryError
-from kvferry.memory import HOST, Device, make_pool, record_event
+from kvferry.memory import HOST, Device, make_pool
 from kvferry.memory.spans import Ints
 from kvferry.transport import MemoryDescs, TransferOp
 
 CHUNK_BYTES = 64 << 20
+_TURN_S = 0.01
 _PATIENCE_S = 2.0
 """A system that has taken this long over a case is not timed on it again."""
 
@@ -99,13 +100,10 @@ class Side:
         self, system: str, op: TransferOp, local: MemoryDescs, remote: MemoryDescs
     ) -> float:
         """From descriptor arrays to completion."""
-        ours, theirs = local.array, remote.array
-        self.synchronize()
-        started = time.perf_counter()
-        self._movers[system].move(
-            op, MemoryDescs(local.type, ours), MemoryDescs(remote.type, theirs)
+        ours, theirs, mover = local.array, remote.array, self._movers[system]
+        return self._turn(
+            lambda: mover.move(op, MemoryDescs(local.type, ours), MemoryDescs(remote.type, theirs))
         )
-        return time.perf_counter() - started
 
     def time_limit(self, case: Case) -> float:
         """One contiguous copy of the same bytes."""
@@ -113,14 +111,25 @@ class Side:
         if case.with_host:
             pinned = torch.empty(self._size_bytes, dtype=torch.uint8, pin_memory=True)
             source, target = (pinned, target) if case.op is TransferOp.READ else (source, pinned)
+
+        def copy() -> None:
+            if self._device.is_cuda:
+                target.copy_(source, non_blocking=True)
+                torch.cuda.synchronize(self._device.index)
+            else:
+                np.copyto(target.numpy(), source.numpy())
+
+        return self._turn(copy)
+
+    def _turn(self, work: Callable[[], None]) -> float:
+        """One system's turn: the median of as many runs as begin within `_TURN_S`."""
         self.synchronize()
-        started = time.perf_counter()
-        if self._device.is_cuda:
-            target.copy_(source, non_blocking=True)
-            record_event(self._device).synchronize()
-        else:
-            np.copyto(target.numpy(), source.numpy())
-        return time.perf_counter() - started
+        times: list[float] = []
+        while sum(times) < _TURN_S:
+            started = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - started)
+        return statistics.median(times)
 
     def synchronize(self) -> None:
         """Also takes the GPU over from the other process, which no system should be charged for."""
@@ -142,6 +151,8 @@ class Pair:
     """Neither side is in this process, so that no peer's logs or threads end up here."""
 
     def __init__(self, device: Device, size_bytes: int) -> None:
+        if device.is_cuda:
+            torch.cuda.init()  # so that the report names the card
         self._stack = ExitStack()
         self._active = self._stack.enter_context(Partner(Side, device, size_bytes))
         self._passive = self._stack.enter_context(Partner(Side, device, size_bytes))

@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from kvferry.errors import KVFerryError
 from kvferry.handoff import messages
@@ -75,7 +76,11 @@ class SourceConnection:
     def copy(
         self, plan: Sequence[Copy], after: Event | None, ended: Callable[[int | Failure], None]
     ) -> Callable[[], None]:
-        stop = _Stop()
+        stop, agent = _Stop(), self._transports.agent(self._transport)
+        with suppress(Exception):  # whatever goes wrong here goes wrong again, and is reported
+            if agent.is_connected(self._peer) and (after is None or after.query()):
+                # Submitting never blocks, and so the copy runs while our thread is waking up.
+                stop.status = agent.submit_plan(TransferOp.READ, plan, self._peer)
         self._copier.submit(self._copy, plan, after, ended, stop)
         return stop
 
@@ -151,15 +156,20 @@ class SourceConnection:
     ) -> None:
         result: int | Failure
         try:
-            if after is not None:
-                after.synchronize()
-            result = self._read(plan, stop)
+            status = stop.status or self._submit_later(plan, after, stop)
+            if status.wait() is not TransferState.SUCCESS:
+                raise KVFerryError(status.error)
+            result = status.checksum
         except Exception as error:
             result = Failure(Cause.COPY_FAILED, str(error))
         with self._turn:
             ended(result)
 
-    def _read(self, plan: Sequence[Copy], stop: _Stop) -> int:
+    def _submit_later(
+        self, plan: Sequence[Copy], after: Event | None, stop: _Stop
+    ) -> TransferStatus:
+        if after is not None:
+            after.synchronize()
         if stop.is_requested:
             raise KVFerryError("the copy was cancelled")
         agent = self._transports.agent(self._transport)
@@ -169,6 +179,4 @@ class SourceConnection:
         stop.status = status = agent.submit_plan(TransferOp.READ, plan, self._peer)
         if stop.is_requested:
             status.cancel()
-        if status.wait() is not TransferState.SUCCESS:
-            raise KVFerryError(status.error)
-        return status.checksum
+        return status

@@ -200,8 +200,6 @@ class Receiver:
             if isinstance(message, Grant):
                 if not any(other.size_bytes for other in intake.legs):
                     intake.started_at = self._fabric.now()  # until now the KV was being computed
-                if message.was_awaited:
-                    intake.started_at = self._fabric.now()
                 is_idle = not leg.copies and not leg.is_copying
                 leg.accept(message, self._profile.device, self._slice_bytes(leg.source))
                 if is_idle and leg.copies:

@@ -59,10 +59,11 @@ class Transports:
     def agent(self, transport: str) -> TransferAgent:
         if self._transport not in ("auto", transport) or transport not in BACKENDS:
             raise KVFerryError(f"it was started with --transport {self._transport}")
-        with self._lock:
-            if transport not in self._agents:
-                self._agents[transport] = self._make_agent(transport)
-            return self._agents[transport]
+        if transport not in self._agents:
+            with self._lock:
+                if transport not in self._agents:
+                    self._agents[transport] = self._make_agent(transport)
+        return self._agents[transport]
 
     def invite(self, transport: str) -> Invitation | Unavailable:
         try:

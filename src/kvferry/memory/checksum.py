@@ -12,8 +12,13 @@ No address enters it and addition commutes, so it holds across layouts, parts an
 is a bijection, so one changed word always shows; misplaced or stale rows escape once in 2**32.
 """
 
-import numpy as np
+from typing import Self
 
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from kvferry.memory.device import EndedEvent, Event
 from kvferry.memory.spans import Ints
 
 WORD_BYTES = 4
@@ -24,6 +29,22 @@ TOKEN_STEP = 0x6C8E9CF5
 WORD_STEP = 0x3C6EF373
 FIRST_FACTOR = 0x5BD1E995
 SECOND_FACTOR = 0x27D4EB2F
+
+
+class Sums(Struct, frozen=True, eq=False):
+    """Checksums that a kernel is taking. `values` may be read once `event` has ended."""
+
+    event: Event
+    values: NDArray[np.uint32]
+
+    @classmethod
+    def of(cls, checksum: int) -> Self:
+        """One checksum that is already known."""
+        return cls(EndedEvent(), np.array([checksum & MASK], np.uint32))
+
+    def wait(self) -> NDArray[np.uint32]:
+        self.event.synchronize()
+        return self.values
 
 
 def plane_keys(layers: Ints, buffers: Ints, heads: Ints) -> Ints:

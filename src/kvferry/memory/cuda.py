@@ -36,9 +36,9 @@ def api() -> Any:
 def call(function: str, *args: object) -> Any:
     """Call the driver, and return what the function gives besides its status."""
     status, *values = getattr(api(), function)(*args)
-    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise OutOfMemoryError(f"{function} found no free memory")
     if status != 0:
+        if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise OutOfMemoryError(f"{function} found no free memory")
         raise CudaError(f"{function} failed with {status.name}")
     return values[0] if len(values) == 1 else values
 

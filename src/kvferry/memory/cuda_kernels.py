@@ -1,13 +1,11 @@
-"""Launches the Triton kernels: packs their address tables and chooses their tiles.
+"""The copy kernels on CUDA: packs their address tables and chooses their tiles."""
 
-Everything is queued on the current stream of the current device, and nothing waits for it.
-"""
-
-import numpy as np
 import torch
 
 from kvferry.memory import triton_kernels
-from kvferry.memory.checksum import WORD_BYTES
+from kvferry.memory.checksum import WORD_BYTES, Sums
+from kvferry.memory.cuda_queue import Queue
+from kvferry.memory.device import Event
 from kvferry.memory.jit import compiled
 from kvferry.memory.spans import Ints, Rows
 
@@ -15,76 +13,72 @@ _TILE_BYTES = 16384
 _VECTOR_BYTES = 16
 
 
-def copy_pieces(dst: Ints, src: Ints, lengths: Ints, device: torch.device) -> None:
-    table = _host_tensor((len(lengths), 3), torch.int64, device)
-    bits, longest, total = _pack(dst, src, lengths, table.numpy())
-    if not total:
-        return
-    align = _alignment(bits, 1)
-    tile = min(max(_power_of_two(longest), 4096), _TILE_BYTES) if align > 1 else 4096
-    # A lane for each tile of the longest piece, unless most programs would then have no work.
-    num_lanes = min(-(-longest // tile), 4 * total // (len(lengths) * tile) + 1)
-    triton_kernels.copy_pieces[(len(lengths) * num_lanes,)](
-        table.to(device, non_blocking=True), num_lanes, ALIGN=align, TILE=tile
-    )
+class CudaKernels:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
 
+    def copy_pieces(self, dst: Ints, src: Ints, lengths: Ints) -> Event:
+        count = len(lengths)
+        with self._queue.table(3 * count) as table:
+            bits, longest, total = _pack(dst, src, lengths, table.numbers)
+            if total:
+                align = _alignment(bits, 1)
+                tile = _TILE_BYTES if align > 1 and longest > 4096 else 4096
+                # A lane for each tile of the longest piece, unless most would then have no work.
+                lanes = min(-(-longest // tile), 4 * total // (count * tile) + 1)
+                kernel = triton_kernels.copy_pieces
+                self._queue.launch(
+                    kernel, count * lanes, table, 3 * count, lanes, ALIGN=align, TILE=tile
+                )
+        return self._queue.record()
 
-def copy_rows(dst: Rows | None, src: Rows, device: torch.device) -> torch.Tensor:
-    """Copy rows, or with no `dst` only read them. Their checksum will land in the result."""
-    return _download(_launch_rows(dst, src, None, device))
+    def copy_rows(self, dst: Rows | None, src: Rows) -> Sums:
+        return self._launch_rows(dst, src, None)
 
+    def running_sums(self, rows: Rows) -> Sums:
+        sums = self._queue.scratch(len(rows.planes), int(rows.num_tokens.sum()))
+        return self._launch_rows(None, rows, sums)
 
-def running_sums(rows: Rows, device: torch.device) -> torch.Tensor:
-    shape = (len(rows.planes), int(rows.num_tokens.sum()))
-    sums = torch.empty(shape, dtype=torch.int32, device=device)
-    return _download(_launch_rows(None, rows, sums, device).cumsum(1, dtype=torch.int32))
+    def record(self) -> Event:
+        return self._queue.record()
 
-
-def _launch_rows(
-    dst: Rows | None, src: Rows, row_sums: torch.Tensor | None, device: torch.device
-) -> torch.Tensor:
-    to = src if dst is None else dst
-    columns = np.cumsum(src.num_tokens) - src.num_tokens
-    by_plane = (to.planes, src.planes, src.plane_keys)
-    by_run = (to.runs, src.runs, src.first_tokens, src.num_tokens, columns)
-    # The last entry, zero, is where the checksum adds up: that saves a launch to clear it.
-    staged = _host_tensor((3 * len(src.planes) + 5 * len(src.runs) + 1,), torch.int64, device)
-    np.concatenate((*by_plane, *by_run, (0,)), out=staged.numpy())
-    table = staged.to(device, non_blocking=True)
-    sums = table[-1:].view(torch.int32) if row_sums is None else row_sums
-
-    bits = int(np.bitwise_or.reduce(np.concatenate((to.planes, src.planes, to.runs, src.runs))))
-    row_words = src.row_bytes // WORD_BYTES
-    words = min(_power_of_two(row_words), 256)
-    tokens = min(16, _TILE_BYTES // WORD_BYTES // words)
-    planes = _TILE_BYTES // WORD_BYTES // words // tokens
-    triton_kernels.copy_rows[(-(-len(src.planes) // planes) * len(src.runs),)](
-        table,
-        sums,
-        len(src.planes),
-        len(src.runs),
-        to.token_stride,
-        src.token_stride,
-        sums.shape[-1],
-        ROW_WORDS=row_words,
-        ALIGN=_alignment(bits | to.token_stride | src.token_stride, WORD_BYTES),
-        STORE=dst is not None,
-        SUM_EACH_ROW=row_sums is not None,
-        PLANES=planes,
-        TOKENS=tokens,
-        WORDS=words,
-    )
-    return sums
-
-
-def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    # torch recycles a pinned buffer only after the copies queued on it have ended.
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-
-
-def _download(tensor: torch.Tensor) -> torch.Tensor:
-    on_host = _host_tensor(tuple(tensor.shape), tensor.dtype, tensor.device)
-    return on_host.copy_(tensor, non_blocking=True)
+    def _launch_rows(self, dst: Rows | None, src: Rows, row_sums: torch.Tensor | None) -> Sums:
+        to = src if dst is None else dst
+        num_planes, num_runs = len(src.planes), len(src.runs)
+        row_words = src.row_bytes // WORD_BYTES
+        words = min(_power_of_two(row_words), 256)
+        tokens = min(16, _TILE_BYTES // WORD_BYTES // words)
+        planes = _TILE_BYTES // WORD_BYTES // words // tokens
+        # The first entry, zero, is where the checksum adds up: that saves a launch to clear it.
+        size = 1 + 3 * num_planes + 5 * num_runs
+        with self._queue.table(size) as table:
+            bits, num_columns = _pack_rows(
+                (to.planes, src.planes, src.plane_keys),
+                (to.runs, src.runs, src.first_tokens, src.num_tokens),
+                table.numbers,
+            )
+            self._queue.launch(
+                triton_kernels.copy_rows,
+                -(-num_planes // planes) * num_runs,
+                table,
+                size,
+                (table.on_device if row_sums is None else row_sums).data_ptr(),
+                num_planes,
+                num_runs,
+                to.token_stride,
+                src.token_stride,
+                num_columns,
+                ROW_WORDS=row_words,
+                ALIGN=_alignment(bits | to.token_stride | src.token_stride, WORD_BYTES),
+                STORE=dst is not None,
+                SUM_EACH_ROW=row_sums is not None,
+                PLANES=planes,
+                TOKENS=tokens,
+                WORDS=words,
+            )
+            if row_sums is None:
+                return self._queue.download(table.on_device[:1].view(torch.int32), accumulate=False)
+            return self._queue.download(row_sums, accumulate=True)
 
 
 def _alignment(bits: int, otherwise: int) -> int:
@@ -100,8 +94,33 @@ def _pack(dst: Ints, src: Ints, lengths: Ints, table: Ints) -> tuple[int, int, i
     """Fill the table. Returns the OR of all its numbers, the longest length and their sum."""
     bits = longest = total = 0
     for piece in range(len(lengths)):
-        table[piece, 0], table[piece, 1], table[piece, 2] = dst[piece], src[piece], lengths[piece]
-        bits |= dst[piece] | src[piece] | lengths[piece]
-        longest = max(longest, lengths[piece])
-        total += lengths[piece]
+        to, source, length = dst[piece], src[piece], lengths[piece]
+        table[3 * piece], table[3 * piece + 1], table[3 * piece + 2] = to, source, length
+        bits |= to | source | length
+        longest = max(longest, length)
+        total += length
     return bits, longest, total
+
+
+@compiled
+def _pack_rows(
+    by_plane: tuple[Ints, Ints, Ints], by_run: tuple[Ints, Ints, Ints, Ints], table: Ints
+) -> tuple[int, int]:
+    """Fill the table. Returns the OR of its addresses and offsets, and the number of tokens."""
+    (dst_planes, src_planes, keys), (dst_runs, src_runs, first_tokens, num_tokens) = (
+        by_plane,
+        by_run,
+    )
+    table[0] = bits = column = 0
+    planes = table[1 : 1 + 3 * len(keys)].reshape(3, -1)
+    runs = table[1 + 3 * len(keys) :][: 5 * len(num_tokens)].reshape(5, -1)
+    for plane in range(len(keys)):
+        planes[0, plane], planes[1, plane] = dst_planes[plane], src_planes[plane]
+        planes[2, plane] = keys[plane]
+        bits |= dst_planes[plane] | src_planes[plane]
+    for run in range(len(num_tokens)):
+        runs[0, run], runs[1, run], runs[2, run] = dst_runs[run], src_runs[run], first_tokens[run]
+        runs[3, run], runs[4, run] = num_tokens[run], column
+        bits |= dst_runs[run] | src_runs[run]
+        column += num_tokens[run]
+    return bits, column

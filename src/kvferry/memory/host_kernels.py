@@ -12,10 +12,10 @@ from llvmlite import ir
 from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
 from kvferry.memory import checksum
-from kvferry.memory.checksum import FIRST_FACTOR, SECOND_FACTOR, TOKEN_STEP, WORD_STEP
+from kvferry.memory.checksum import FIRST_FACTOR, SECOND_FACTOR, TOKEN_STEP, WORD_STEP, Sums
+from kvferry.memory.device import EndedEvent, Event
 from kvferry.memory.jit import compiled
 from kvferry.memory.spans import Ints, Rows
 
@@ -25,7 +25,7 @@ _LARGE_BYTES = 8 << 20
 _MAX_THREADS = 8
 
 
-def copy_pieces(dst: Ints, src: Ints, lengths: Ints) -> None:
+def copy_pieces(dst: Ints, src: Ints, lengths: Ints) -> Event:
     size_bytes = int(lengths.sum())
     stream = size_bytes >= _LARGE_BYTES
     divide(
@@ -33,10 +33,10 @@ def copy_pieces(dst: Ints, src: Ints, lengths: Ints) -> None:
         size_bytes,
         lambda start, end: _copy_bytes(dst, src, lengths, start, end, stream),
     )
+    return EndedEvent()
 
 
-def copy_rows(dst: Rows | None, src: Rows) -> int:
-    """Copy rows, or with no `dst` only read them. Returns their checksum."""
+def copy_rows(dst: Rows | None, src: Rows) -> Sums:
     to = src if dst is None else dst
     sums = divide(
         len(src.runs),
@@ -49,10 +49,10 @@ def copy_rows(dst: Rows | None, src: Rows) -> int:
             dst is not None,
         ),
     )
-    return sum(sums) & checksum.MASK
+    return Sums.of(sum(sums))
 
 
-def running_sums(rows: Rows) -> NDArray[np.uint32]:
+def running_sums(rows: Rows) -> Sums:
     sums = np.empty((len(rows.planes), int(rows.num_tokens.sum())), np.uint32)
     divide(
         len(rows.planes),
@@ -64,7 +64,11 @@ def running_sums(rows: Rows) -> NDArray[np.uint32]:
             sums[first:end],
         ),
     )
-    return sums
+    return Sums(EndedEvent(), sums)
+
+
+def record() -> Event:
+    return EndedEvent()
 
 
 @functools.cache

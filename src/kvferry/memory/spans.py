@@ -4,6 +4,7 @@ Two spans of the same kind and shape pair up byte for byte, and are cut into the
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -45,6 +46,8 @@ class Pieces(Struct, frozen=True, eq=False):
 
     addresses: Ints
     lengths: Ints
+    hull: tuple[int, int] | None = None
+    """A range that holds them all, if one is known: that saves checking them one by one."""
 
     @property
     def size_bytes(self) -> int:
@@ -54,18 +57,18 @@ class Pieces(Struct, frozen=True, eq=False):
         return self
 
     def moved(self, extent_addresses: Ints) -> Self:
-        return replace(self, addresses=extent_addresses)
+        return type(self)(extent_addresses, self.lengths)
 
     def packed(self, address: int) -> Self:
         """The same shape, laid end to end from an address."""
-        return replace(self, addresses=address + _starts(self.lengths))
+        return self.moved(address + _starts(self.lengths))
 
     def parts(self, max_bytes: int) -> Iterator["Pieces"]:
         for items, skipped, lengths in _cut(self.lengths, max_bytes):
             yield Pieces(_advanced(self.addresses[items], skipped), lengths)
 
 
-class Rows(Struct, frozen=True, eq=False, kw_only=True):
+class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
     """Planes times runs of tokens. A plane is one head of K or V in one layer.
 
     Token `t` of run `r` in plane `p` is at `planes[p] + runs[r] + t * token_stride`. So 1 GiB of
@@ -82,19 +85,23 @@ class Rows(Struct, frozen=True, eq=False, kw_only=True):
     """Each run's position in the sequence. With `plane_keys`, it keys the checksum."""
     plane_keys: Ints
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         return len(self.planes) * int(self.num_tokens.sum()) * self.row_bytes
 
+    @cached_property
+    def _plane_extent(self) -> tuple[int, int]:
+        last_rows = self.runs + (self.num_tokens - 1) * self.token_stride
+        return int(self.runs.min()), int(last_rows.max()) + self.row_bytes
+
     def extents(self) -> Pieces:
         """For each plane, one range that holds all its rows."""
-        start = int(self.runs.min())
-        end = int((self.runs + (self.num_tokens - 1) * self.token_stride).max()) + self.row_bytes
+        start, end = self._plane_extent
         return Pieces(self.planes + start, np.full(len(self.planes), end - start))
 
     def moved(self, extent_addresses: Ints) -> Self:
         """The same rows, seen through a mapping that puts their extents at other addresses."""
-        return replace(self, planes=extent_addresses - self.runs.min())
+        return replace(self, planes=extent_addresses - self._plane_extent[0])
 
     def packed(self, address: int) -> Self:
         """The same shape, laid end to end from an address, plane after plane."""

@@ -13,10 +13,11 @@ FIRST_FACTOR = tl.constexpr(checksum.FIRST_FACTOR)
 SECOND_FACTOR = tl.constexpr(checksum.SECOND_FACTOR)
 
 
-@triton.jit(do_not_specialize=["num_lanes"])
-def copy_pieces(table, num_lanes, ALIGN: tl.constexpr, TILE: tl.constexpr):
+# No argument is specialised on its value, so the constants alone choose the compiled kernel.
+@triton.jit(do_not_specialize=list(range(2)))
+def copy_pieces(table: tl.int64, num_lanes: tl.int32, ALIGN: tl.constexpr, TILE: tl.constexpr):
     """`table` is [piece][dst, src, length]. A piece's tiles are dealt to `num_lanes` programs."""
-    entry = table + (tl.program_id(0) // num_lanes).to(tl.int64) * 3
+    entry = table.to(tl.pointer_type(tl.int64)) + (tl.program_id(0) // num_lanes).to(tl.int64) * 3
     dst = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.int8)), ALIGN)
     src = tl.multiple_of(tl.load(entry + 1).to(tl.pointer_type(tl.int8)), ALIGN)
     length = tl.load(entry + 2)
@@ -35,15 +36,15 @@ def _row_pointers(planes, run, tokens, stride, ALIGN: tl.constexpr):
     return tl.multiple_of(addresses.to(tl.pointer_type(tl.uint32)), [ALIGN, ALIGN])[:, :, None]
 
 
-@triton.jit(do_not_specialize=["num_planes", "num_runs", "dst_stride", "src_stride", "num_columns"])
+@triton.jit(do_not_specialize=list(range(7)))
 def copy_rows(
-    table,
-    sums,
-    num_planes,
-    num_runs,
-    dst_stride,
-    src_stride,
-    num_columns,
+    table_address: tl.int64,
+    sums_address: tl.int64,
+    num_planes: tl.int32,
+    num_runs: tl.int32,
+    dst_stride: tl.int32,
+    src_stride: tl.int32,
+    num_columns: tl.int32,
     ROW_WORDS: tl.constexpr,
     ALIGN: tl.constexpr,
     STORE: tl.constexpr,
@@ -54,9 +55,12 @@ def copy_rows(
 ):
     """One program reads one run of PLANES planes, and if STORE writes it.
 
-    `table` is [dst, src, key][plane], then [dst, src, first token, tokens, column][run]. The
-    checksum is added to `sums[0]`, or with SUM_EACH_ROW goes to `sums[plane, column + token]`.
+    After one spare entry, the table is [dst, src, key][plane], then [dst, src, first token, tokens,
+    column][run]. The checksum is added to `sums[0]`, or with SUM_EACH_ROW goes to
+    `sums[plane, column + token]`.
     """
+    table = table_address.to(tl.pointer_type(tl.int64)) + 1
+    sums = sums_address.to(tl.pointer_type(tl.int32))
     num_blocks = tl.cdiv(num_planes, PLANES)
     planes = tl.program_id(0) % num_blocks * PLANES + tl.arange(0, PLANES)
     is_plane = planes < num_planes

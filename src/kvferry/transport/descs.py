@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvferry.memory import HOST, Device
+from kvferry.memory.jit import compiled
 from kvferry.memory.spans import Pieces
 
 
@@ -17,7 +18,10 @@ class MemoryType(enum.Enum):
 
 
 class MemoryDescs:
-    """(address, length, device id) triples of one memory type, held as one (N, 3) array."""
+    """(address, length, device id) triples of one memory type, held as one (N, 3) array.
+
+    An array is not copied, so leave it unchanged while a transfer uses it.
+    """
 
     __slots__ = ("array", "type")
 
@@ -36,9 +40,9 @@ class MemoryDescs:
     def device(self, device_id: int) -> Device:
         return Device("cuda", device_id) if self.type is MemoryType.VRAM else HOST
 
-    def pieces(self) -> Pieces:
+    def pieces(self, hull: tuple[int, int] | None = None) -> Pieces:
         signed = self.array.view(np.int64)
-        return Pieces(signed[:, 0], signed[:, 1])
+        return Pieces(signed[:, 0], signed[:, 1], hull)
 
     def __len__(self) -> int:
         return len(self.array)
@@ -55,17 +59,41 @@ class MemoryDescs:
         return f"MemoryDescs({self.type}, {self.array!r})"
 
 
-def check_paired(local: MemoryDescs, remote: MemoryDescs) -> None:
-    """Two lists describe a copy only if their lengths agree one by one."""
-    if len(local) != len(remote):
+class Survey(NamedTuple):
+    """What one pass over two paired lists has found. A hull is (lowest address, highest end)."""
+
+    local_hull: tuple[int, int]
+    remote_hull: tuple[int, int]
+    is_one_device_each: bool
+
+
+def survey(local: MemoryDescs, remote: MemoryDescs) -> Survey:
+    """Raises ValueError unless the two lists describe a copy."""
+    if len(local.array) != len(remote.array):
         raise ValueError(f"{len(local)} local descriptors cannot pair with {len(remote)} remote")
-    unequal = local.array[:, 1] != remote.array[:, 1]
-    if unequal.any():
-        index = int(unequal.argmax())
-        raise ValueError(
-            f"descriptor {index} has length {local.array[index, 1]} locally "
-            f"and {remote.array[index, 1]} remotely"
-        )
+    bad, *found = _survey(local.array, remote.array)
+    if bad < 0:
+        return Survey(*found)
+    ours, theirs = local.array[bad, 1], remote.array[bad, 1]
+    if ours == theirs:
+        raise ValueError(f"descriptor {bad} is negative, or wraps around the address space")
+    raise ValueError(f"descriptor {bad} has length {ours} locally and {theirs} remotely")
+
+
+@compiled
+def _survey(local: NDArray[np.uint64], remote: NDArray[np.uint64]) -> Any:
+    our_start = their_start = np.uint64(2**64 - 1)
+    our_end = their_end = other_devices = np.uint64(0)
+    bad = -1
+    for index in range(len(local)):
+        here, there, length = local[index, 0], remote[index, 0], local[index, 1]
+        if length != remote[index, 1] or here + length < here or there + length < there:
+            bad = index
+            break
+        our_start, our_end = min(our_start, here), max(our_end, here + length)
+        their_start, their_end = min(their_start, there), max(their_end, there + length)
+        other_devices |= (local[index, 2] ^ local[0, 2]) | (remote[index, 2] ^ remote[0, 2])
+    return bad, (our_start, our_end), (their_start, their_end), other_devices == 0
 
 
 def _as_array(descs: Iterable[tuple[int, int, int]] | NDArray[Any]) -> NDArray[np.uint64]:
@@ -75,18 +103,14 @@ def _as_array(descs: Iterable[tuple[int, int, int]] | NDArray[Any]) -> NDArray[n
         return np.empty((0, 3), np.uint64)
     if descs.ndim != 2 or descs.shape[1] != 3 or descs.dtype.kind not in "iu":
         raise ValueError(f"descriptors must be (N, 3) integers, not {descs.shape} {descs.dtype}")
-    signed = descs.dtype.kind == "i"
-    array = np.ascontiguousarray(descs, np.int64 if signed else np.uint64).view(np.uint64)
-    if array.max() >> 63:
-        if signed:
-            raise ValueError("a descriptor holds a negative number")
-        if (array[:, 0] + array[:, 1] < array[:, 0]).any():
-            raise ValueError("a descriptor wraps around the address space")
-    return array
+    dtype = np.int64 if descs.dtype.kind == "i" else np.uint64
+    return np.ascontiguousarray(descs, dtype).view(np.uint64)
 
 
 def _from_triples(triples: list[tuple[int, int, int]]) -> NDArray[Any]:
     array = np.array(triples)
+    if array.dtype.kind == "i" and array.min(initial=0) < 0:
+        raise ValueError("a descriptor holds a negative number")
     if array.dtype.kind in "iu" or not all(
         isinstance(number, int | np.integer) for number in np.array(triples, object).flat
     ):

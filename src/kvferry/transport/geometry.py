@@ -1,7 +1,9 @@
 """A snapshot of the memory that an agent has registered, and the check of addresses against it."""
 
+import bisect
 from collections.abc import Iterable
 from functools import cached_property
+from operator import itemgetter
 from typing import Annotated
 
 import numpy as np
@@ -10,7 +12,7 @@ from msgspec import Meta, Struct
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
 from kvferry.memory.jit import compiled
-from kvferry.memory.spans import Ints, Span
+from kvferry.memory.spans import Ints, Pieces, Span
 from kvferry.transport.regions import VramRegionInfo, VramRegionMap
 
 MAX_ADDRESS = 2**60
@@ -46,10 +48,16 @@ class AddressTable:
     """Disjoint ranges, each with the distance to where this process sees it."""
 
     def __init__(self, ranges: Iterable[tuple[int, int, int]]) -> None:
-        self._table = np.array(sorted(ranges), np.int64).reshape(-1, 3).T.copy()
+        self._ranges = sorted(ranges)
+        self._table = np.array(self._ranges, np.int64).reshape(-1, 3).T.copy()
 
     def translate(self, span: Span) -> Span | int:
         """The span at our addresses, or else the index of its first extent in no one range."""
+        if isinstance(span, Pieces) and span.hull is not None and self._ranges:
+            index = bisect.bisect_right(self._ranges, span.hull[0], key=itemgetter(0)) - 1
+            start, end, distance = self._ranges[index]
+            if start <= span.hull[0] and span.hull[1] <= end:
+                return span.moved(span.addresses + distance) if distance else span
         extents = span.extents()
         translated = np.empty(len(extents.addresses), np.int64)
         outside = _translate(extents.addresses, extents.lengths, self._table, translated)

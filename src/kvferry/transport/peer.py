@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import Copier, Device
-from kvferry.memory.copier import Sums
+from kvferry.memory.checksum import Sums
 from kvferry.transport import messages
 from kvferry.transport.channel import Channel, ChannelError, FrameError
 from kvferry.transport.geometry import Geometry, TransferError
@@ -59,7 +59,7 @@ class Peer(ABC):
         self._home = home
         self._card = card
         self._borrower = secrets.token_hex(16)
-        self._channel: Channel | None = None
+        self._channels: dict[int, Channel] = {}
         self._jobs: SimpleQueue[Job | messages.Changed | None] = SimpleQueue()
         self._running: TransferStatus | None = None
         self._lock = threading.Lock()
@@ -126,8 +126,8 @@ class Peer(ABC):
                 self.regions = geometry.vram_regions
             self.geometry = geometry
 
-    def _ask(self, request: messages.Request, kind: type[_Reply]) -> _Reply:
-        channel = self._connected()
+    def _ask(self, request: messages.Request, kind: type[_Reply], stripe: int = 0) -> _Reply:
+        channel = self._connected(stripe)
         channel.send(request)
         return self._expect(channel, kind)
 
@@ -139,12 +139,12 @@ class Peer(ABC):
             raise FrameError(f"expected {kind.__name__}, not {type(reply).__name__}")
         return reply
 
-    def _connected(self) -> Channel:
-        if self._channel is None:
-            self._channel = self._dial(watching=False)
+    def _connected(self, stripe: int = 0) -> Channel:
+        if stripe not in self._channels:
+            self._channels[stripe] = self._dial(watching=False)
         if self.lost is not None:  # `close` may have come too early to interrupt the new channel
             raise ChannelError(self.lost)
-        return self._channel
+        return self._channels[stripe]
 
     def _dial(self, watching: bool) -> Channel:
         card, home = self._card, self._home
@@ -154,13 +154,12 @@ class Peer(ABC):
         return channel
 
     def _interrupt(self) -> None:
-        if channel := self._channel:
+        for channel in self._channels.copy().values():
             channel.abort()
 
     def _hang_up(self) -> None:
-        channel, self._channel = self._channel, None
-        if channel is not None:
-            channel.close()
+        while self._channels:
+            self._channels.popitem()[1].close()
 
     def _let_go(self) -> None:
         self._hang_up()
@@ -217,6 +216,8 @@ class Peer(ABC):
         if self._is_stale():
             self._refresh()
         for copy in job.plan:
+            if job.status.is_cancelled:
+                raise TransferError("the transfer was cancelled")
             if copy.local.size_bytes:
                 sums.append(self._copy(job.op, copy, job.status))
         if job.notification is not None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from kvferry.memory import cuda
 from kvferry.transport.cutting import NO_EDGES, Table, cut_pairs
-from kvferry.transport.descs import MemoryDescs, MemoryType
+from kvferry.transport.descs import MemoryDescs, MemoryType, survey
 
 
 class VramRegionInfo(Struct, frozen=True, order=True):
@@ -73,6 +73,7 @@ class VramRegionMap:
 
     def split(self, descs: MemoryDescs) -> MemoryDescs:
         """Cut VRAM descriptors at chunk and region edges, keeping their order."""
+        survey(descs, descs)
         pieces, _ = cut_pairs(descs.array, descs.array, self.edges_for(descs), NO_EDGES)
         return MemoryDescs(descs.type, pieces)
 

@@ -1,7 +1,7 @@
 """Keeps each piece of a transfer inside one physical chunk on both sides."""
 
 from kvferry.transport.cutting import cut_pairs
-from kvferry.transport.descs import MemoryDescs, check_paired
+from kvferry.transport.descs import MemoryDescs, survey
 from kvferry.transport.regions import VramRegionMap
 
 
@@ -24,7 +24,7 @@ class VmmDescSplitter:
         Empty pairs are dropped. With `coalesce`, pairs are sorted by local device and address,
         and merged where they are adjacent on both sides and no edge lies between them.
         """
-        check_paired(local, remote)
+        survey(local, remote)
         cut_local, cut_remote = cut_pairs(
             local.array,
             remote.array,

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from kvferry.memory import Copier, Device, host
-from kvferry.memory.copier import Sums
+from kvferry.memory.checksum import Sums
 from kvferry.memory.spans import Pieces, Span
 from kvferry.transport.channel import Channel, ChannelError
 from kvferry.transport.peer import Home

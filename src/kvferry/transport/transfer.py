@@ -10,10 +10,9 @@ import numpy as np
 from msgspec import Struct
 
 from kvferry.memory import Device
-from kvferry.memory.checksum import MASK
-from kvferry.memory.copier import Sums
+from kvferry.memory.checksum import MASK, Sums
 from kvferry.memory.spans import Pieces, Rows, Span
-from kvferry.transport.descs import MemoryDescs, MemoryType, check_paired
+from kvferry.transport.descs import MemoryDescs, survey
 from kvferry.transport.messages import MAX_PIECES
 
 
@@ -62,11 +61,11 @@ class TransferRequest(Struct, frozen=True):
 
     def plan(self) -> list[Copy]:
         """One copy for each pair of devices."""
-        check_paired(self.local, self.remote)
+        found = survey(self.local, self.remote)
         if not len(self.local):
             return []
-        local, remote = self.local.pieces(), self.remote.pieces()
-        if _is_on_one_device(self.local) and _is_on_one_device(self.remote):
+        local, remote = self.local.pieces(found.local_hull), self.remote.pieces(found.remote_hull)
+        if found.is_one_device_each:
             return [self._copy(0, local, remote)]
         devices = np.column_stack((self.local.array[:, 2], self.remote.array[:, 2]))
         _, firsts, groups = np.unique(devices, axis=0, return_index=True, return_inverse=True)
@@ -85,10 +84,6 @@ class TransferRequest(Struct, frozen=True):
         return Copy(
             local_device, local, self.remote.device(int(self.remote.array[example, 2])), remote
         )
-
-
-def _is_on_one_device(descs: MemoryDescs) -> bool:
-    return descs.type is MemoryType.DRAM or bool((descs.array[:, 2] == descs.array[0, 2]).all())
 
 
 class TransferStatus:
@@ -111,8 +106,11 @@ class TransferStatus:
         started = time.monotonic()
         if not self._issued.wait(timeout_s):
             return TransferState.IN_PROGRESS
-        if not all(poll_until(sums.event.query, started, timeout_s) for sums in self._sums):
-            return TransferState.IN_PROGRESS
+        for sums in self._sums:
+            if timeout_s is None:
+                sums.event.synchronize()  # unlike polling, this leaves the GIL alone
+            elif not poll_until(sums.event.query, started, timeout_s):
+                return TransferState.IN_PROGRESS
         return TransferState.SUCCESS if self.error is None else TransferState.FAILURE
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST, Device, cuda
-from kvferry.memory.copier import Sums
+from kvferry.memory.checksum import Sums
 from kvferry.memory.spans import Pieces, as_pieces
 from kvferry.transport.channel import ChannelError
 from kvferry.transport.geometry import AddressTable, Backing, Geometry, TransferError

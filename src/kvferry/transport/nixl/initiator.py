@@ -9,7 +9,7 @@ import numpy as np
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
-from kvferry.memory.copier import Sums
+from kvferry.memory.checksum import Sums
 from kvferry.memory.spans import Pieces, Span, as_pieces
 from kvferry.transport import messages
 from kvferry.transport.channel import FrameError

@@ -58,6 +58,8 @@ class Nixl:
     def __init__(self, loopback_only: bool) -> None:
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        # By default UCX reads another process's GPU memory through the host, unless over NVLink.
+        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         self._api = api = import_bindings()
         config = api.nixlAgentConfig()
         config.useProgThread = True

@@ -1,0 +1,96 @@
+"""Queues Triton kernels and their tables on a stream.
+
+A GPU copies a gigabyte in half a millisecond, so every microsecond before a launch shows. What
+comes after it runs beside the kernel, and may take torch's slower, safer way.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvferry.memory import cuda
+from kvferry.memory.checksum import Sums
+from kvferry.memory.device import Event
+from kvferry.memory.spans import Ints
+
+_MAX_TABLES = 16
+_MIN_TABLE_SIZE = 8192
+
+
+class Table:
+    """Numbers for a kernel: filled in pinned memory, then uploaded."""
+
+    def __init__(self, size: int, index: int) -> None:
+        self._pinned = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=True)
+        self.on_device = torch.empty(size, dtype=torch.int64, device=f"cuda:{index}")
+        self.numbers: Ints = self._pinned.numpy()
+        self.last_use = torch.cuda.Event()
+        torch.cuda.current_stream(index).synchronize()  # its last owner may have been that stream
+
+
+class Queue:
+    """Where launches go: a stream of its own on one GPU, or whichever is torch's current one."""
+
+    def __init__(self, index: int, own_stream: bool) -> None:
+        self._index = index
+        self._own = torch.cuda.Stream(index, priority=-1) if own_stream else None
+        self._tables: deque[Table] = deque()
+        self._compiled: dict[object, Any] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def stream(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._index) if self._own is None else self._own
+
+    @contextmanager
+    def table(self, size: int) -> Iterator[Table]:
+        """A table that no queued work reads, for the launch inside."""
+        with self._lock, cuda.context(self._index):
+            table = None
+            if self._tables and (
+                len(self._tables) == _MAX_TABLES or self._tables[0].last_use.query()
+            ):
+                table = self._tables.popleft()
+                table.last_use.synchronize()
+            if table is None or len(table.numbers) < size:
+                table = Table(max(2 * size, _MIN_TABLE_SIZE), self._index)
+            try:
+                yield table
+            finally:
+                table.last_use.record(self.stream)
+                self._tables.append(table)
+
+    def launch(
+        self, kernel: Any, programs: int, table: Table, size: int, *args: int, **constants: object
+    ) -> None:
+        stream, address = self.stream, table.on_device.data_ptr()
+        cuda.call(
+            "cuMemcpyHtoDAsync", address, table.numbers.ctypes.data, 8 * size, stream.cuda_stream
+        )
+        key = (kernel.fn, *constants.values())
+        if known := self._compiled.get(key):  # skips Triton's inspection of the arguments
+            known[programs, 1, 1](address, *args, *constants.values(), stream=stream.cuda_stream)
+        else:
+            with torch.cuda.stream(stream):
+                self._compiled[key] = kernel[programs,](address, *args, **constants)
+
+    def scratch(self, *shape: int) -> torch.Tensor:
+        with torch.cuda.stream(self.stream):
+            return torch.empty(shape, dtype=torch.int32, device=f"cuda:{self._index}")
+
+    def download(self, sums: torch.Tensor, accumulate: bool) -> Sums:
+        with torch.cuda.stream(self.stream):
+            if accumulate:
+                sums = sums.cumsum(1, dtype=torch.int32)
+            on_host = torch.empty(sums.shape, dtype=torch.int32, device="cpu", pin_memory=True)
+            on_host.copy_(sums, non_blocking=True)
+        return Sums(self.record(), on_host.numpy().view(np.uint32))
+
+    def record(self) -> Event:
+        event: Event = self.stream.record_event()
+        return event
