@@ -101,6 +101,7 @@ class Engine:
                 self._flush(emit)
                 previous, self._last_step = self._last_step, self._fence()
                 previous.synchronize()
+        self._flush(emit)
 
     def _execute(self, step: Step) -> None:
         try:

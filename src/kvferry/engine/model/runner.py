@@ -12,7 +12,7 @@ from kvferry.engine.model.batch import Batch, PackedBatch, locate_layers, pagele
 from kvferry.engine.model.cuda.graphs import DecodeGraphs
 from kvferry.engine.model.loading import Model, running_on
 from kvferry.engine.sampling import sample
-from kvferry.engine.step import Sample, Step
+from kvferry.engine.step import Draw, Sample, SamplingParams, Step
 from kvferry.memory import KVMemory
 
 _log = logging.getLogger(__name__)
@@ -23,12 +23,18 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 class ModelRunner:
     """A model joined to the memory that holds its KV. One thread may use it at a time.
 
-    Making one compiles the kernels and captures the graphs, and touches no page. Meanwhile other
-    threads may use the GPU, but CUDA forbids them to wait for the whole device.
+    Making one runs steps of up to `max_step_tokens` and captures the graphs, but touches no page.
+    Meanwhile other threads may use the GPU, but CUDA forbids them to wait for the whole device.
     """
 
     def __init__(
-        self, model: Model, memory: KVMemory, *, max_batch_size: int, max_model_len: int
+        self,
+        model: Model,
+        memory: KVMemory,
+        *,
+        max_batch_size: int,
+        max_model_len: int,
+        max_step_tokens: int = 64,
     ) -> None:
         _check_memory(model, memory)
         self._model = model
@@ -39,10 +45,11 @@ class ModelRunner:
         self._kernels = kernels_for(model.device)
         self._graphs: DecodeGraphs | None = None
         with running_on(self._model.device):
-            self._run_eagerly(pageless_step([2, 1], self._num_groups), [0])
             if model.device.is_cuda:
+                self._warm_up(min(max_step_tokens, self._max_model_len))
                 self._capture_graphs(memory, max_batch_size)
             else:
+                self._warm_up(2)
                 _keep_freed_memory()
 
     def run(self, step: Step) -> list[Sample]:
@@ -77,6 +84,13 @@ class ModelRunner:
     def _forward(self, batch: Batch) -> torch.Tensor:
         attention = PagedAttention(self._layers, self._kernels(batch))
         return self._model.forward(batch.token_ids, batch.positions, batch.wanted, attention)
+
+    def _warm_up(self, num_tokens: int) -> None:
+        """Kernels are compiled or loaded when first used, and cuBLAS has some for each size."""
+        for halvings in range(num_tokens.bit_length()):
+            step = pageless_step([num_tokens >> halvings, 1], self._num_groups)
+            logits = self._run_eagerly(step, [0])
+        sample(logits, [Draw(0, SamplingParams(top_p=0.5, logprobs=1), banned=[0])], [0])
 
     def _capture_graphs(self, memory: KVMemory, max_batch_size: int) -> None:
         try:

@@ -83,6 +83,7 @@ def load(
             cache.memory,
             max_batch_size=limits.max_batch_size,
             max_model_len=limits.max_model_len,
+            max_step_tokens=limits.max_batch_tokens,
         )
         report("starting the transceiver")
         wake = threading.Event()
