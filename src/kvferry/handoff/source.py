@@ -233,8 +233,6 @@ class Source:
                 return
             claim.start = claim.granted = message.start
             claim.started_at = self._fabric.now()
-            if claim.planes and claim.granted < claim.offer.ready:
-                self._grant(claim, claim.planes, was_awaited=False)
         self._advance(claim.offer)
 
     def _read_planes(self, planes: messages.Planes) -> tuple[int, Ints]:
@@ -264,13 +262,12 @@ class Source:
         claims = offer.claims.values()
         for claim in claims:
             if claim.planes and claim.granted < offer.ready:
-                claim.started_at = self._fabric.now()
-                self._grant(claim, claim.planes, was_awaited=True)
+                self._grant(claim, claim.planes)
         is_complete = offer.handoff is not None and offer.ready == offer.num_tokens
         if is_complete and sum(c.done_bytes is not None for c in claims) == offer.num_ranks:
             self._commit(offer)
 
-    def _grant(self, claim: _Claim, planes: list[tuple[int, Ints]], was_awaited: bool) -> None:
+    def _grant(self, claim: _Claim, planes: list[tuple[int, Ints]]) -> None:
         offer, start, end = claim.offer, claim.granted, claim.offer.ready
         pages = tuple(
             group_pages[grid.page_span(start, end)].astype("<i4").tobytes()
@@ -280,7 +277,7 @@ class Source:
         if start == claim.start:
             claim.started_at = self._fabric.now()  # until now the KV was being computed
         claim.granted = end
-        claim.receiver.connection.send(Grant(claim.id, end, pages, checksum, was_awaited))
+        claim.receiver.connection.send(Grant(claim.id, end, pages, checksum))
 
     def _commit(self, offer: _Offer) -> None:
         claims = list(offer.claims.values())
