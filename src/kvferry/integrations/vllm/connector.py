@@ -27,6 +27,7 @@ from vllm.v1.request import Request
 from kvferry.handoff import issue_ticket
 from kvferry.integrations.vllm.blocks import MappableCache, describe_blocks
 from kvferry.integrations.vllm.commands import Command
+from kvferry.integrations.vllm.cores import on_all_cores
 from kvferry.integrations.vllm.identity import identify_model
 from kvferry.integrations.vllm.scheduler import SchedulerHalf
 from kvferry.integrations.vllm.settings import Settings
@@ -126,6 +127,7 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         size_bytes = self._kv_cache_config.kv_cache_tensors[0].size
         return MappableCache(size_bytes) if current_platform.is_cpu() else None
 
+    @on_all_cores()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, tp, pp = self._vllm_config, get_tp_group(), get_pp_group()
         model, rank = config.model_config, pp.rank_in_group * tp.world_size + tp.rank_in_group
@@ -157,7 +159,9 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         """Act here, before the forward pass: vLLM calls `start_load_kv` only after it."""
         super().bind_connector_metadata(connector_metadata)
         assert self._worker is not None
-        self._worker.run(connector_metadata.commands)
+        if connector_metadata.commands:
+            with on_all_cores():
+                self._worker.run(connector_metadata.commands)
         self._is_idle = connector_metadata.is_idle
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvferry.handoff import HandoffId, Progress, Transceiver
 from kvferry.integrations.vllm.commands import Cancel, Command, Decline, Expect, Load, Offer, Skip
@@ -30,8 +31,9 @@ class Finished:
 
 @dataclass
 class _Arrival:
+    request_id: str
     handoff: HandoffId
-    is_loading: bool = False
+    loading_since: float | None = None
     has_failed: bool = False
     is_released: bool = False
 
@@ -54,7 +56,7 @@ class WorkerHalf:
         self._news = threading.Event()
         self._offers: dict[HandoffId, str] = {}
         self._arrivals: dict[str, _Arrival] = {}
-        self._by_handoff: dict[HandoffId, str] = {}
+        self._by_handoff: dict[HandoffId, _Arrival] = {}
         self._finished = Finished()
         self._outcomes = Progress()
         self._transceiver = Transceiver(
@@ -86,15 +88,15 @@ class WorkerHalf:
                     transceiver.publish(handoff, [self._pages(blocks)], num_tokens)
                 case Expect(request_id, ticket, prompt):
                     handoff = transceiver.expect(ticket, prompt)
-                    self._arrivals[request_id] = _Arrival(handoff)
-                    self._by_handoff[handoff] = request_id
+                    self._by_handoff[handoff] = _Arrival(request_id, handoff)
+                    self._arrivals[request_id] = self._by_handoff[handoff]
                 case Load():
                     self._load(command)
                 case Skip(request_id, num_tokens):
                     transceiver.receive(self._forget(request_id), [[]], start=num_tokens)
                 case Cancel(request_id) if arrival := self._arrivals.get(request_id):
                     transceiver.cancel(arrival.handoff)
-                    if not arrival.is_loading:
+                    if arrival.loading_since is None:
                         self._forget(request_id)
                 case Decline(ticket):
                     transceiver.decline(ticket)
@@ -122,41 +124,45 @@ class WorkerHalf:
 
     def _load(self, load: Load) -> None:
         arrival = self._arrivals[load.request_id]
-        arrival.is_loading = True
+        arrival.loading_since = time.monotonic()
         after = record_event(self._device)  # an earlier step may still be writing to these blocks
         self._transceiver.receive(arrival.handoff, [self._pages(load.blocks)], load.start, after)
-        self._report_if_over(load.request_id)
+        self._report_if_over(arrival)
 
     def _is_awaiting_load(self) -> bool:
-        is_loading = any(arrival.is_loading for arrival in self._arrivals.values())
+        is_loading = any(each.loading_since is not None for each in self._arrivals.values())
         return is_loading and not self._finished.loaded
 
     def _poll(self) -> None:
         self._news.clear()
         progress = self._transceiver.poll()
         self._outcomes.sent |= progress.sent
-        self._outcomes.received |= progress.received
         self._outcomes.failed |= progress.failed
+        for handoff, receipt in progress.received.items():
+            # vLLM waits from the load's start until this poll, which is longer than the copy.
+            arrival = self._by_handoff.get(handoff)
+            if arrival is not None and arrival.loading_since is not None:
+                seconds = time.monotonic() - arrival.loading_since
+                self._outcomes.received[handoff] = replace(receipt, seconds=seconds)
         for handoff, failure in progress.failed.items():
-            if request_id := self._by_handoff.get(handoff):
-                self._arrivals[request_id].has_failed = True
-            if request_id := request_id or self._offers.get(handoff):
+            if arrival := self._by_handoff.get(handoff):
+                arrival.has_failed = True
+            if request_id := arrival.request_id if arrival else self._offers.get(handoff):
                 log.warning("the hand-off of request %r failed: %s", request_id, failure)
         for handoff in progress.released:
             if handoff in self._offers:
                 self._finished.sent.add(self._offers.pop(handoff))
-            elif request_id := self._by_handoff.get(handoff):
-                self._arrivals[request_id].is_released = True
-                self._report_if_over(request_id)
+            elif arrival := self._by_handoff.get(handoff):
+                arrival.is_released = True
+                self._report_if_over(arrival)
 
-    def _report_if_over(self, request_id: str) -> None:
+    def _report_if_over(self, arrival: _Arrival) -> None:
         """A hand-off can fail while its request queues, but vLLM listens only once it loads."""
-        arrival = self._arrivals[request_id]
-        if arrival.is_loading and arrival.is_released:
-            self._forget(request_id)
-            self._finished.loaded.add(request_id)
+        if arrival.loading_since is not None and arrival.is_released:
+            self._forget(arrival.request_id)
+            self._finished.loaded.add(arrival.request_id)
             if arrival.has_failed:
-                self._finished.failed.add(request_id)
+                self._finished.failed.add(arrival.request_id)
 
     def _forget(self, request_id: str) -> HandoffId:
         handoff = self._arrivals.pop(request_id).handoff

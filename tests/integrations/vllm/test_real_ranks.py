@@ -1,0 +1,73 @@
+"""A tiny model on real vLLM servers of several ranks, and vLLM's own word on its layouts."""
+
+import random
+import shutil
+
+import pytest
+import torch
+
+from kvferry.bench.connector_blocks import view_layers
+from tests.integrations.vllm.servers import Server, needs_vllm
+from tests.remote import eventually
+from tests.tiny_models import save_tiny_model
+
+pytestmark = needs_vllm
+
+SHAPE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    """Two tensor-parallel ranks, and two pipeline stages of two such ranks, on a copy of it."""
+    folder = tmp_path_factory.mktemp("ranks")
+    model = save_tiny_model(folder / "model", **SHAPE)
+    copy = shutil.copytree(model, str(folder / "copy"))
+    with (
+        Server.vllm(folder / "tp2", model, "-tp", "2", num_ranks=2, role="kv_both") as small,
+        Server.vllm(
+            folder / "tp2-pp2", copy, "-tp", "2", "-pp", "2", num_ranks=4, role="kv_both"
+        ) as large,
+    ):
+        yield {"TP2": small.ready(), "TP2xPP2": large.ready()}
+
+
+@pytest.mark.parametrize(("source", "receiver"), [("TP2", "TP2xPP2"), ("TP2xPP2", "TP2")])
+def test_every_rank_gets_its_heads_and_layers(servers, source, receiver):
+    prefill, decode = servers[source], servers[receiver]
+    prompt = random.Random(source).choices(range(256), k=200)
+    wanted = decode.tokens(prompt, cache_salt="alone")
+    assert decode.tokens(prompt, prefill.prefill(prompt)) == wanted
+    layers_buffers_heads = 2 * 2 * 2
+    moved = decode.metric("kvferry_handoff_bytes_total", direction="received")
+    assert moved == 256 * layers_buffers_heads * SHAPE["head_dim"] * 4
+    eventually(lambda: not prefill.holds_blocks() and not decode.holds_blocks())
+
+
+def test_a_used_ticket_is_an_error_under_the_fail_policy(servers):
+    prefill, decode = servers.values()
+    prompt = list(range(50))
+    params = prefill.prefill(prompt)
+    replies = [decode.post(prompt, params).status_code for _ in range(2)]
+    assert replies == [200, 500]
+    eventually(lambda: not prefill.holds_blocks() and not decode.holds_blocks())
+
+
+def test_a_hybrid_model_is_refused_by_name(tmp_path):
+    model = save_tiny_model(tmp_path, "lfm2", **SHAPE, layer_types=["conv", "full_attention"])
+    with Server.vllm(tmp_path / "log", model, role="kv_both") as server:
+        assert server.exit_code() != 0
+        assert "KVFerryConnector does not support Lfm2ForCausalLM, a hybrid" in server.log
+
+
+def test_the_tensors_that_stand_in_for_a_gpus_cache_are_laid_out_as_vllms():
+    from vllm.v1.kv_cache_interface import FullAttentionSpec, compute_layout_strides
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+
+    spec = FullAttentionSpec(block_size=16, num_kv_heads=8, head_size=128, dtype=torch.bfloat16)
+    shape = 3, 5, 8, 16, 2 * 128
+    buffer = torch.zeros(shape, dtype=torch.bfloat16).flatten()
+    assert len(KVCacheLayout) == 6
+    for layout in KVCacheLayout:
+        first, second, _ = view_layers(buffer, layout.name, shape).values()
+        strides = second.data_ptr() - first.data_ptr(), *first.view(torch.int8).stride()
+        assert strides == compute_layout_strides(spec, 5, 3, layout)
