@@ -1,4 +1,4 @@
-"""`kvferry serve` with both workers on the GPU."""
+"""Prefill and decode processes on the GPU."""
 
 import pytest
 
@@ -16,9 +16,9 @@ def test_tokens_and_logprobs_equal_transformers_on_the_cpu(
     servers, tmp_path, new_prompt, model_type, transport, order
 ):
     model = save_tiny_model(tmp_path / "model", model_type)
-    flags = ("--device=cuda", "--dtype=float32", "--cache-size=64MiB", "--max-batch-size=8")
-    flags += ("--max-batch-tokens=256", "--on-handoff-failure=fail", "--transport", transport)
-    server = servers.run("serve", model, "--port=0", *flags, "--handoff-order", order, fork=False)
+    flags = ("--device=cuda", "--dtype=float32", "--max-batch-size=8", "--max-batch-tokens=256")
+    flags += ("--on-handoff-failure=fail", "--transport", transport)
+    server, *_ = servers.pair(*flags, model=model, routing=("--handoff-order", order))
     prompts = [new_prompt(length) for length in (2, 16, 17, 33, 97, 256, 600, 1500)]
     expected = [reference_tokens(model, prompt, 16) for prompt in prompts]
 
@@ -40,3 +40,15 @@ def test_tokens_and_logprobs_equal_transformers_on_the_cpu(
     assert decode.device.startswith("cuda")
     assert (decode.transport, decode.handoffs.completed) == (transport, 2 * len(prompts))
     assert moved_tokens[0] >= sum(len(prompt) - 2 for prompt in prompts) > 2 * moved_tokens[1]
+
+
+def test_serve_finds_the_gpu_and_budgets_it_before_loading(servers, tiny_model, new_prompt):
+    flags = ("--port=0", "--max-batch-size=2")
+    refused = servers.run("serve", tiny_model, *flags, "--cache-size=9TiB")
+    server = servers.run("serve", tiny_model, *flags, "--cache-size=64MiB")
+    assert refused.exit_code() == 1
+    assert "use a cache of at most" in refused.output
+    prompt = new_prompt(100)
+    assert server.tokens(prompt) == reference_tokens(tiny_model, prompt, 8)
+    for worker in server.workers():
+        assert (worker.device[:4], worker.handoffs.tokens) == ("cuda", 99)

@@ -24,7 +24,7 @@ def step(
     """Time a decode step beside the memory's limit, and the engine beside transformers'."""
     from kvferry.bench.plot import check_plot_path
     from kvferry.bench.step import CPU_WORKLOAD, GPU_WORKLOAD, run_step_benchmark
-    from kvferry.serve.worker.loading import pick_device
+    from kvferry.memory.allocate import pick_device
 
     check_plot_path(plot)
     where = pick_device(device)
