@@ -125,8 +125,10 @@ class Holds:
     def poll(self) -> list[tuple[Choice, Receipt | Failure]]:
         """The choices whose hand-off has ended. Only one that received keeps its sequence."""
         progress = self._transceiver.poll()
+        outcomes: dict[HandoffId, Receipt | Failure]
+        outcomes = {**progress.received, **progress.sent, **progress.failed}
         ended = []
-        for handoff, outcome in {**progress.received, **progress.sent, **progress.failed}.items():
+        for handoff, outcome in outcomes.items():
             hold = self._by_handoff[handoff]
             self._record(hold, outcome)
             if hold.choice and (hold.outgoing or isinstance(outcome, Failure)):

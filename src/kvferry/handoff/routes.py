@@ -59,7 +59,7 @@ def find_routes(
     routes: list[list[Route]] = [[] for _ in sources]
     for our_group, grid in enumerate(ours):
         missing = np.ones(len(grid.keys), bool)
-        for source in np.roll(np.arange(len(sources)), -rank):
+        for source in np.roll(np.arange(len(sources)), -rank).tolist():
             for their_group, theirs in enumerate(sources[source]):
                 our_planes = np.flatnonzero(missing & np.isin(grid.keys, theirs.keys))
                 if len(our_planes):

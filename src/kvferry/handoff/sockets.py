@@ -92,8 +92,9 @@ class SocketFabric:
 
     def _join_threads(self) -> None:
         self._summer.shutdown()
-        for thread in (self._summer, *self._connections):
-            thread.join(self._timeout_s)
+        self._summer.join(self._timeout_s)
+        for connection in list(self._connections):
+            connection.join(self._timeout_s)
 
     def _tick(self) -> None:
         while not self._closing.wait(_TICK_S):

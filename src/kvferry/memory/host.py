@@ -25,7 +25,7 @@ def last_error() -> OSError:
 
 def host_array(address: int, size_bytes: int) -> NDArray[np.uint8]:
     """A view of this process's memory. It does not keep that memory allocated."""
-    return np.frombuffer((ctypes.c_uint8 * size_bytes).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size_bytes).from_address(address)), np.uint8)
 
 
 def address_of(mapping: mmap.mmap) -> int:

@@ -109,7 +109,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             problem, _, field = str(error).partition(" - at `$.")
             if field := field.rstrip("`"):
                 flag, kind = field.replace("_", "-"), cls.__annotations__[field]
-                if get_origin(kind) is Literal:
+                origin: object = get_origin(kind)
+                if origin is Literal:
                     problem = f"use one of {', '.join(get_args(kind))}"
                 raise KVFerryError(f"--{flag} cannot be {given[field]!r}: {problem}") from None
             raise KVFerryError(f"bad settings: {problem}") from None

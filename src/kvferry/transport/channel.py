@@ -92,8 +92,7 @@ class Channel:
         self._io(select.POLLOUT, socket.send_fds, self.socket, [b"\0"], fds)
 
     def receive_fds(self, count: int) -> list[int]:
-        fds: list[int]
-        _, fds, _, _ = self._io(select.POLLIN, socket.recv_fds, self.socket, 1, count)
+        fds: list[int] = self._io(select.POLLIN, socket.recv_fds, self.socket, 1, count)[1]
         if len(fds) != count:
             for fd in fds:
                 socket.close(fd)

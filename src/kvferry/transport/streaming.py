@@ -51,7 +51,7 @@ class SpanStream:
         checksum = 0
         with self._staging() as (copier, slots):
             filling: list[tuple[Sums, Pieces]] = []
-            for index, part in enumerate(span.parts(self._part_bytes)):
+            for index, part in enumerate(self._parts(span)):
                 with self._home.registry.using(self._device, part, "local"):
                     sums = copier.copy_span(part.packed(slots[index % 2]), part)
                 filling.append((sums, _one_piece(slots[index % 2], part.size_bytes)))
@@ -67,12 +67,15 @@ class SpanStream:
         checksum = 0
         with self._staging() as (copier, slots):
             emptying = Sums.of(0)
-            for index, part in enumerate(span.parts(self._part_bytes)):
+            for index, part in enumerate(self._parts(span)):
                 self._pump(_one_piece(slots[index % 2], part.size_bytes), select.POLLIN)
                 checksum += int(emptying.wait()[0])
                 with self._home.registry.using(self._device, part, "local"):
                     emptying = copier.copy_span(part, part.packed(slots[index % 2]))
             return checksum + int(emptying.wait()[0])
+
+    def _parts(self, span: Span) -> Iterator[Span]:
+        return span.parts(self._part_bytes)
 
     def _send_slot(self, sums: Sums, slot: Pieces) -> int:
         checksum = int(sums.wait()[0])

@@ -167,7 +167,9 @@ def parse(body: dict[str, Any], kind: type[_T]) -> _T:
 
 def split_prompts(prompt: object, n: int = 1) -> list[str | list[int]]:
     """The prompts in a `prompt` field, which is a text, token ids, or a list of either."""
-    prompts = prompt if isinstance(prompt, list) and not _is_token_ids(prompt) else [prompt]
+    prompts: list[Any] = [prompt]
+    if isinstance(prompt, list) and not _is_token_ids(prompt):
+        prompts = prompt
     if not all(isinstance(one, str) or _is_token_ids(one) for one in prompts):
         raise ApiError(400, "prompt must be a text, token ids, or a list of either", param="prompt")
     if len(prompts) * n > limits.MAX_CHOICES:

@@ -18,7 +18,7 @@ class LocalAgent(TransferAgent):
     def _listen(self) -> socket.socket:
         # An abstract name leaves no file behind, however the process ends.
         name = f"\0kvferry-{secrets.token_hex(12)}"
-        return socket.create_server(name, family=socket.AF_UNIX, backlog=512)  # type: ignore[arg-type]
+        return socket.create_server(name, family=socket.AF_UNIX, backlog=512)
 
     def _make_service(self) -> Service:
         return LocalService(self._home)
