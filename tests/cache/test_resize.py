@@ -51,6 +51,15 @@ def test_growing_keeps_addresses_and_contents(device):
         contents.check(running, kv_values(prompt(1, 16)), 16)
 
 
+def test_growth_can_be_taken_in_steps():
+    with make_manager(HOST, pages=4) as manager:
+        with pytest.raises(KVFerryError, match="at most"):
+            manager.resize(33 * page_bytes(), step_bytes=page_bytes())
+        for total, is_done in ((7, False), (10, False), (12, True)):
+            assert manager.resize(12 * page_bytes(), step_bytes=3 * page_bytes()) is is_done
+            assert manager.stats().pages.total == total
+
+
 def test_shrinking_moves_live_pages_and_keeps_the_best_cached_ones(device):
     with make_manager(device, pages=16) as manager:
         contents = Contents(manager)

@@ -6,7 +6,7 @@ from kvferry.cache.manager import KVCacheManager
 from kvferry.cache.policy import EvictionPolicy
 from kvferry.cache.publisher import EventPublisher
 from kvferry.cache.sequence import Priority, Sequence, SequenceState
-from kvferry.cache.stats import CacheStats, PageCounts, SlotCounts, TierStats
+from kvferry.cache.stats import CacheStats
 
 __all__ = [
     "CacheConfig",
@@ -16,14 +16,11 @@ __all__ = [
     "EventPublisher",
     "EvictionPolicy",
     "KVCacheManager",
-    "PageCounts",
     "PageMoved",
     "PageRemoved",
     "PageStored",
     "Priority",
     "Sequence",
     "SequenceState",
-    "SlotCounts",
     "Tier",
-    "TierStats",
 ]

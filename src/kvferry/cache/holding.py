@@ -104,28 +104,28 @@ class Holding:
                 self.hidden[group] = hidden
                 self.changed(old.stop)
 
-    def sleep(self) -> None:
+    def suspend(self) -> None:
         """Ask that its pages be kept, in any tier, once they are released."""
         for pages in self.present():
             for page in pages:
-                page.sleepers += 1
+                page.suspensions += 1
 
     def has_lost_pages(self) -> bool:
         return any(page.level == GONE for pages in self.present() for page in pages)
 
-    def wake(self, num_pages: int) -> bool:
+    def resume(self, num_pages: int) -> bool:
         """Hold its pages again, and new ones up to `num_pages`."""
         fresh = self._store.acquire(self.present(), [num_pages - self.num_pages] * len(self.pages))
         if fresh is None:
             return False
-        self.forget_sleep()
+        self.end_suspension()
         for group, pages in enumerate(fresh):
             self.pages[group] += pages
         return True
 
-    def forget_sleep(self) -> None:
+    def end_suspension(self) -> None:
         for group, pages in enumerate(self.present()):
-            self._store.forget_sleeper(group, pages)
+            self._store.end_suspension(group, pages)
 
     def offer_whole_pages(self, start: int, end: int) -> None:
         if not self.offers_pages:

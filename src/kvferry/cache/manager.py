@@ -257,7 +257,7 @@ class KVCacheManager:
     def free_resources(self, sequence: Sequence) -> None:
         """Give up all that it holds, in any state. Committed pages stay cached. Idempotent."""
         if holding := self._suspended.pop(sequence, None):
-            holding.forget_sleep()
+            holding.end_suspension()
         elif holding := self._holdings.get(sequence) or self._loading.get(sequence):
             if self.config.reuse == "partial":
                 holding.offer_last_page()
@@ -274,11 +274,11 @@ class KVCacheManager:
         pinned, or the lower tiers could not keep it beside the other suspended sequences.
         """
         holding = self._holding(sequence)
-        sleepers = [holding, *self._suspended.values()]
-        counts = [sum(each.count(group) for each in sleepers) for group in range(len(self.groups))]
+        kept = [holding, *self._suspended.values()]
+        counts = [sum(each.count(group) for each in kept) for group in range(len(self.groups))]
         if sequence in self._device.pins or not self._store.can_keep_below(counts):
             return False
-        holding.sleep()
+        holding.suspend()
         self._let_go(sequence, holding)
         self._suspended[sequence] = holding
         sequence.state = SequenceState.SUSPENDED
@@ -297,7 +297,7 @@ class KVCacheManager:
             return False
         capacity = max(sequence.capacity, num_tokens)
         num_pages = count_pages(capacity, self.tokens_per_page)
-        if not self._table.free_slots or not holding.wake(num_pages):
+        if not self._table.free_slots or not holding.resume(num_pages):
             return False
         sequence.capacity = capacity
         self._start(sequence, self._suspended.pop(sequence))
@@ -324,8 +324,10 @@ class KVCacheManager:
             events, self._log.events = self._log.events, []
             self._on_events(events)
 
-    def resize(self, size_bytes: int, tier: Tier = Tier.DEVICE) -> None:
+    def resize(self, size_bytes: int, tier: Tier = Tier.DEVICE, *, step_bytes: int = 0) -> bool:
         """Change a tier's quota. Growth is all or nothing.
+
+        With `step_bytes` it adds at most that much memory, and returns False if more is to come.
 
         A shrink evicts cached pages and moves the rest off the pools' tails. What held and pinned
         pages stand in the way of, `poll` returns later; meanwhile the new quota already binds.
@@ -338,6 +340,7 @@ class KVCacheManager:
         old_bytes, quota.size_bytes = quota.size_bytes, size_bytes
         try:
             if size_bytes > old_bytes and tier != Tier.DISK:
+                quota.size_bytes = min(size_bytes, old_bytes + (step_bytes or size_bytes))
                 quota.fill()
         except OutOfMemoryError:
             quota.size_bytes = old_bytes
@@ -345,6 +348,7 @@ class KVCacheManager:
         finally:
             quota.settle()
         self._capacity = self._store.capacity()
+        return quota.size_bytes == size_bytes
 
     def clear(self) -> None:
         """Forget every prefix. Sequences under way go on, and leave nothing behind for reuse."""

@@ -21,7 +21,7 @@ class Page(Struct, eq=False, gc=False):
     """Which tier, counting from the device."""
     holders: int = 1
     """Active and loading sequences that use it. Such a page is on the device, and stays there."""
-    sleepers: int = 0
+    suspensions: int = 0
     """Suspended sequences that will need it."""
     rank: int = LOWEST_RANK
     run: int = 0

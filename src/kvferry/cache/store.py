@@ -95,7 +95,7 @@ class PageStore:
             page.holders -= 1
             if page.rank <= rank:
                 page.rank = rank
-                if page.parent and not (page.holders or page.sleepers):
+                if page.parent and not (page.holders or page.suspensions):
                     usual.append(page)
                     continue
             if not page.holders:
@@ -105,15 +105,15 @@ class PageStore:
         if others:
             self._shelve(0, group, others)
 
-    def forget_sleeper(self, group: int, pages: list[Page]) -> None:
+    def end_suspension(self, group: int, pages: list[Page]) -> None:
         """A suspended sequence no longer needs these pages, some of which may be gone."""
         for page in pages:
-            page.sleepers -= 1
-        woken = [
-            page for page in pages if not (page.holders or page.sleepers or page.level == GONE)
+            page.suspensions -= 1
+        idle = [
+            page for page in pages if not (page.holders or page.suspensions or page.level == GONE)
         ]
-        self._dequeue(group, woken)
-        self._requeue(group, woken)
+        self._dequeue(group, idle)
+        self._requeue(group, idle)
 
     def offer(
         self, group: int, pages: list[Page], start: int, tokens: list[bytes], sequence: Sequence
@@ -125,7 +125,7 @@ class PageStore:
             rival = tree.rival(parent, page.tokens)
             if rival is not None and len(rival.tokens) <= len(page.tokens):
                 # Of equals ours is the better: it is on the device, and about to be ranked anew.
-                if not rival.holders and not rival.sleepers:
+                if not rival.holders and not rival.suspensions:
                     page.rank = rival.rank
                     self.discard(group, rival)
                 elif rival.tokens == page.tokens:
@@ -147,7 +147,7 @@ class PageStore:
         for group, tree in enumerate(self.trees):
             pages = list(tree)
             tree.remove(pages)
-            idle = [page for page in pages if not page.holders and not page.sleepers]
+            idle = [page for page in pages if not page.holders and not page.suspensions]
             self._dequeue(group, idle)
             self._requeue(group, idle)
         if self._log:
@@ -196,7 +196,7 @@ class PageStore:
         runs: defaultdict[int, list[Page]] = defaultdict(list)
         useless = []
         for page in pages:
-            if page.sleepers:
+            if page.suspensions:
                 runs[SUSPENDED_RANK].append(page)
             elif page.parent is None:
                 useless.append(page)
