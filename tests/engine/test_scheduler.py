@@ -159,3 +159,15 @@ def test_a_shrink_fails_only_the_requests_that_can_no_longer_fit(cluster):
     cluster.run(lambda: long.tokens[0])
     node.later(node.cache.resize, 32 * node.cache.groups[0].token_bytes)
     assert endings(cluster) == ["cache_too_small", "served"]
+
+
+def test_a_suspended_prefill_that_now_fits_only_chunk_by_chunk_starts_again(cluster):
+    settings = Settings(cache_tokens=160, window=6, max_batch_tokens=8, host_bytes=1 << 20)
+    node = cluster.start("w", settings)
+    old = cluster.send(request(4, 12), "w")
+    cluster.run(lambda: old.tokens[0])
+    cluster.send(request(100), "w")
+    cluster.run(lambda: node.scheduler.stats().cache.index_slots.used == 2)
+    node.later(node.cache.resize, 68 * sum(group.token_bytes for group in node.cache.groups))
+    assert endings(cluster) == ["served"] * 2
+    assert node.scheduler.stats().preemptions == 1

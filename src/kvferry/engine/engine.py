@@ -86,7 +86,8 @@ class Engine:
         while not until():
             self._wake.clear()
             with self._lock:
-                while self._between_steps:
+                # Later ones wait for the next turn, so that a chain of them cannot keep the lock.
+                for _ in range(len(self._between_steps)):
                     self._between_steps.popleft()()
                 step = self._scheduler.schedule()
                 busy = self._scheduler.cache.busy

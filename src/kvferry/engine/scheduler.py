@@ -52,6 +52,7 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     handoffs: HandoffTotals
     cache: CacheStats
     capacity_tokens: int
+    max_request_tokens: int
 
 
 class Scheduler:
@@ -155,7 +156,10 @@ class Scheduler:
             quarantined_handoffs=self._holds.num_quarantined,
             handoffs=self._holds.totals(),
             cache=self.cache.stats(),
-            capacity_tokens=self.cache.max_tokens(self.config.max_batch_tokens),
+            capacity_tokens=self.cache.max_tokens(),
+            max_request_tokens=min(
+                self.config.max_model_len, self.cache.max_tokens(self.config.max_batch_tokens) + 1
+            ),
         )
 
     def _poll(self) -> None:
@@ -228,7 +232,10 @@ class Scheduler:
             room = min(choice.target, sequence.num_committed + self.config.max_batch_tokens)
             if self.cache.resume(sequence, room):
                 return True
-        if sequence.state is SequenceState.SUSPENDED:  # else a page was lost, and it starts anew
+            # It took its whole prompt's pages before a shrink, and now fits only chunk by chunk.
+            if sequence.capacity > room and not self.cache.can_hold(sequence.capacity):
+                self.cache.free_resources(sequence)
+        if sequence.state is SequenceState.SUSPENDED:  # else it starts anew
             return False
         if choice in self._holds:
             return self.cache.prepare_context(sequence, handoff=True)
