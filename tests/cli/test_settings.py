@@ -18,7 +18,7 @@ decode: [http://a, http://b]
 cache-size: 1.5 GiB
 lease_s: 12.5
 checksum: no
-prefix-reuse: off
+reuse: off
 api-key: 0123
 max-model-len:
 """
@@ -30,7 +30,7 @@ EXPECTED = (
         cache_size=3 * 2**29,
         lease_s=12.5,
         checksum=False,
-        prefix_reuse="off",
+        reuse="off",
         api_key="0123",
     ),
     RouterConfig(api_key="0123"),

@@ -18,6 +18,7 @@ import psutil
 
 from kvferry.serve.api import Status
 from kvferry.transport.key import derive_token, load_key
+from tests.serve.clean import is_clean
 
 # Importing torch and transformers is most of a worker's start, so it is done once, in a process
 # from which all others are forked.
@@ -84,6 +85,14 @@ def hang_up(server, body, after_s):
             assert connection.recv(12) == b"HTTP/1.1 200"
         else:
             time.sleep(after_s)
+
+
+def slow_steps():
+    """A worker's `prepare`, with which a long answer outlasts the test."""
+    from kvferry.engine.model import ModelRunner
+
+    run = ModelRunner.run
+    ModelRunner.run = lambda *arguments: time.sleep(0.05) or run(*arguments)
 
 
 def _run_forked(arguments, log, env, prepare):
@@ -186,7 +195,7 @@ class Server:
 
     def wait_clean(self, timeout_s=20):
         """The default is shorter than a lease, so an expiry cannot pass for a release."""
-        eventually(lambda: all(one.is_clean for one in self.workers()), timeout_s, self.workers)
+        eventually(lambda: all(map(is_clean, self.workers())), timeout_s, self.workers)
 
 
 class Servers(contextlib.ExitStack):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.e2e.servers import at_once, chunks_of, eventually, greedy, hang_up, tokens_of
+from tests.e2e.servers import at_once, chunks_of, eventually, greedy, hang_up, slow_steps, tokens_of
 from tests.tiny_models import reference_tokens
 
 STRICT = ("--on-handoff-failure", "fail")
@@ -113,6 +113,14 @@ def test_a_dead_decode_worker_ends_its_streams_and_hands_on_the_rest(
         assert unstarted.result() == reference_tokens(tiny_model, prompt, 8)
     prefill.wait_clean()
     assert spare.status().handoffs.completed == 1
+
+
+def test_a_decode_worker_that_stays_stopped_loses_its_streams(servers, new_prompt):
+    decode = servers.worker("decode", prepare=slow_steps)
+    router = servers.router([], [decode], "--worker-timeout-s", 1).wait_ready()
+    with router.stream(greedy(new_prompt(30), 2000), timeout=20) as response:
+        decode.signal(signal.SIGSTOP)
+        assert list(chunks_of(response))[-1]["error"]["code"] == "worker_lost"
 
 
 def listeners(server):

@@ -1,13 +1,16 @@
 """The router in front of real workers."""
 
+import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.servers import at_once, chunks_of, eventually, greedy, tokens_of
+from tests.e2e.servers import at_once, chunks_of, eventually, greedy, slow_steps, tokens_of
 from tests.tiny_models import reference_tokens
 
 STRICT = ("--on-handoff-failure", "fail")
@@ -137,7 +140,8 @@ def test_prompts_wait_in_the_router_for_room_on_decode(servers, new_prompt):
             decode.signal(signal.SIGSTOP)
             waiting = [pool.submit(router.tokens, new_prompt(600)) for _ in range(2)]
             eventually(lambda: router.metric("kvferry_router_waiting") == 2)
-            assert router.post(greedy(new_prompt(600))).status_code == 429
+            refused = router.post(greedy(new_prompt(600)))
+            assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
             assert router.post(greedy([1, 2], n=0)).status_code == 400
             assert handoffs([prefill]) == [1]
             decode.signal(signal.SIGCONT)
@@ -198,3 +202,42 @@ def test_one_scrape_has_the_router_and_every_worker(router, prefills, decode, ne
     urls = {sample.labels["worker"] for sample in running.samples}
     assert urls == {worker.url for worker in (*prefills, decode)}
     assert router.metric("kvferry_router_first_token_seconds_count") >= 1
+
+
+def test_an_authorization_header_that_cannot_be_forwarded_is_left_out(router):
+    body = json.dumps(greedy([1, 2, 3]))
+    for method, path in (("POST", "/v1/completions"), ("GET", "/v1/models")):
+        with closing(HTTPConnection("127.0.0.1", router.port)) as connection:
+            connection.request(method, path, body, {"authorization": "Bearer a\x01b"})
+            assert connection.getresponse().status == 200
+
+
+def test_a_request_waits_only_so_long_when_no_worker_is_left(servers, decode):
+    router = servers.router([], [decode], "--restart-wait-s", 2).wait_ready()
+    router.admin("/workers/remove", {"url": decode.url})
+    refused = router.post(greedy([1, 2, 3]), timeout=15)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (503, "not_ready")
+    assert refused.elapsed.total_seconds() > 0.5
+
+
+def test_an_early_ticket_loads_prefill_only_until_the_kv_is_fetched(servers, prefills, new_prompt):
+    decode = servers.worker("decode", prepare=slow_steps)
+    flags = ("--handoff-order", "generation-first", "--policy", "least-loaded")
+    router = servers.router(prefills, [decode], *flags).wait_ready()
+    before = handoffs(prefills)
+    with closing(HTTPConnection("127.0.0.1", router.port)) as unfinished:
+        unfinished.request("POST", "/v1/completions", json.dumps(greedy(new_prompt(200), 1800)))
+        eventually(lambda: sum(handoffs(prefills)) > sum(before))
+        before = handoffs(prefills)
+        for _ in range(4):
+            router.tokens(new_prompt(20), 1)
+        assert all(map(int.__gt__, handoffs(prefills), before))
+
+
+def test_a_router_stops_when_its_drain_timeout_ends(servers, new_prompt):
+    decode = servers.worker("decode", prepare=slow_steps)
+    router = servers.router([], [decode], "--drain-timeout-s", 0.2).wait_ready()
+    with router.stream(greedy(new_prompt(20), 2000)):
+        router.signal(signal.SIGTERM)
+        assert router.exit_code(30) == 0
+        decode.wait_clean()

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 
 from kvferry.errors import KVFerryError
 from kvferry.serve.config import WorkerConfig, parse_size
+from kvferry.serve.router.config import RouterConfig
 
 
 @pytest.mark.parametrize(
@@ -12,22 +15,13 @@ def test_sizes_have_decimal_and_binary_units(text, size):
     assert parse_size(text) == size
 
 
-def test_options_take_sizes_with_units_and_none_for_the_default():
-    config = WorkerConfig.from_options({"model": "m", "cache_size": "1MiB", "dtype": None})
-    assert (config.cache_size, config.dtype) == (1 << 20, "auto")
+def test_a_negative_size_is_refused():
+    with pytest.raises(KVFerryError, match="'-1GiB' is not a size"):
+        parse_size("-1GiB")
 
 
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"cache_size": "-1GiB"}, "'-1GiB' is not a size"),
-        ({"cache_size": 1, "cache_tokens": 1}, "not both"),
-        ({"tokens_per_page": 0}, "--tokens-per-page cannot be 0"),
-        ({"lease_s": float("nan")}, "--lease-s cannot be nan"),
-        ({"transport": "rdma"}, "--transport cannot be 'rdma'.*auto, local, tcp, nixl"),
-        ({"colour": "red"}, "unknown field `colour`"),
-    ],
-)
-def test_a_bad_option_is_named(options, named):
-    with pytest.raises(KVFerryError, match=named):
-        WorkerConfig.from_options({"model": "m"} | options)
+@pytest.mark.parametrize("key", ["clé", "a\x01b", "key\n", " key"])
+@pytest.mark.parametrize("config", [partial(WorkerConfig, model="m"), RouterConfig])
+def test_an_api_key_that_no_header_can_carry_is_refused(config, key):
+    with pytest.raises(KVFerryError, match="--api-key must be printable ASCII"):
+        config(api_key=key)

@@ -17,7 +17,7 @@ HELP = {
     "disk_cache_size": "Disk space for pages that host memory evicts.",
     "disk_cache_dir": "Where those go. [default: the temporary folder]",
     "eviction": "The eviction policy.",
-    "prefix_reuse": "How much of a cached prefix a later prompt may reuse.",
+    "reuse": "How much of a cached prefix a later prompt may reuse.",
     "sink_tokens": "First tokens that sliding windows keep in view. Changes the model's output.",
     "kv_events": "A ZeroMQ address for cache events. Worker i of several adds i to its port.",
     # Scheduling

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from kvferry.cli.progress import StartProgress
 from kvferry.cli.settings import with_settings
-from kvferry.serve.config import WorkerConfig
+from kvferry.serve.config import Port, WorkerConfig
 from kvferry.serve.logs import configure_logging
 from kvferry.serve.router.config import RouterConfig
 
@@ -20,7 +20,7 @@ PER_WORKER = ("role", "advertised_host", "handoff_port", "data_port")
 
 class Address(Struct, frozen=True):
     host: str = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
+    port: Port = 8000
 
 
 class Shape(Struct, frozen=True):

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from kvferry.errors import KVFerryError
-from kvferry.serve.api import Status
+from kvferry.serve.api import Status, parse_events
 
 
 class ServerError(KVFerryError):
@@ -53,14 +53,11 @@ class Client:
         async with self._call("POST", path, body) as reply:
             pending = b""
             async for piece in reply.content.iter_any():
-                *lines, pending = (pending + piece).split(b"\n")
-                for line in lines:
-                    field, _, data = line.partition(b":")
-                    if field == b"data" and data.strip() != b"[DONE]":
-                        chunk = msgspec.json.decode(data)
-                        if "error" in chunk:
-                            raise ServerError.of(data, reply.status)
-                        yield chunk
+                lines, _, pending = (pending + piece).rpartition(b"\n")
+                for chunk in parse_events(lines):
+                    if "error" in chunk:
+                        raise ServerError.of(msgspec.json.encode(chunk), reply.status)
+                    yield chunk
 
     @contextlib.asynccontextmanager
     async def _call(

@@ -1,24 +1,21 @@
 """A worker's settings. Each field is a flag and a key of the config file, under the same name."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Literal, Self, get_args, get_origin
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.errors import KVFerryError
 
-__all__ = ["Role", "WorkerConfig", "parse_size"]
+__all__ = ["Port", "Role", "Seconds", "WorkerConfig", "check_api_key", "parse_size"]
 
 Role = Literal["prefill", "decode", "both"]
 
 _Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Bytes = Annotated[int, Meta(ge=0, le=2**60)]
-_Seconds = Annotated[float, Meta(gt=0, le=86_400)]
-_Port = Annotated[int, Meta(ge=0, le=65_535)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Port = Annotated[int, Meta(ge=0, le=65_535)]
 
-_SIZE_FIELDS = ("cache_size", "max_cache_size", "host_cache_size", "disk_cache_size")
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
@@ -32,9 +29,13 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
-class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Build it with `from_options` to have every value checked."""
+def check_api_key(key: str | None) -> None:
+    """Refuse a key that would not come through an HTTP header unchanged."""
+    if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+        raise KVFerryError("--api-key must be printable ASCII, with no space at either end")
 
+
+class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: str
     """A hub name or a folder."""
     role: Role = "both"
@@ -58,7 +59,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     disk_cache_dir: str | None = None
     """By default, the system's temporary folder."""
     eviction: Literal["adaptive", "lru"] = "adaptive"
-    prefix_reuse: Literal["partial", "pages", "off"] = "partial"
+    reuse: Literal["partial", "pages", "off"] = "partial"
     sink_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
     """First tokens that sliding-window layers keep in view. This changes the model's output."""
     kv_events: str | None = None
@@ -75,18 +76,19 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     transport: Literal["auto", "local", "tcp", "nixl"] = "auto"
     on_handoff_failure: Literal["recompute", "fail"] = "recompute"
     key_file: str | None = None
-    lease_s: _Seconds = 30.0
-    handoff_timeout_s: _Seconds = 10.0
+    lease_s: Seconds = 30.0
+    handoff_timeout_s: Seconds = 10.0
     checksum: bool = True
     advertised_host: str | None = None
     """The address at which peers reach this worker, if not the one that it listens on."""
-    handoff_port: _Port = 0
-    data_port: _Port = 0
+    handoff_port: Port = 0
+    data_port: Port = 0
 
     api_key: str | None = None
-    drain_timeout_s: _Seconds = 300.0
+    drain_timeout_s: Seconds = 300.0
 
     def __post_init__(self) -> None:
+        check_api_key(self.api_key)
         if self.cache_size is not None and self.cache_tokens is not None:
             raise KVFerryError("give --cache-size or --cache-tokens, not both")
         if self.cache_tokens is not None and self.cache_tokens < self.tokens_per_page:
@@ -94,26 +96,6 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 f"--cache-tokens {self.cache_tokens} is too small for one page of "
                 f"{self.tokens_per_page} tokens"
             )
-
-    @classmethod
-    def from_options(cls, options: Mapping[str, object]) -> Self:
-        """Check and convert flags or a config file. None is the default; sizes may have units."""
-        given = {
-            name: parse_size(value) if name in _SIZE_FIELDS and isinstance(value, str) else value
-            for name, value in options.items()
-            if value is not None
-        }
-        try:
-            return msgspec.convert(given, cls)
-        except msgspec.ValidationError as error:
-            problem, _, field = str(error).partition(" - at `$.")
-            if field := field.rstrip("`"):
-                flag, kind = field.replace("_", "-"), cls.__annotations__[field]
-                origin: object = get_origin(kind)
-                if origin is Literal:
-                    problem = f"use one of {', '.join(get_args(kind))}"
-                raise KVFerryError(f"--{flag} cannot be {given[field]!r}: {problem}") from None
-            raise KVFerryError(f"bad settings: {problem}") from None
 
     @property
     def name(self) -> str:

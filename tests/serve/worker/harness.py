@@ -17,6 +17,7 @@ from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker import loading, process
 from kvferry.transport import load_key
 from kvferry.transport.key import derive_token
+from tests.serve.clean import is_clean
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "max_tokens": 8}
@@ -79,7 +80,7 @@ class RunningWorker:
         return msgspec.json.decode(self.get("/status").content, type=Status).workers[0]
 
     def wait_until_clean(self):
-        wait_until(lambda: self.status.is_clean, lambda: self.status)
+        wait_until(lambda: is_clean(self.status), lambda: self.status)
 
     @contextmanager
     def before_each_step(self, hook):
@@ -97,7 +98,7 @@ class RunningWorker:
 @contextmanager
 def running(model, role="both", **options):
     """Unless the test stopped it, the worker must end clean."""
-    config = WorkerConfig.from_options({"model": model, "role": role} | _DEFAULTS | options)
+    config = WorkerConfig(model=model, role=role, **_DEFAULTS | options)
     shutdown, ready, loaded = process.Shutdown(), threading.Event(), []
 
     @contextmanager

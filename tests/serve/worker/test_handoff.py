@@ -165,7 +165,7 @@ def test_unequal_page_sizes_give_the_right_kv(llama, theirs, ours):
 
 def test_only_the_window_travels_for_windowed_layers(gemma):
     layer_bytes, page = TOKEN_BYTES // 2, 8
-    options = {"tokens_per_page": page, "prefix_reuse": "off"}
+    options = {"tokens_per_page": page, "reuse": "off"}
     with (
         running(gemma, "prefill", max_batch_tokens=7, max_batch_size=1, **options) as prefill,
         running(gemma, "decode", **STRICT, **options) as decode,
@@ -209,3 +209,20 @@ def test_a_model_is_known_by_its_weights_and_not_by_its_path(llama, pair, tmp_pa
     save_file(weights, copy / "model.safetensors", {"format": "pt"})
     with running(str(copy), "decode", served_model_name=llama, **STRICT) as decode:
         assert "model_id" in refusal(pair[0], decode)
+
+
+def test_a_prefill_worker_does_not_echo_prompts_that_it_has_not_checked(llama):
+    with running(llama) as worker:
+        request = worker.prefill({"prompt": [[-1], [2]], "echo": True})
+        assert worker.post(request).json()["error"]["param"] == "prompt"
+
+
+def test_peers_are_given_the_advertised_host(llama):
+    with (
+        running(llama, "prefill", transport="tcp", advertised_host="localhost") as prefill,
+        running(llama, "decode", on_handoff_failure="fail") as decode,
+    ):
+        assert prefill.status.url == prefill.url.replace("127.0.0.1", "localhost")
+        assert "localhost" in prefill.status.endpoint
+        decode.tokens(prefill.prefill(GREEDY | {"prompt": prompt_of(40)}))
+        assert decode.status.handoffs.tokens == 39

@@ -166,6 +166,7 @@ def test_cached_tokens_are_scoped_by_the_salt(client):
         ({"stop": ["a"] * 65}, "stop"),
         ({"logit_bias": {"9999": 1}}, "logit_bias"),
         ({"stop_token_ids": [9999]}, "stop_token_ids"),
+        ({"cache_priorities": [{"level": 101}]}, "cache_priorities"),
         ({"cache_priorities": [{"start": 4, "end": 2, "level": 1}]}, "cache_priorities"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),

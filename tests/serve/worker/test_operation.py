@@ -3,16 +3,24 @@
 import json
 import socket
 import threading
+import time
 
 import msgspec
 import pytest
 
 from kvferry.errors import KVFerryError
-from kvferry.memory import HOST, Device
+from kvferry.memory import HOST, Device, OutOfMemoryError
+from kvferry.memory.pool import Pool
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker import loading
 from tests.serve.worker.harness import CHAT, GREEDY, events_of, prompt_of, running, wait_until
-from tests.tiny_models import SHAPES, WINDOW, reference_tokens, save_llama_8b_config
+from tests.tiny_models import (
+    SHAPES,
+    WINDOW,
+    reference_tokens,
+    save_llama_8b_config,
+    save_tiny_model,
+)
 
 
 def cached_tokens(worker, prompt, **fields):
@@ -136,9 +144,77 @@ def test_the_cache_is_resized_and_cleared_while_serving(llama):
             assert worker.admin("/cache/resize", **bad).status_code == 400
 
 
+@pytest.fixture
+def before_each_growth(monkeypatch):
+    """Takes a hook that is given a pool's next size. The cache grows by 64 KiB a step."""
+    monkeypatch.setattr("kvferry.serve.worker.worker._GROWTH_STEP_BYTES", 64 << 10, raising=False)
+    resize = Pool.resize
+
+    def install(hook):
+        def hooked(pool, num_chunks):
+            if num_chunks > pool.num_chunks:
+                hook(num_chunks * pool.chunk_size)
+            resize(pool, num_chunks)
+
+        monkeypatch.setattr(Pool, "resize", hooked)
+
+    return install
+
+
+def test_a_worker_answers_while_its_cache_grows(llama, background, before_each_growth):
+    is_growing, has_answered = threading.Event(), threading.Event()
+    with running(llama) as worker:
+        before_each_growth(lambda _: (is_growing.set(), has_answered.wait(0.1)))
+        resized = background(worker.admin, "/cache/resize", size="16MiB")
+        assert is_growing.wait(30)
+        worker.tokens(GREEDY | {"prompt": "a"})
+        assert worker.status.cache["tiers"]["device"]["size_bytes"] < 16 << 20
+        has_answered.set()
+        assert resized.result().json()["tiers"]["device"]["size_bytes"] == 16 << 20
+
+
+def test_growth_that_fails_half_way_is_undone(llama, before_each_growth):
+    def refuse_past_3_mib(size_bytes):
+        if size_bytes > 3 << 20:
+            raise OutOfMemoryError("no more")
+
+    with running(llama) as worker:
+        before = worker.status.cache["tiers"]
+        before_each_growth(refuse_past_3_mib)
+        assert worker.admin("/cache/resize", size="4MiB").status_code == 400
+        assert worker.status.cache["tiers"] == before
+
+
+def test_growth_beyond_the_free_memory_is_not_begun(llama, monkeypatch):
+    monkeypatch.setattr("kvferry.serve.worker.worker.available_bytes", lambda _: 1000)
+    with running(llama) as worker:
+        assert "cpu has 1,000" in worker.admin("/cache/resize", size="4MiB").text
+
+
+def test_a_window_raises_the_limit_of_one_request_and_not_the_capacity(tmp_path):
+    model = save_tiny_model(tmp_path, "mistral")
+    with running(model, cache_tokens=256, max_batch_tokens=64) as worker:
+        status = worker.status
+    assert (status.capacity_tokens, status.max_request_tokens) == (256, status.max_model_len)
+    assert status.windows == {WINDOW: 1}
+
+
+def test_requests_that_outlast_the_drain_timeout_are_dropped(llama, background):
+    body = GREEDY | {"prompt": "a", "max_tokens": 2000}
+    with (
+        running(llama, drain_timeout_s=0.2) as worker,
+        worker.before_each_step(lambda _: time.sleep(0.05)),
+    ):
+        reply = background(worker.post, body)
+        wait_until(lambda: worker.status.requests)
+        worker.shutdown.drain()
+        worker.ended.result(30)
+        assert reply.exception(30)
+
+
 @pytest.mark.parametrize("tier", ["host", "disk"])
 def test_an_evicted_prompt_comes_back_from_a_lower_tier(llama, tmp_path, tier):
-    tiers = {f"{tier}_cache_size": "1MiB", "disk_cache_dir": str(tmp_path)}
+    tiers = {f"{tier}_cache_size": 1 << 20, "disk_cache_dir": str(tmp_path)}
     with running(llama, cache_tokens=128, **tiers) as worker:
         for seed in range(3):
             assert cached_tokens(worker, prompt_of(113, seed)) == 0
@@ -150,7 +226,7 @@ def test_an_evicted_prompt_comes_back_from_a_lower_tier(llama, tmp_path, tier):
         assert f'moved_in_pages_total{{tier="{tier}"}} {moved}.0' in worker.get("/metrics").text
 
 
-@pytest.mark.parametrize("host_cache_size", [0, "8MiB"])
+@pytest.mark.parametrize("host_cache_size", [0, 8 << 20])
 def test_preemption_does_not_change_the_answers(llama, device, host_cache_size):
     """Eight prompts just fit 4,096 tokens, which is the smallest pool that a GPU can have."""
     prompts = [prompt_of(500, seed) for seed in range(8)]

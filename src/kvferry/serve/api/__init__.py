@@ -1,8 +1,6 @@
 """What the worker and the router share of HTTP. Nothing here imports torch."""
 
 from kvferry.serve.api.app import (
-    DONE,
-    event,
     event_stream,
     exit_stack,
     json_response,
@@ -11,6 +9,7 @@ from kvferry.serve.api.app import (
     require_bearer,
 )
 from kvferry.serve.api.errors import ApiError
+from kvferry.serve.api.events import DONE, event, parse_events
 from kvferry.serve.api.requests import (
     ChatRequest,
     CompletionRequest,
@@ -41,6 +40,7 @@ __all__ = [
     "listen",
     "make_app",
     "parse",
+    "parse_events",
     "read_json",
     "require_bearer",
     "serving",

@@ -15,9 +15,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvferry.serve.api.errors import ApiError
+from kvferry.serve.api.events import DONE, event
 from kvferry.serve.api.limits import MAX_BODY_BYTES, MAX_NESTING
-
-DONE = b"data: [DONE]\n\n"
 
 
 def make_app(api_key: str | None = None) -> FastAPI:
@@ -56,11 +55,6 @@ async def read_json(request: Request) -> dict[str, Any]:
 
 def json_response(body: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
-
-
-def event(body: object) -> bytes:
-    """One server-sent event."""
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
 
 
 def event_stream(request: Request, events: AsyncGenerator[bytes, None]) -> Response:

@@ -13,4 +13,3 @@ MAX_TOKEN_LIST = 1024
 """Entries in `logit_bias`, `stop_token_ids` and `cache_priorities`."""
 MAX_LABEL_CHARS = 1024
 """In `cache_salt` and a hand-off's label."""
-MAX_TICKET_CHARS = 65_536

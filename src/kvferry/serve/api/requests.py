@@ -60,7 +60,7 @@ class KVTransferParams(Struct, frozen=True, kw_only=True):
     label: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
     """Lets a router that never saw the reply decline the ticket in it."""
     do_remote_prefill: bool | None = None
-    ticket: Annotated[str, Meta(max_length=limits.MAX_TICKET_CHARS)] | None = None
+    ticket: str | None = None
     cached_tokens: _Count | None = None
     """The prefill worker's prefix hit, for `usage`."""
 
@@ -75,7 +75,8 @@ class CachePriority(Struct, frozen=True, kw_only=True):
 
     start: _Count = 0
     end: _Count | None = None
-    level: Annotated[int, Meta(ge=-100, le=100)]
+    level: int
+    """The cache checks its range."""
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):

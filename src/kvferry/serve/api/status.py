@@ -60,11 +60,11 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     max_queue: int = 0
     tokens_per_page: int = 0
     capacity_tokens: int = 0
-    """Tokens that the cache holds on the device."""
-
-    @property
-    def is_clean(self) -> bool:
-        return not (self.requests or self.pages.held or self.index_slots.used or self.handoffs.open)
+    """Tokens that the cache holds on the device, in every layer and over all requests."""
+    max_request_tokens: int = 0
+    """The most that one prompt and its output may come to. A window can put it above capacity."""
+    windows: dict[int, float] = {}
+    """By a sliding window's tokens, sinks included: the share of a token's KV under it."""
 
 
 class Status(Struct, frozen=True):

@@ -1,12 +1,13 @@
 """Share this process's cores among workers."""
 
-import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from msgspec import Struct
+
+from kvferry.memory import cgroups
 
 
 class CoreShare(Struct, frozen=True):
@@ -18,7 +19,7 @@ class CoreShare(Struct, frozen=True):
 
 def share_cores(num_workers: int) -> list[CoreShare]:
     """Divide the cores that affinity and cgroups leave to this process."""
-    return divide_cores(_physical_cores(os.sched_getaffinity(0)), cgroup_limit(), num_workers)
+    return divide_cores(_physical_cores(os.sched_getaffinity(0)), cgroups.cpu_limit(), num_workers)
 
 
 def divide_cores(
@@ -41,34 +42,6 @@ def divide_cores(
 def _physical_cores(cpus: set[int]) -> list[tuple[int, ...]]:
     siblings: dict[str, tuple[int, ...]] = {}
     for cpu in sorted(cpus):
-        core = _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        core = cgroups.read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
         siblings[core or str(cpu)] = (*siblings.get(core, ()), cpu)
     return list(siblings.values())
-
-
-def cgroup_limit(
-    mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
-    """The tightest CPU quota, in cores, on this process's cgroup or any above it."""
-    limit = math.inf
-    for folder in _cpu_cgroups(mount, membership):
-        version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-        quota, _, period = (_read(folder / "cpu.max") or version_1).partition(" ")
-        if quota.isdecimal() and period.isdecimal():
-            limit = min(limit, int(quota) / int(period))
-    return limit
-
-
-def _cpu_cgroups(mount: Path, membership: Path) -> Iterator[Path]:
-    for line in _read(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (mount / controllers / folder for folder in (group, *group.parents))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -77,14 +77,27 @@ class _Supervisor:
     async def _keep(self, number: int, worker: ManagedWorker) -> NoReturn:
         backoff_s = 0.0
         while True:
-            member = self._router.fleet.add(worker.role, await worker.start(), number)
-            cause = await worker.wait()
+            cause, has_served = await self._live(number, worker)
             if not self._has_started:
                 raise KVFerryError(cause)
-            self._router.fleet.remove(member)
-            backoff_s = 0 if member.has_served else min(2 * backoff_s + 1, _MAX_BACKOFF_S)
+            backoff_s = 0 if has_served else min(2 * backoff_s + 1, _MAX_BACKOFF_S)
             log.warning("%s; starting another in %.0f s", cause, backoff_s)
             await asyncio.sleep(backoff_s)
+
+    async def _live(self, number: int, worker: ManagedWorker) -> tuple[str, bool]:
+        """Run one life of a worker. Return why it ended, and whether it was ever ready."""
+        fleet, member = self._router.fleet, None
+        try:
+            member = fleet.add(worker.role, await worker.start(), number)
+            cause = await worker.wait()
+        except Exception as error:
+            if not self._has_started:
+                raise
+            cause = f"cannot run a {worker.role} worker: {error!r}"
+        if member is None:
+            return cause, False
+        fleet.remove(member)
+        return cause, member.has_served
 
 
 @contextlib.asynccontextmanager

@@ -18,6 +18,10 @@ from kvferry.serve.router.policy import Policy
 from kvferry.serve.router.worker import Worker
 
 
+def no_worker_ready() -> ApiError:
+    return ApiError(503, "no worker is ready: see /status", code="not_ready")
+
+
 class Route:
     """The workers chosen for a job, which counts in their loads until it is done with them."""
 
@@ -48,6 +52,7 @@ class Admission:
         self._waiting: OrderedDict[asyncio.Future[Route], Job] = OrderedDict()
         self._served_at: float | None = None
         """When there last was a worker to serve."""
+        self._deadline: asyncio.TimerHandle | None = None
 
     @property
     def num_waiting(self) -> int:
@@ -59,6 +64,7 @@ class Admission:
                 429,
                 f"{len(self._waiting)} prompts are waiting and the limit is "
                 f"{self._config.max_queue}: try again later",
+                code="queue_full",
             )
 
     @contextlib.asynccontextmanager
@@ -98,7 +104,7 @@ class Admission:
     def _choose(self, job: Job, candidates: list[Worker]) -> Route:
         decode, uncached_tokens = self._policy.assign(candidates, job.prompt)
         route = Route(decode)
-        route.charge(decode, job.num_sequences, job.expected_tokens)
+        route.charge(decode, job.num_sequences, decode.cost(job))
         if self._fleet.is_disaggregated and uncached_tokens >= self._config.local_prefill_tokens:
             sources = self._fleet.sources(decode)
             route.prefill, uncached_tokens = self._policy.assign(sources, job.prompt)
@@ -106,9 +112,14 @@ class Admission:
         return route
 
     def _give_up_if_overdue(self) -> None:
-        wait_s = self._config.restart_wait_s
-        if self._served_at is not None and time.monotonic() - self._served_at < wait_s:
-            return
+        if self._deadline:
+            self._deadline.cancel()
+        if self._waiting and self._served_at is not None:
+            left_s = self._served_at + self._config.restart_wait_s - time.monotonic()
+            if left_s > 0:
+                # An empty fleet reports no changes.
+                self._deadline = asyncio.get_running_loop().call_later(left_s, self.advance)
+                return
         while self._waiting:
             turn, _ = self._waiting.popitem()
-            turn.set_exception(ApiError(503, "no worker is ready: see /status"))
+            turn.set_exception(no_worker_ready())

@@ -27,7 +27,7 @@ from kvferry.serve.api import (
     until_stopped,
     url_of,
 )
-from kvferry.serve.router.admission import Admission
+from kvferry.serve.router.admission import Admission, no_worker_ready
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.jobs import CHAT, COMPLETIONS, Job, split_request
@@ -134,7 +134,7 @@ class Router:
 
     def _require_open(self) -> None:
         if not self.is_open:
-            raise ApiError(503, "the server is starting or stopping")
+            raise ApiError(503, "the server is starting or stopping", code="not_ready")
 
     async def _models(self, request: Request) -> Response:
         for worker in self.fleet.decode_workers():
@@ -145,12 +145,12 @@ class Router:
                     timeout_s=CHECK_TIMEOUT_S,
                 )
                 return Response(body, media_type="application/json")
-        raise ApiError(503, "no worker is ready: see /status")
+        raise no_worker_ready()
 
     async def _health(self, request: Request) -> Response:
         self._require_open()
         if not self.fleet.decode_workers():
-            raise ApiError(503, "no worker is ready: see /status")
+            raise no_worker_ready()
         return json_response({"status": "ok"})
 
     async def _status(self, request: Request) -> Response:

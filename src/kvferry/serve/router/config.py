@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-PolicyName = Literal["round-robin", "least-loaded", "kv-aware"]
+from kvferry.serve.config import Seconds, check_api_key
 
-_Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+PolicyName = Literal["round-robin", "least-loaded", "kv-aware"]
 
 
 class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -16,10 +16,13 @@ class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """A decode worker computes a prompt itself if it seems to lack fewer tokens than this."""
     max_queue: Annotated[int, Meta(ge=1)] = 4096
     """Prompts that may wait for room on a decode worker. More get a 429."""
-    worker_timeout_s: _Seconds = 10.0
+    worker_timeout_s: Seconds = 10.0
     """A worker that answers no health check for this long loses the requests that it holds."""
-    restart_wait_s: _Seconds = 30.0
+    restart_wait_s: Seconds = 30.0
     """How long requests wait for a worker to come back when none can serve them."""
-    drain_timeout_s: _Seconds = 300.0
+    drain_timeout_s: Seconds = 300.0
     key_file: str | None = None
     api_key: str | None = None
+
+    def __post_init__(self) -> None:
+        check_api_key(self.api_key)

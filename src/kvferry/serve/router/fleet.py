@@ -109,6 +109,11 @@ class Fleet:
 
         self._spawn(send())
 
+    async def wait_for_handoff(self, prefill: Worker, label: str) -> None:
+        """Return once the prefill worker is done with a prompt, or cannot be asked."""
+        with contextlib.suppress(WorkerLost, WorkerRefusal):
+            await self._admin(prefill, "/handoffs/wait", {"label": label}, None)
+
     async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -120,7 +125,9 @@ class Fleet:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _admin(self, worker: Worker, path: str, body: object, timeout_s: float) -> bytes:
+    async def _admin(
+        self, worker: Worker, path: str, body: object, timeout_s: float | None
+    ) -> bytes:
         return await worker.read(path, body, authorization=self._authorization, timeout_s=timeout_s)
 
     async def _watch(self, worker: Worker) -> None:

@@ -1,5 +1,6 @@
 """Carry one job through prefill and decode, on other workers if these fail before a token."""
 
+import asyncio
 import contextlib
 import logging
 import secrets
@@ -64,11 +65,12 @@ class Relay:
             label, is_delivered = secrets.token_hex(16), False
             try:
                 params = await self._prefill(job, route, label)
-                async with aclosing(self._decode(job, route.decode, params)) as parts:
-                    async for part in parts:
-                        is_delivered = True
-                        route.release(route.prefill)
-                        yield part
+                with self._watching_prefill(job, route, label):
+                    async with aclosing(self._decode(job, route.decode, params)) as parts:
+                        async for part in parts:
+                            is_delivered = True
+                            route.release(route.prefill)
+                            yield part
             finally:
                 if route.prefill and not route.prefill.is_foreign and not is_delivered:
                     self._fleet.decline(route.prefill, label)
@@ -87,6 +89,20 @@ class Relay:
             return msgspec.json.decode(reply, type=_Prefilled).kv_transfer_params
         except ValueError as error:
             raise ApiError(502, f"{worker.url} did not answer with a completion: {error}") from None
+
+    @contextlib.contextmanager
+    def _watching_prefill(self, job: Job, route: Route, label: str) -> Iterator[None]:
+        """After an early ticket, only a stream shows by its first token that prefill has ended."""
+        worker = route.prefill
+        if worker is None or worker.is_foreign or job.is_streamed or not self._generation_first:
+            yield
+            return
+        watch = asyncio.create_task(self._fleet.wait_for_handoff(worker, label))
+        watch.add_done_callback(lambda _: route.release(worker))
+        try:
+            yield
+        finally:
+            watch.cancel()
 
     async def _decode(
         self, job: Job, worker: Worker, params: dict[str, Any] | None

@@ -1,13 +1,13 @@
 """Reading workers' replies: where the first token is, and how several prompts' replies join."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from contextlib import aclosing
 from typing import Any
 
 import msgspec
 
-from kvferry.serve.api import DONE, event
+from kvferry.serve.api import DONE, event, parse_events
 
 _END_OF_EVENT = b"\n\n"
 
@@ -22,7 +22,7 @@ async def from_first_token(data: AsyncIterable[bytes]) -> AsyncGenerator[bytes, 
     pending, has_begun = b"", False
     async for piece in data:
         whole, end, rest = (pending + piece).rpartition(_END_OF_EVENT)
-        has_begun = has_begun or any(map(_has_output, _chunks(whole)))
+        has_begun = has_begun or any(map(_has_output, parse_events(whole)))
         if has_begun and end:
             pending = rest
             yield whole + end
@@ -30,13 +30,6 @@ async def from_first_token(data: AsyncIterable[bytes]) -> AsyncGenerator[bytes, 
             pending += piece
     if pending:
         yield pending
-
-
-def _chunks(events: bytes) -> Iterator[_Json]:
-    for line in events.splitlines():
-        field, _, value = line.partition(b":")
-        if field == b"data" and value.strip() != b"[DONE]":
-            yield msgspec.json.decode(value, type=_Json)
 
 
 def _has_output(chunk: _Json) -> bool:
@@ -124,7 +117,7 @@ async def join_streams(
     joiner, usage_event = _Joiner(choices_per_prompt), b""
     async with aclosing(_interleave(answers)) as streams:
         async for position, events in streams:
-            for chunk in _chunks(events):
+            for chunk in parse_events(events):
                 if "error" in chunk:
                     yield event(chunk) + DONE
                     return

@@ -81,6 +81,7 @@ class Worker:
         self.meetings: dict[str | None, str | None] = {}
         """By a prefill worker's endpoint: None if this worker can fetch from it, else why not."""
         self._session = _new_session()
+        self._replies: set[aiohttp.ClientResponse] = set()
 
     @property
     def is_up(self) -> bool:
@@ -92,15 +93,22 @@ class Worker:
         return self.meetings.get(prefill.status.endpoint, "not met") is None
 
     def could_hold(self, job: Job) -> bool:
-        limit = min(self.status.max_model_len, self.status.capacity_tokens)
+        limit = self.status.max_request_tokens
         return self.is_foreign or job.prompt.num_tokens + (job.max_tokens or 1) <= limit
+
+    def cost(self, job: Job) -> int:
+        """How much of `capacity_tokens` a job is likely to hold by its end."""
+        tokens = job.expected_tokens
+        windows = self.status.windows.items()
+        hidden = sum(share * max(tokens - job.num_sequences * size, 0) for size, share in windows)
+        return tokens - int(hidden)
 
     def has_room(self, job: Job) -> bool:
         if self.is_foreign or not self.load.num_sequences:
             return True
         return (
             self.load.num_sequences + job.num_sequences <= self.status.index_slots.total
-            and self.load.num_tokens + job.expected_tokens <= self.status.capacity_tokens
+            and self.load.num_tokens + self.cost(job) <= self.status.capacity_tokens
         )
 
     async def fetch_status(self) -> WorkerStatus:
@@ -151,9 +159,12 @@ class Worker:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """GET, or POST a body. Leaving early closes the connection, which cancels the work."""
         headers = {"content-type": "application/json"}
-        if authorization:
+        # No key has other characters, and aiohttp would refuse or alter them.
+        if authorization and authorization.isascii() and authorization.isprintable():
             headers["authorization"] = authorization
         session = self._session
+        if session.closed:
+            raise WorkerLost(f"{self.url} has left")
         try:
             async with session.request(
                 "GET" if body is None else "POST",
@@ -163,12 +174,12 @@ class Worker:
                 timeout=aiohttp.ClientTimeout(total=timeout_s),
                 allow_redirects=False,
             ) as reply:
-                if reply.status != 200:
-                    refusal = WorkerRefusal(reply.status, await reply.read())
-                    if reply.status == 503:
-                        raise WorkerLost(f"{self.url} is unavailable: {refusal.message}")
-                    raise refusal
-                yield reply
+                self._replies.add(reply)
+                try:
+                    await self._require_success(reply)
+                    yield reply
+                finally:
+                    self._replies.discard(reply)
         except TimeoutError as error:
             raise WorkerLost(f"{self.url} does not answer") from error
         except aiohttp.ClientError as error:
@@ -178,10 +189,23 @@ class Worker:
     async def abandon_calls(self) -> None:
         """Make every call in flight raise WorkerLost."""
         session, self._session = self._session, _new_session()
-        await session.close()
+        await self._close(session)
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._close(self._session)
+
+    async def _close(self, session: aiohttp.ClientSession) -> None:
+        # Closing a session does not wake those who wait for more of a reply's body.
+        for reply in self._replies:
+            reply.close()
+        await session.close()
+
+    async def _require_success(self, reply: aiohttp.ClientResponse) -> None:
+        if reply.status != 200:
+            refusal = WorkerRefusal(reply.status, await reply.read())
+            if reply.status == 503:
+                raise WorkerLost(f"{self.url} is unavailable: {refusal.message}")
+            raise refusal
 
 
 def _new_session() -> aiohttp.ClientSession:

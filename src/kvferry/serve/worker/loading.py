@@ -9,13 +9,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import psutil
 from msgspec.structs import replace
 
 from kvferry.cache import CacheConfig, EventPublisher, KVCacheManager
 from kvferry.engine import Engine, SchedulerConfig
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Transceiver
-from kvferry.memory import Device, KVMemory, LayerGroup
+from kvferry.memory import Device, KVMemory, LayerGroup, cgroups
 from kvferry.memory.allocate import pick_device
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.tokenizer import Tokenizer
@@ -41,7 +42,16 @@ class Parts:
     tokenizer: Tokenizer
     eos_tokens: frozenset[int]
     device: Device
+    groups: tuple[LayerGroup, ...]
     max_model_len: int
+
+
+def available_bytes(device: Device) -> int:
+    if not device.is_cuda:
+        return int(min(psutil.virtual_memory().available, cgroups.memory_room()))
+    import torch
+
+    return torch.cuda.mem_get_info(device.index)[0]
 
 
 def spare_bytes(config: WorkerConfig, facts: ModelFacts, free_bytes: int) -> int:
@@ -97,6 +107,7 @@ def load(
             tokenizer=tokenizer,
             eos_tokens=frozenset(token for token in eos if token < facts.vocab_size),
             device=device,
+            groups=cache.groups,
             max_model_len=limits.max_model_len,
         )
 
@@ -159,7 +170,7 @@ def _cache(
             disk_size_bytes=config.disk_cache_size,
             disk_dir=config.disk_cache_dir,
             eviction=config.eviction,
-            reuse=config.prefix_reuse,
+            reuse=config.reuse,
         )
         return KVCacheManager(_groups(config, facts), settings, device, on_events=events)
     except ValueError as error:
@@ -184,9 +195,7 @@ def _cache_bytes(config: WorkerConfig, facts: ModelFacts, device: Device) -> int
         token_bytes = sum(group.token_bytes for group in facts.groups)
         tokens = max(config.max_batch_size, 64) * (length + config.tokens_per_page)
         return min(_CPU_CACHE_BYTES, tokens * token_bytes)
-    import torch
-
-    free_bytes, _ = torch.cuda.mem_get_info(device.index)
+    free_bytes = available_bytes(device)
     spare = spare_bytes(config, facts, free_bytes)
     if spare <= 0:
         raise KVFerryError(

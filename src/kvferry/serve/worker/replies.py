@@ -59,7 +59,7 @@ class Reply:
     def _choice(self, index: int, deltas: list[Delta], is_start: bool) -> _Json:
         prompt = self._generation.prompts[index // self._body.n]
         text = "".join(delta.text for delta in deltas)
-        if is_start and self._body.echo:
+        if is_start and deltas and self._body.echo:
             text = self._tokenizer.decode(prompt, self._body.skip_special_tokens) + text
         choice: _Json = {"index": index}
         if self._is_chat:

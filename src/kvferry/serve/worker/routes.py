@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -30,6 +29,10 @@ from kvferry.serve.worker.worker import Worker
 class _Decline(Struct, frozen=True):
     ticket: str | None = None
     label: str | None = None
+
+
+class _Wait(Struct, frozen=True):
+    label: str
 
 
 class _Meet(Struct, frozen=True):
@@ -104,6 +107,11 @@ def _admin(worker: Worker) -> APIRouter:
             raise ApiError(400, "give a ticket or a label", param="ticket")
         return json_response({})
 
+    @routes.post("/handoffs/wait")
+    async def wait(request: Request) -> Response:
+        await worker.wait_for_label(parse(await read_json(request), _Wait).label)
+        return json_response({})
+
     # Not async: FastAPI runs it on a pool of its own, so a silent peer cannot delay tokenizing.
     def meet(body: Annotated[_Meet, Depends(_read_meet)]) -> Response:
         try:
@@ -118,17 +126,17 @@ def _admin(worker: Worker) -> APIRouter:
     @routes.post("/cache/resize")
     async def resize(request: Request) -> Response:
         body = parse(await read_json(request), _Resize)
-        size = body.size
-        return await _change_cache(
-            worker,
-            lambda cache: cache.resize(
-                parse_size(size) if isinstance(size, str) else size, body.tier
-            ),
-        )
+        try:
+            size_bytes = parse_size(body.size) if isinstance(body.size, str) else body.size
+            await worker.resize_cache(size_bytes, body.tier)
+        except KVFerryError as error:
+            raise ApiError(400, str(error)) from None
+        return await _cache_stats(worker)
 
     @routes.post("/cache/clear")
     async def clear() -> Response:
-        return await _change_cache(worker, KVCacheManager.clear)
+        await worker.with_cache(KVCacheManager.clear)
+        return await _cache_stats(worker)
 
     return routes
 
@@ -137,9 +145,5 @@ async def _read_meet(request: Request) -> _Meet:
     return parse(await read_json(request), _Meet)
 
 
-async def _change_cache(worker: Worker, change: Callable[[KVCacheManager], object]) -> Response:
-    try:
-        await asyncio.wrap_future(worker.parts.engine.with_cache(change))
-    except KVFerryError as error:
-        raise ApiError(400, str(error)) from None
+async def _cache_stats(worker: Worker) -> Response:
     return json_response((await asyncio.to_thread(worker.status)).cache)

@@ -5,15 +5,18 @@ import contextlib
 import logging
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 
-from kvferry.engine import HandoffEnded, Output, Request, RequestId
+from kvferry.cache import KVCacheManager, Tier
+from kvferry.engine import HandoffEnded, Issued, Output, Request, RequestId
 from kvferry.handoff import Failure
+from kvferry.memory import HOST, LayerGroup, OutOfMemoryError
 from kvferry.serve.api import ApiError, Handoffs, IndexSlots, Pages, WorkerStatus
 from kvferry.serve.config import WorkerConfig
-from kvferry.serve.worker.loading import LOADING_WEIGHTS, Parts
+from kvferry.serve.worker.loading import LOADING_WEIGHTS, Parts, available_bytes
 from kvferry.serve.worker.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,10 @@ SERVING, DRAINING = "serving", "draining"
 
 # A label is needed only for the moment after a reply is lost, so old ones may be forgotten.
 _MAX_LABELS = 8192
+# New memory is faulted in under the engine's lock, which /status and new requests wait for.
+_GROWTH_STEP_BYTES = 128 << 20
+
+_T = TypeVar("_T")
 
 
 class Worker:
@@ -35,6 +42,9 @@ class Worker:
         self._open_requests = 0
         self._queues: dict[RequestId, asyncio.Queue[Output]] = {}
         self._labels: OrderedDict[str, RequestId] = OrderedDict()
+        self._offers: dict[RequestId, asyncio.Event] = {}
+        """The hand-offs that this worker is the source of. Each is set when it ends."""
+        self._resizing = asyncio.Lock()
 
     @property
     def parts(self) -> Parts:
@@ -82,7 +92,11 @@ class Worker:
 
     def dispatch(self, outputs: list[Output]) -> None:
         for output in outputs:
-            if isinstance(output, HandoffEnded):
+            if isinstance(output, Issued) and output.ticket is not None:
+                self._offers[output.request_id] = asyncio.Event()
+            elif isinstance(output, HandoffEnded):
+                if ended := self._offers.pop(output.request_id, None):
+                    ended.set()
                 self.metrics.observe_handoff(output)
                 if isinstance(output.outcome, Failure):
                     logger.info("KV was not %s: %r", output.direction, output.outcome)
@@ -101,6 +115,37 @@ class Worker:
     def decline_label(self, label: str) -> None:
         if label in self._labels:
             self.parts.engine.cancel(self._labels.pop(label))
+
+    async def wait_for_label(self, label: str) -> None:
+        """Return once that hand-off has ended, in any way."""
+        if label in self._labels and (ended := self._offers.get(self._labels[label])):
+            await ended.wait()
+
+    async def with_cache(self, action: Callable[[KVCacheManager], _T]) -> _T:
+        return await asyncio.wrap_future(self.parts.engine.with_cache(action))
+
+    async def resize_cache(self, size_bytes: int, tier: Tier) -> None:
+        """Grow a little between each two of the engine's steps. Growth that fails is undone."""
+
+        def step(cache: KVCacheManager) -> bool:
+            return cache.resize(size_bytes, tier, step_bytes=_GROWTH_STEP_BYTES)
+
+        async with self._resizing:
+            before = (await self.with_cache(KVCacheManager.stats)).tiers
+            if tier in before and tier is not Tier.DISK:
+                # Step by step, too large a growth would fail only after taking all there is.
+                device = self.parts.device if tier is Tier.DEVICE else HOST
+                wanted, room = size_bytes - before[tier].size_bytes, available_bytes(device)
+                if wanted > room:
+                    raise OutOfMemoryError(
+                        f"that needs {wanted:,} more bytes; {device} has {room:,}"
+                    )
+            try:
+                while not await self.with_cache(step):
+                    pass
+            except OutOfMemoryError:
+                await self.with_cache(lambda cache: cache.resize(before[tier].quota_bytes, tier))
+                raise
 
     def status(self) -> WorkerStatus:
         """It may wait for the engine's lock, so call it off the event loop."""
@@ -142,7 +187,19 @@ class Worker:
             max_queue=config.max_queue,
             tokens_per_page=config.tokens_per_page,
             capacity_tokens=stats.capacity_tokens,
+            max_request_tokens=stats.max_request_tokens,
+            windows=_windows(parts.groups),
         )
 
     def _unavailable(self) -> ApiError:
         return ApiError(503, f"the worker is not ready: {self.stage}", code="not_ready")
+
+
+def _windows(groups: Sequence[LayerGroup]) -> dict[int, float]:
+    token_bytes = sum(group.token_bytes for group in groups)
+    shares: dict[int, float] = {}
+    for group in groups:
+        if group.window is not None:
+            size = group.window + group.sink_tokens
+            shares[size] = shares.get(size, 0) + group.token_bytes / token_bytes
+    return shares

@@ -1,0 +1,33 @@
+import asyncio
+
+import pytest
+
+from kvferry.serve.api import IndexSlots, WorkerStatus
+from kvferry.serve.router.jobs import COMPLETIONS, split_request
+from kvferry.serve.router.worker import Worker, WorkerLost
+
+
+def closed_worker(**status):
+    async def make():
+        worker = Worker("decode", "http://127.0.0.1:0", 0)
+        await worker.close()
+        return worker
+
+    worker = asyncio.run(make())
+    worker.update(WorkerStatus(role="decode", url=worker.url, pid=1, **status))
+    return worker
+
+
+def test_a_call_to_a_worker_that_has_left_is_lost():
+    with pytest.raises(WorkerLost, match="has left"):
+        asyncio.run(closed_worker().read("/handoffs/decline", {"label": "a"}))
+
+
+@pytest.mark.parametrize(("windows", "cost"), [({}, 1000), ({100: 1}, 100), ({100: 0.5}, 550)])
+def test_a_job_takes_no_room_for_what_a_window_hides(windows, cost):
+    worker = closed_worker(capacity_tokens=2000, index_slots=IndexSlots(total=8), windows=windows)
+    (job,) = split_request(COMPLETIONS, {"prompt": [1] * 990, "max_tokens": 10}, None)
+    worker.load.num_sequences, worker.load.num_tokens = 1, 2000 - cost
+    assert worker.has_room(job)
+    worker.load.num_tokens += 1
+    assert not worker.has_room(job)
