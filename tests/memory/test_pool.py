@@ -3,7 +3,8 @@ import os
 import pytest
 import torch
 
-from kvferry.memory import HOST, Device, OutOfMemoryError, granularity, make_pool
+from kvferry.errors import KVFerryError
+from kvferry.memory import HOST, Device, OutOfMemoryError, cgroups, granularity, make_pool
 from kvferry.memory.pool import find_pool
 
 
@@ -24,7 +25,7 @@ def test_a_tensor_and_its_contents_survive_growing_and_shrinking(device):
         tensor[2 * chunk :] = 7
         pool.resize(2)
         assert torch.equal(tensor[: 2 * chunk], data)
-        assert (pool.size_bytes, pool.generation) == (2 * chunk, 3)
+        assert pool.size_bytes == 2 * chunk
 
 
 def test_shrinking_a_host_pool_returns_the_memory():
@@ -53,11 +54,34 @@ def test_failed_growth_is_rolled_back(device, failing, monkeypatch):
             patch.setattr(pool, "_map", map_or_fail)
             with pytest.raises(OutOfMemoryError):
                 pool.resize(5)
-        assert (pool.num_chunks, pool.generation) == (1, 1)
+        assert pool.num_chunks == 1
         if not device.is_cuda:
             assert resident_bytes(pool) == chunk
         pool.resize(5)  # CUDA would refuse to map over a chunk that was left behind
         assert bool((pool.tensor()[:chunk] == 9).all())
+
+
+def test_growth_that_a_watcher_refuses_is_undone_for_all_of_them(device):
+    chunk, seen = granularity(device), []
+    with make_pool(device, 4 * chunk, chunk) as pool:
+
+        def refuse_more_than_two():
+            if pool.num_chunks > 2:
+                raise KVFerryError("cannot register")
+
+        pool.watch(lambda: seen.append(pool.num_chunks))
+        pool.watch(refuse_more_than_two)
+        pool.resize(1)
+        with pytest.raises(OutOfMemoryError, match="cannot register"):
+            pool.resize(3)
+        pool.resize(2)
+        assert seen == [1, 3, 1, 2]
+
+
+def test_a_host_pool_stays_within_its_container(monkeypatch):
+    monkeypatch.setattr(cgroups, "memory_room", lambda: 3 << 20)
+    with make_pool(HOST, 8 << 20, 2 << 20) as pool, pytest.raises(OutOfMemoryError):
+        pool.resize(2)
 
 
 def test_growing_past_the_memory_there_is_raises(device):

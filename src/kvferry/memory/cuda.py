@@ -4,11 +4,11 @@ import ctypes
 import functools
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from kvferry.errors import KVFerryError
-from kvferry.memory.device import OutOfMemoryError
+from kvferry.memory.device import Device, OutOfMemoryError
 
 _IPC_HANDLE_BYTES = 64
 
@@ -56,6 +56,11 @@ def context(index: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent")
+
+
+def context_for(device: Device) -> AbstractContextManager[None]:
+    """As `context`, for what may be the host."""
+    return context(device.index) if device.is_cuda else nullcontext()
 
 
 def device_uuid(index: int) -> str:

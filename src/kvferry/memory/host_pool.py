@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from kvferry.memory import cuda, host
+from kvferry.memory import cgroups, cuda, host
 from kvferry.memory.device import HOST, OutOfMemoryError
 from kvferry.memory.pool import Pool
 
@@ -47,9 +47,10 @@ class HostPool(Pool):
 
     def _grow(self, chunks: range) -> None:
         # The kernel does not refuse shared memory that it lacks: it kills a process.
-        wanted, available = len(chunks) * self.chunk_size, psutil.virtual_memory().available
-        if wanted > available:
-            raise OutOfMemoryError(f"the pool needs {wanted:,} bytes; the host has {available:,}")
+        wanted = len(chunks) * self.chunk_size
+        room = min(psutil.virtual_memory().available, cgroups.memory_room())
+        if wanted > room:
+            raise OutOfMemoryError(f"the pool needs {wanted:,} bytes; the host has {room:,}")
         super()._grow(chunks)
 
     def _map(self, index: int) -> None:

@@ -6,9 +6,11 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
-from kvferry.memory.device import Device
+from kvferry.errors import KVFerryError
+from kvferry.memory.device import Device, OutOfMemoryError
 
 if TYPE_CHECKING:
     import torch
@@ -37,7 +39,6 @@ class Pool(ABC):
         self.base = base
         self.reserved_bytes = reserved_bytes
         self.chunk_size = chunk_size
-        self.generation = 0
         self.chunk_ids: tuple[int, ...] = ()
         """Never reused, so that a peer can tell a new chunk from the old one at its address."""
         self._watchers: list[Callable[[], None]] = []
@@ -70,12 +71,21 @@ class Pool(ABC):
             before = self.num_chunks
             if num_chunks > before:
                 self._grow(range(before, num_chunks))
-                self._announce(
-                    (*self.chunk_ids, *itertools.islice(chunk_id_source, num_chunks - before))
-                )
+                new_ids = itertools.islice(chunk_id_source, num_chunks - before)
+                try:
+                    self._announce((*self.chunk_ids, *new_ids))
+                except KVFerryError as error:  # a network card can register only so much
+                    self._shrink(before)
+                    raise OutOfMemoryError(f"cannot share more memory: {error}") from error
             elif num_chunks < before:
-                self._announce(self.chunk_ids[:num_chunks])
-                self._unmap(range(num_chunks, before))
+                self._shrink(num_chunks)
+
+    def _shrink(self, num_chunks: int) -> None:
+        leaving = range(num_chunks, self.num_chunks)
+        try:
+            self._announce(self.chunk_ids[:num_chunks])
+        finally:
+            self._unmap(leaving)
 
     def _grow(self, chunks: range) -> None:
         for index in chunks:
@@ -87,9 +97,9 @@ class Pool(ABC):
 
     def _announce(self, chunk_ids: tuple[int, ...]) -> None:
         self.chunk_ids = chunk_ids
-        self.generation += 1
-        for watcher in self._watchers.copy():
-            watcher()
+        with ExitStack() as stack:  # so that every watcher hears, even if one raises
+            for watcher in self._watchers.copy():
+                stack.callback(watcher)
 
     def watch(self, watcher: Callable[[], None]) -> None:
         """Call `watcher` on each resize: after new chunks are mapped, before old ones go."""
