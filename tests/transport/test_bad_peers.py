@@ -29,8 +29,8 @@ from kvferry.transport import (
 from kvferry.transport.channel import ChannelError
 from kvferry.transport.messages import Card, Hello, Ok, Refused, Stage, Stream
 from tests.fuzz import damaged
-from tests.remote import Remote
-from tests.transport.owner import BACKENDS, MIB, Owner, pattern
+from tests.remote import Remote, eventually
+from tests.transport.owner import BACKENDS, MIB, Owner, needs_nixl, pattern
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -44,11 +44,13 @@ class Victim(Owner):
             self.agent.get_local_agent_desc().backend_agent_desc, type=Card
         )
 
-    def dial(self):
+    def dial(self, watching=False):
         card = self.card
         target = card.host if card.port is None else (card.host, card.port)
         channel = listener.dial(target, card.life, load_key(), 30)
-        channel.send(Hello("broken", "borrower", False))
+        channel.send(Hello("broken", "borrower", watching))
+        if watching:
+            channel.receive(messages.REPLIES)
         return channel
 
     def still_serves(self):
@@ -91,7 +93,7 @@ def test_a_bad_frame_is_refused_by_name(victim, data, named):
 
 
 def test_the_owner_checks_addresses_itself(victim):
-    with victim.dial() as channel:
+    with victim.dial(watching=True), victim.dial() as channel:
         if victim.backend == "nixl":
             channel.send(messages.Borrow(False, HOST))
             assert isinstance(channel.receive(messages.REPLIES), Ok)
@@ -101,6 +103,47 @@ def test_the_owner_checks_addresses_itself(victim):
                 Stage(0, wire) if victim.backend == "nixl" else Stream(False, HOST, wire, MIB)
             )
             assert "outside registered memory" in channel.receive(messages.REPLIES).reason
+
+
+@needs_nixl
+def test_an_interrupted_writer_keeps_its_staging_lane_only_until_it_moves_on():
+    def borrow_and_hang_up():
+        with victim.dial() as channel:
+            channel.send(messages.Borrow(True, HOST))
+            return channel.receive(messages.REPLIES).address
+
+    with closing(Victim("nixl")) as victim:
+        for _ in range(3):
+            with victim.dial(watching=True):
+                lanes = {borrow_and_hang_up() for _ in range(4)}
+                assert 0 < len(lanes) <= 2
+            eventually(lambda: not victim.agent._service._has_moved_on)
+
+
+def test_damaged_replies_never_harm_the_asker(victim, monkeypatch):
+    with closing(Owner(victim.backend, "asker")) as asker:
+        asker.allocate("host-pool", MIB)
+        service = victim.agent._service
+        honest = service._described
+        for body in damaged(msgspec.msgpack.encode(honest), 150):
+            try:
+                reply = messages.REPLIES.decode(body)
+            except (ValueError, RecursionError, msgspec.MsgspecError):
+                continue
+            if isinstance(reply, messages.Described) and reply.geometry is not None:
+                monkeypatch.setattr(service, "_described", reply)
+                with suppress(KVFerryError):  # any other error fails the test
+                    asker.load("victim", victim.desc())
+        monkeypatch.undo()
+        asker.load("victim", victim.desc())
+        assert asker.agent.is_connected("victim")
+
+
+def test_an_agent_closes_twice_and_leaves_the_environment_alone(victim):
+    before = dict(os.environ)
+    with make_transfer_agent(victim.backend, "brief") as agent:
+        agent.close()
+    assert os.environ == before
 
 
 def test_an_unknown_protocol_version_is_refused_by_name(victim, monkeypatch):

@@ -1,6 +1,7 @@
 """What every agent promises, shown between two real processes."""
 
 import signal
+import threading
 import time
 from contextlib import ExitStack, closing
 
@@ -339,3 +340,18 @@ def test_a_shrunk_chunk_is_retired_until_the_peer_that_maps_it_lets_go(kind, sta
     assert ours.retired_bytes(base) == 6 * MIB
     theirs.kill()
     eventually(lambda: ours.retired_bytes(base) == 0, 5)
+
+
+@pytest.mark.parametrize("kind", POOLS)
+def test_a_pool_does_not_shrink_under_a_copy_that_is_being_issued(kind, stack):
+    ours = stack.enter_context(closing(Owner("tcp", "ours")))
+    device, base = ours.allocate(kind, SIZE)
+    ours.fill(base, SIZE, seed=1)
+    shrinking = threading.Thread(target=ours.resize, args=(base, 1))
+    with ours.agent._registry.using(device, MemoryDescs.on(device, [(base, SIZE)]).pieces(), ""):
+        shrinking.start()
+        shrinking.join(0.2)
+        assert shrinking.is_alive()
+        assert np.array_equal(ours.read(base, SIZE), pattern(SIZE, 1))
+    shrinking.join(10)
+    assert not shrinking.is_alive()

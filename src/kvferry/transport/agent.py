@@ -47,6 +47,7 @@ class TransferAgent(ABC):
         copier = functools.cache(functools.partial(Copier, own_stream=True))
         self._home = Home(name, key or load_key(), timeout_s, self._registry, copier)
         self._peers: dict[str, Peer] = {}
+        self._is_closed = False
         sock = self._listen()
         try:
             self._service = self._make_service()
@@ -122,6 +123,9 @@ class TransferAgent(ABC):
         return self._service.take_notifications()
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         peers, self._peers = self._peers, {}
         for peer in peers.values():
             peer.close("the agent was closed")

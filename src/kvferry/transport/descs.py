@@ -71,29 +71,29 @@ def survey(local: MemoryDescs, remote: MemoryDescs) -> Survey:
     """Raises ValueError unless the two lists describe a copy."""
     if len(local.array) != len(remote.array):
         raise ValueError(f"{len(local)} local descriptors cannot pair with {len(remote)} remote")
-    bad, *found = _survey(local.array, remote.array)
-    if bad < 0:
+    is_bad, *found = _survey(local.array.reshape(-1), remote.array.reshape(-1))
+    if not is_bad:
         return Survey(*found)
-    ours, theirs = local.array[bad, 1], remote.array[bad, 1]
-    if ours == theirs:
+    (here, ours, _), (there, theirs, _) = local.array.T, remote.array.T
+    bad = np.argmax((ours != theirs) | (here + ours < here) | (there + ours < there))
+    if ours[bad] == theirs[bad]:
         raise ValueError(f"descriptor {bad} is negative, or wraps around the address space")
-    raise ValueError(f"descriptor {bad} has length {ours} locally and {theirs} remotely")
+    raise ValueError(f"descriptor {bad} has length {ours[bad]} locally and {theirs[bad]} remotely")
 
 
 @compiled
 def _survey(local: NDArray[np.uint64], remote: NDArray[np.uint64]) -> Any:
+    """Takes flat arrays, and has no branch, so that the loop compiles to vector instructions."""
     our_start = their_start = np.uint64(2**64 - 1)
-    our_end = their_end = other_devices = np.uint64(0)
-    bad = -1
-    for index in range(len(local)):
-        here, there, length = local[index, 0], remote[index, 0], local[index, 1]
-        if length != remote[index, 1] or here + length < here or there + length < there:
-            bad = index
-            break
+    our_end = their_end = other_devices = faults = np.uint64(0)
+    for index in range(len(local) // 3):
+        here, there, length = local[3 * index], remote[3 * index], local[3 * index + 1]
+        wraps = (here + length < here) | (there + length < there)
+        faults |= (length ^ remote[3 * index + 1]) | np.uint64(wraps)
         our_start, our_end = min(our_start, here), max(our_end, here + length)
         their_start, their_end = min(their_start, there), max(their_end, there + length)
-        other_devices |= (local[index, 2] ^ local[0, 2]) | (remote[index, 2] ^ remote[0, 2])
-    return bad, (our_start, our_end), (their_start, their_end), other_devices == 0
+        other_devices |= (local[3 * index + 2] ^ local[2]) | (remote[3 * index + 2] ^ remote[2])
+    return faults != 0, (our_start, our_end), (their_start, their_end), other_devices == 0
 
 
 def _as_array(descs: Iterable[tuple[int, int, int]] | NDArray[Any]) -> NDArray[np.uint64]:

@@ -95,12 +95,14 @@ class Registry:
             self._on_change(after)
 
     def _snapshot(self, generation: int) -> Geometry:
-        backings = {pool.base: _pool_backing(pool) for pool in self.pools}
+        # An empty pool may be a closed one, whose addresses a newer pool has taken.
+        by_pool = {pool: _pool_backing(pool) for pool in self.pools}
+        backings = {each.base: each for each in by_pool.values() if each.size_bytes}
         extents = []
         for entry in self._entries:
             device, start, end = entry.extent.device, entry.extent.start, entry.extent.end
             if entry.pool is not None:
-                end = min(end, entry.pool.base + backings[entry.pool.base].size_bytes)
+                end = min(end, entry.pool.base + by_pool[entry.pool].size_bytes)
             if start < end:
                 extents.append(Extent(device, start, end))
             for allocation in entry.allocations:

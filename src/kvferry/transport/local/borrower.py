@@ -98,9 +98,9 @@ class LocalPeer(StreamPeer):
                     return sums
         self.geometry.check(copy.remote_device, copy.remote, "remote")
         if copy.local_device == copy.remote_device == HOST:
-            if self._cross_memory_error is not None:
-                self._note_detour(self._cross_memory_error)
-            elif pieces := as_pieces(copy.local, copy.remote, _MIN_CROSS_MEMORY_BYTES):
+            if self._cross_memory_error is None and (
+                pieces := as_pieces(copy.local, copy.remote, _MIN_CROSS_MEMORY_BYTES)
+            ):
                 with self._home.registry.using(HOST, copy.local, "local"):
                     copy_across(self._pid, *pieces, write=op is TransferOp.WRITE)
                     return Sums.of(self._home.copier(HOST).checksum(copy.local))
@@ -147,6 +147,8 @@ class LocalPeer(StreamPeer):
     def _adopt(self, geometry: Geometry, backend: bytes) -> None:
         if self._counter is None:
             self._get_acquainted()
+        if self._cross_memory_error is not None and _has_plain_host_memory(geometry):
+            self._note_detour(self._cross_memory_error)
         with self._mapping_lock:
             self._unmap_all_but(geometry)
             kept = (chunk_id for backing in geometry.backings for chunk_id in backing.chunk_ids)
@@ -237,3 +239,9 @@ class LocalPeer(StreamPeer):
         if reason not in self._detours:
             self._detours[reason] = None
             logger.warning("copies with %s go through a socket: %s", self.name, reason)
+
+
+def _has_plain_host_memory(geometry: Geometry) -> bool:
+    """Host memory outside pools, which cannot be mapped."""
+    extents = (extent for extent in geometry.extents if extent.device == HOST)
+    return any(geometry.dram_regions.lookup(extent.start) is None for extent in extents)

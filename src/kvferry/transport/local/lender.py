@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from kvferry.memory import HOST, Pool, cuda, host_array, make_pool
+from kvferry.memory.pool import find_pool
 from kvferry.transport import messages
 from kvferry.transport.channel import Channel
 from kvferry.transport.geometry import Geometry, TransferError
@@ -49,8 +50,7 @@ class LocalService(StreamService):
 
     def _export(self, request: Export, channel: Channel) -> None:
         registry = self._home.registry
-        pool = next((pool for pool in registry.pools if pool.base == request.base), None)
-        if pool is not None:
+        if (pool := find_pool(request.base)) in registry.pools and pool is not None:
             _send_chunks(channel, pool, request.chunk_ids)
             return
         for backing in registry.geometry.backings:

@@ -4,7 +4,6 @@ import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 from kvferry.memory import Device, cuda, host
@@ -32,7 +31,7 @@ class Mapping(ABC):
     def keep(self, backing: Backing | None) -> bool:
         """Unmap the chunks that the backing no longer has. With none left, close, and say so."""
         current = () if backing is None else backing.chunk_ids
-        with self._context():
+        with cuda.context_for(self._device):
             while tuple(self._chunk_ids) != current[: len(self._chunk_ids)]:
                 self._chunk_ids.pop()
                 self._unmap_chunk(self.address + self.size_bytes)
@@ -43,9 +42,6 @@ class Mapping(ABC):
     def extend(self, backing: Backing) -> None:
         """Map the chunks that the backing has gained."""
         return
-
-    def _context(self) -> AbstractContextManager[None]:
-        return cuda.context(self._device.index) if self._device.is_cuda else nullcontext()
 
     @abstractmethod
     def _unmap_chunk(self, address: int) -> None: ...
@@ -66,7 +62,7 @@ class HostPoolMapping(Mapping):
         self.address = host.address_of(self._file)
 
     def extend(self, backing: Backing) -> None:
-        with self._context():
+        with cuda.context_for(self._device):
             for chunk_id in backing.chunk_ids[len(self._chunk_ids) :]:
                 host.fault_in(self.address + self.size_bytes, self._chunk_size)
                 if self._device.is_cuda:
@@ -87,12 +83,12 @@ class CudaPoolMapping(Mapping):
     def __init__(self, backing: Backing, device: Device, fetch_fds: FetchFds) -> None:
         super().__init__(backing, device)
         self._fetch_fds = fetch_fds
-        with self._context():
+        with cuda.context_for(self._device):
             self.address = cuda.reserve(backing.reserved_bytes)
 
     def extend(self, backing: Backing) -> None:
         missing = backing.chunk_ids[len(self._chunk_ids) :]
-        with self._context():
+        with cuda.context_for(self._device):
             for fd, chunk_id in zip(self._fetch_fds(backing.base, missing), missing, strict=True):
                 handle = cuda.import_chunk(fd)
                 try:
@@ -115,7 +111,7 @@ class CudaIpcMapping(Mapping):
     def __init__(self, backing: Backing, device: Device, handle: bytes | None) -> None:
         super().__init__(backing, device)
         self._is_imported = handle is not None
-        with self._context():
+        with cuda.context_for(self._device):
             self.address = backing.base if handle is None else cuda.open_ipc_handle(handle)
         self._chunk_ids.extend(backing.chunk_ids)
 

@@ -14,6 +14,9 @@ from kvferry.transport.peer import Peer
 from kvferry.transport.regions import VramRegionMap
 from kvferry.transport.service import Service
 
+_MAX_OWN_LANES = 3
+"""So many peers can be staged with at once. A stalled one keeps its lane."""
+
 
 class NixlAgent(TransferAgent):
     """`staging` says when to gather pieces into a plain buffer first: `auto` where it is faster."""
@@ -32,7 +35,7 @@ class NixlAgent(TransferAgent):
         self._nixl = Nixl(loopback_only=(address or Address()).is_loopback)
         self._staging = staging
         super().__init__(name, key=key, address=address, timeout_s=timeout_s)
-        self._lanes = Lanes(self._registry)
+        self._lanes = Lanes(self._registry, _MAX_OWN_LANES)
         self._service.changed(self._registry.geometry)
 
     def close(self) -> None:

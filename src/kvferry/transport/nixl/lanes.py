@@ -14,13 +14,13 @@ from kvferry.transport.registry import Registry
 
 def slot_bytes(*devices: Device) -> int:
     """Two processes on one GPU take turns, so its parts are large. The host's fit in its cache."""
-    return 128 << 20 if all(device.is_cuda for device in devices) else 4 << 20
+    return 256 << 20 if all(device.is_cuda for device in devices) else 4 << 20
 
 
 class Lanes:
     """Registered buffers of two slots each, made on demand: one fills while the other travels."""
 
-    def __init__(self, registry: Registry, limit: int | None = None) -> None:
+    def __init__(self, registry: Registry, limit: int) -> None:
         self._registry = registry
         self._limit = limit
         self._free: defaultdict[Device, list[int]] = defaultdict(list)

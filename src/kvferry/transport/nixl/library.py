@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from kvferry.transport.descs import MemoryDescs
 from kvferry.transport.geometry import Geometry, TransferError
 
 _IDLE_WAKE_US = 200_000
+_starting = threading.Lock()
 
 
 def import_bindings() -> Any:
@@ -56,17 +57,17 @@ class Nixl:
     """One NIXL agent on UCX. Its errors come out as `TransferError`."""
 
     def __init__(self, loopback_only: bool) -> None:
-        if loopback_only:
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
         # By default UCX reads another process's GPU memory through the host, unless over NVLink.
-        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        defaults = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+        if loopback_only:
+            defaults["UCX_NET_DEVICES"] = "lo"
         self._api = api = import_bindings()
         config = api.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = _IDLE_WAKE_US  # it sleeps in poll() until UCX has work, or this long
         config.syncMode = api.NIXL_THREAD_SYNC_RW
         self._name = f"kvferry-{secrets.token_hex(8)}"
-        with _errors("start"):
+        with _errors("start"), _environment(defaults):
             self._agent = api.nixlAgent(self._name, config)
             self._agent.createBackend("UCX", {})
         self._registered: dict[tuple[Device, int, int], Any] = {}
@@ -82,14 +83,14 @@ class Nixl:
             wanted |= {(extent.device, address, length) for address, length, _ in chunks.tolist()}
         with _errors("register memory"):
             for piece in self._registered.keys() - wanted:
-                with _context(piece[0]):
+                with cuda.context_for(piece[0]):
                     self._agent.deregisterMem(self._registered.pop(piece))
             for piece in sorted(wanted - self._registered.keys(), key=lambda piece: piece[1]):
                 device, address, length = piece
                 descs = self._api.nixlRegDList(
                     self._segment(device), [(address, length, device.index, "")]
                 )
-                with _context(device):
+                with cuda.context_for(device):
                     self._agent.registerMem(descs)
                 self._registered[piece] = descs
             return Metadata(self._name, host_id(), self._agent.getLocalMD())
@@ -131,7 +132,7 @@ class Nixl:
         """Start a transfer whose pieces each lie in one registration. Poll it until it ends."""
         lists = [self._api.nixlXferDList(self._segment(d), descs) for d, descs in (local, remote)]
         operation = self._api.NIXL_WRITE if write else self._api.NIXL_READ
-        with _errors("start a transfer"), _context(local[0]):
+        with _errors("start a transfer"), cuda.context_for(local[0]):
             handle: int = self._agent.createXferReq(operation, *lists, agent)
             with self._released_on_error(handle):
                 self._agent.postXferReq(handle)
@@ -170,8 +171,17 @@ class Nixl:
             raise
 
 
-def _context(device: Device) -> Any:
-    return cuda.context(device.index) if device.is_cuda else nullcontext()
+@contextmanager
+def _environment(defaults: dict[str, str]) -> Iterator[None]:
+    """UCX reads its settings as it starts. They must not reach its other users, or our children."""
+    with _starting:
+        unset = {name: value for name, value in defaults.items() if name not in os.environ}
+        os.environ.update(unset)
+        try:
+            yield
+        finally:
+            for name in unset:
+                del os.environ[name]
 
 
 @contextmanager

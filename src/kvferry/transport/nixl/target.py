@@ -1,5 +1,7 @@
 """The owner's side of the nixl agent: it keeps NIXL's registrations current, and stages parts."""
 
+import threading
+
 import msgspec
 
 from kvferry.errors import KVFerryError
@@ -20,6 +22,8 @@ class NixlService(Service):
         super().__init__(home)
         self._nixl = nixl
         self._lanes = Lanes(home.registry, MAX_LENT_LANES)
+        # A peer asks again, or stops watching, only once NIXL has ended its last transfer.
+        self._has_moved_on: dict[str, threading.Event] = {}
 
     def changed(self, geometry: Geometry, backend: bytes = b"") -> None:
         super().changed(geometry, msgspec.msgpack.encode(self._nixl.register(geometry)))
@@ -33,6 +37,7 @@ class NixlService(Service):
             return
         if all(extent.device != request.device for extent in self._home.registry.geometry.extents):
             raise TransferError(f"{request.device} is outside registered memory")
+        has_moved_on = self._next_turn(hello)
         lane = self._lanes.take(request.device, self._home.timeout_s / 2)
         is_returned = False
         try:
@@ -41,10 +46,29 @@ class NixlService(Service):
             is_returned = True
         finally:
             # A reader that we gave up on will discard what it reads, since its `Return` fails.
-            # A writer's bytes could still land in the next borrower's part, so its lane is lost.
-            if is_returned or not request.write:
-                self._lanes.give_back(request.device, lane)
+            # A writer's bytes could still land in the next borrower's part.
+            if request.write and not is_returned:
+                channel.abort()
+                has_moved_on.wait()
+            self._lanes.give_back(request.device, lane)
         channel.send(Ok())
+
+    def _welcome(self, hello: Hello) -> None:
+        with self._lock:
+            self._has_moved_on.setdefault(hello.borrower, threading.Event())
+
+    def _forget(self, hello: Hello) -> None:
+        with self._lock:
+            if has_moved_on := self._has_moved_on.pop(hello.borrower, None):
+                has_moved_on.set()
+
+    def _next_turn(self, hello: Hello) -> threading.Event:
+        with self._lock:
+            if hello.borrower not in self._has_moved_on:
+                raise TransferError("only a peer that watches this agent may borrow a lane")
+            self._has_moved_on[hello.borrower].set()
+            self._has_moved_on[hello.borrower] = turn = threading.Event()
+            return turn
 
     def _serve_lane(self, loan: Borrow, lane: int, channel: Channel, hello: Hello) -> None:
         while not isinstance(request := channel.receive(messages.REQUESTS), Return):
