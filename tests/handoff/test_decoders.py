@@ -24,9 +24,9 @@ def seal(body):
     return base64.urlsafe_b64encode(body + sign(KEY, "ticket", body)).decode()
 
 
-def decoded(message, decoder):
+def decoded(message, decoder, count=400):
     """What survives decoding, of many damaged copies of a message."""
-    for data in damaged(msgspec.msgpack.encode(message), 400):
+    for data in damaged(msgspec.msgpack.encode(message), count):
         with suppress(ValueError, RecursionError, msgspec.MsgspecError):
             yield decoder.decode(data)
 
@@ -90,7 +90,7 @@ def test_a_receiver_survives_whatever_profile_decodes(rank, monkeypatch):
     logic = receiver.tx._receiver
     with monkeypatch.context() as patch:
         patch.setattr(receiver.tx._sockets, "dial", lambda endpoint: Sink())
-        for message in decoded(receiver.tx._profile, messages.TO_RECEIVER):
+        for message in decoded(receiver.tx._profile, messages.TO_RECEIVER, 3000):
             with receiver.tx._ledger:
                 meeting = logic.meet(Endpoint.parse(ENDPOINT))
                 logic.heard(*logic._connections, message)

@@ -4,6 +4,7 @@ import signal
 import socket
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -15,6 +16,7 @@ from kvferry.handoff.messages import Commit, Grant
 from kvferry.handoff.sockets import SocketFabric, _ReceiverConnection
 from kvferry.handoff.ticket import Endpoint
 from kvferry.transport import Address, load_key
+from kvferry.transport.geometry import TransferError
 from tests.handoff.ranks import Gate, prompt
 from tests.handoff.test_layouts import hand_off, shard
 from tests.remote import eventually
@@ -368,3 +370,41 @@ def test_ipv6(rank, host):
     source = rank(address=Address("::1"), transport="tcp")
     assert Endpoint.parse(source.endpoint()).host == "::1"
     hand_off([source], [rank(address=Address(host), transport="tcp")], 20)
+
+
+def test_numpy_integers_serve_as_well_as_plain_ones(rank):
+    source, receiver = rank(rank=np.int64(0), lease_s=np.float32(30)), rank()
+    ticket, _ = source.offer(40, written=np.int64(40))
+    intake = receiver.fetch(ticket, 40, start=np.int32(16))
+    assert (receiver.outcome(intake).num_tokens, receiver.holds(intake, 16)) == (24, True)
+
+
+def test_a_closed_transceiver_fails_new_hand_offs_at_once(rank):
+    source, receiver = rank(), rank()
+    ticket, late_ticket = source.offer(20)[0], source.tx.issue(prompt(20))
+    receiver.tx.close()
+    assert "closed" in receiver.outcome(receiver.fetch(ticket, 20)).detail
+    with pytest.raises(KVFerryError, match="closed"):
+        receiver.tx.meet(source.endpoint())
+    source.tx.close()
+    assert "closed" in source.outcome(source.offer(20, ticket=late_ticket)[1]).detail
+
+
+def test_leases_still_expire_after_on_progress_has_raised(rank, caplog):
+    source = rank(lease_s=0.1)
+    source.tx._ledger._on_progress = lambda: 1 / 0
+    for _ in range(2):
+        offer = source.offer(20)[1]
+        eventually(lambda offer=offer: offer in source.poll().released)
+    assert "on_progress raised" in caplog.text
+
+
+def test_a_link_says_when_a_peers_own_tensors_must_go_through_a_socket(rank, monkeypatch):
+    def forbidden(*args, **kwargs):
+        raise TransferError("not permitted")
+
+    monkeypatch.setattr("kvferry.transport.local.borrower.copy_across", forbidden)
+    pooled, plain, receiver = rank(), rank(storage="head-major"), rank()
+    assert "socket" not in receiver.tx.meet(pooled.endpoint()).reason
+    assert "socket, as not permitted" in receiver.tx.meet(plain.endpoint()).reason
+    hand_off([plain], [receiver], 20)

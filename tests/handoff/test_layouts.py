@@ -55,7 +55,8 @@ def test_kv_crosses_between_processes_over_each_transport(rank, device, transpor
         (receipt,) = hand_off([source], [receiver], 777, start)
         assert (receipt.num_tokens, receipt.transport) == (777 - start, transport)
         assert receipt.size_bytes == (777 - start) * 4 * 2 * 2 * 300 * 4
-    assert "socket" not in receiver.tx.links()[0].reason
+    if storage == "pool" or device.is_cuda:  # plain host memory depends on the right to trace
+        assert "socket" not in receiver.tx.links()[0].reason
 
 
 @pytest.mark.parametrize("num_heads", [1, 2, 8])

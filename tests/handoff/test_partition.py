@@ -16,16 +16,21 @@ from tests.handoff.ranks import Rank
 from tests.remote import Remote, eventually
 from tests.transport.owner import BACKENDS
 
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNS, CLONE_NEWNET, MS_REC, MS_PRIVATE = 0x20000, 0x40000000, 0x4000, 0x40000
 HOSTS = "10.77.0.1", "10.77.0.2"
-KEY = secrets.token_bytes(32)
+KEY = b"the key of both hosts"
 TIMEOUT_S, LEASE_S = 2, 4
 
 
 class Host(Rank):
     def __init__(self, namespace, **options):
+        libc = ctypes.CDLL(None)
         with open(f"/run/netns/{namespace}") as file:
-            assert ctypes.CDLL(None).setns(file.fileno(), CLONE_NEWNET) == 0
+            assert libc.setns(file.fileno(), CLONE_NEWNET) == 0
+        # UCX finds its devices in /sys, so this process needs a mount of its own.
+        assert libc.unshare(CLONE_NEWNS) == 0
+        assert libc.mount(None, b"/", None, ctypes.c_ulong(MS_REC | MS_PRIVATE), None) == 0
+        assert libc.mount(b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(0), None) == 0
         os.environ["UCX_NET_DEVICES"], os.environ["UCX_TLS"] = "wire", "tcp"
         super().__init__(key=KEY, timeout_s=TIMEOUT_S, lease_s=LEASE_S, head_dim=512, **options)
 

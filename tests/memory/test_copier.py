@@ -23,17 +23,19 @@ class InterpretedQueue:
     @contextmanager
     def table(self, size):
         tensor = torch.full((size,), -1)
-        yield SimpleNamespace(on_device=tensor, numbers=tensor.numpy())
+        yield SimpleNamespace(address=tensor.data_ptr(), numbers=tensor.numpy())
 
     def launch(self, kernel, programs, table, size, *args, **constants):
-        kernel[programs,](table.on_device.data_ptr(), *args, **constants)
+        kernel[programs,](table.address, *args, **constants)
 
     def scratch(self, *shape):
         return torch.empty(shape, dtype=torch.int32)
 
-    def download(self, sums, accumulate):
-        sums = sums.cumsum(1, dtype=torch.int32) if accumulate else sums
-        return Sums(EndedEvent(), sums.numpy().view(np.uint32))
+    def download_first(self, table):
+        return Sums(EndedEvent(), table.numbers.view(np.uint32)[:1])
+
+    def download_running(self, sums):
+        return Sums(EndedEvent(), sums.cumsum(1, dtype=torch.int32).numpy().view(np.uint32))
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -16,6 +16,7 @@ from kvferry.transport import TransferOp, load_key
 
 _TENSOR_PARALLEL = 4
 _PREFILL_CHUNKS = 8
+_BACK_TO_BACK = 7
 _PAGE_BYTES = 16 * TOKEN_BYTES
 
 
@@ -83,6 +84,18 @@ class _Ranks:
         run()
         return run
 
+    def back_to_back(self, shard: Shard) -> Callable[[], float]:
+        """Times hand-offs that follow each other without a pause, as a busy worker's do."""
+        issue = self.connect(shard, shard)
+
+        def run() -> float:
+            tickets = [issue() for _ in range(_BACK_TO_BACK)]
+            for ticket in tickets:
+                self.sources[0].call(Rank.publish, shard, ticket)
+            return self.receivers[0].call(Rank.fetch_each, shard, tickets)
+
+        return run
+
     def close_shards(self) -> None:
         for each in (*self.receivers, *self.sources):
             each.call(Rank.close)
@@ -96,6 +109,7 @@ def _against_peers(
     timers = {
         "limit": pair.timer("limit", pages),
         "kvferry": ranks.timer(shard, shard),
+        "kvferry, back to back": ranks.back_to_back(shard),
         "kvferry, prefill busy": ranks.timer(shard, shard, busy=True),
         "the source's sums": lambda: ranks.sources[0].call(Rank.time_sums, shard),
     }

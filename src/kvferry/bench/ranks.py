@@ -1,5 +1,6 @@
 """A process that holds KV in Llama-3.1-8B's shape, and hands it off without running the model."""
 
+import statistics
 import threading
 import time
 from collections.abc import Sequence
@@ -97,7 +98,8 @@ class Rank:
     def fetch(self, shard: Shard, ticket: str, at: float = 0.0) -> tuple[float, float]:
         """Begin at a given moment. Returns the clock before `expect`, and once the pages commit."""
         held, prompt = self._shards[shard], shard.prompt
-        time.sleep(max(at - time.monotonic() - 0.001, 0))
+        if at:
+            time.sleep(max(at - time.monotonic() - 0.001, 0))
         while time.monotonic() < at:
             pass
         started = time.monotonic()
@@ -105,6 +107,11 @@ class Rank:
         held.transceiver.receive(handoff, [held.pages])
         self._await(held.transceiver, handoff)
         return started, time.monotonic()
+
+    def fetch_each(self, shard: Shard, tickets: Sequence[str]) -> float:
+        """One after another. Returns the median time."""
+        spans = [self.fetch(shard, ticket) for ticket in tickets]
+        return statistics.median(end - start for start, end in spans)
 
     def keep_busy(self, is_busy: bool) -> None:
         """Multiply matrices of a prefill's size without a pause."""

@@ -61,7 +61,7 @@ class SourceConnection:
         self._asking: Channel | None = None
         self._unsent: list[ToSource] = []
         self._is_closed = False
-        self._copier = JobThread("kvferry-receive")
+        self._jobs = JobThread("kvferry-receive")
         threading.Thread(target=self._listen, name="kvferry-control", daemon=True).start()
 
     def send(self, message: ToSource) -> None:
@@ -71,7 +71,7 @@ class SourceConnection:
             self._channel.post(message)
 
     def choose_transport(self) -> None:
-        self._copier.submit(self._choose)
+        self._jobs.submit(self._choose)
 
     def copy(
         self, plan: Sequence[Copy], after: Event | None, ended: Callable[[int | Failure], None]
@@ -81,7 +81,7 @@ class SourceConnection:
             if agent.is_connected(self._peer) and (after is None or after.query()):
                 # Submitting never blocks, and so the copy runs while our thread is waking up.
                 stop.status = agent.submit_plan(TransferOp.READ, plan, self._peer)
-        self._copier.submit(self._copy, plan, after, ended, stop)
+        self._jobs.submit(self._copy, plan, after, ended, stop)
         return stop
 
     def close(self) -> None:
@@ -90,11 +90,11 @@ class SourceConnection:
             if channel is not None:
                 channel.abort()
         self._transports.forget(self._peer)
-        self._copier.submit(self._transports.forget, self._peer)  # what a trial loads meanwhile
-        self._copier.shutdown()
+        self._jobs.submit(self._transports.forget, self._peer)  # what a trial loads meanwhile
+        self._jobs.shutdown()
 
     def join(self, timeout_s: float) -> None:
-        self._copier.join(timeout_s)
+        self._jobs.join(timeout_s)
 
     def _dial(self) -> Channel:
         endpoint = self._endpoint

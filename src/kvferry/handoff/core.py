@@ -2,16 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from operator import index
+
+import msgspec
 
 from kvferry.handoff.fabric import Fabric
 from kvferry.handoff.ledger import Ledger
 from kvferry.handoff.messages import Profile
-from kvferry.handoff.outcome import Cause, HandoffError, HandoffId, Link, Payload, Progress
+from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload, Progress
 from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.rows import Pages, make_grids
 from kvferry.handoff.source import Source
 from kvferry.handoff.ticket import MAX_RANKS, Prompt, Ticket, issue_ticket
 from kvferry.memory import Event, KVMemory
+
+_CLOSED = Failure(Cause.CANCELLED, "the transceiver is closed")
 
 
 class HandoffCore:
@@ -36,9 +41,16 @@ class HandoffCore:
         if not (lease_s > 0 and timeout_s > 0):
             raise ValueError(f"lease_s and timeout_s must be positive: {lease_s}, {timeout_s}")
         grids = make_grids(memory.layouts)
-        self._profile = Profile(model_id, rank, num_ranks, memory.device, memory.layouts, lease_s)
+        self._profile = Profile(
+            model_id, index(rank), index(num_ranks), memory.device, memory.layouts, float(lease_s)
+        )
+        try:
+            msgspec.msgpack.encode(self._profile)
+        except TypeError as error:
+            raise ValueError(f"layouts must be made of plain ints: {error}") from None
         self._fabric = fabric
         self._key = key
+        self._is_closed = False
         self._ledger = ledger = Ledger(on_progress)
         self._source = Source(self._profile, grids, fabric, ledger, checksum)
         self._receiver = Receiver(self._profile, grids, fabric, ledger, checksum, timeout_s)
@@ -68,6 +80,8 @@ class HandoffCore:
         if self._fabric.endpoint not in opened.sources:
             raise ValueError("the ticket does not name this transceiver as a source")
         with self._ledger:
+            if self._is_closed:
+                return self._ledger.refuse(_CLOSED)
             return self._source.offer(opened)
 
     def publish(
@@ -83,7 +97,7 @@ class HandoffCore:
         Call it once when prefill ends, or after each chunk so that copying overlaps prefill.
         """
         with self._ledger:
-            self._source.publish(handoff, pages, num_tokens, after, payload)
+            self._source.publish(handoff, pages, index(num_tokens), after, payload)
 
     def expect(self, ticket: str, prompt: Prompt) -> HandoffId:
         """Claim a ticket, on every receiving rank, and keep its lease renewed from now on."""
@@ -94,11 +108,10 @@ class HandoffCore:
                 raise HandoffError(Cause.BAD_TICKET, "the ticket is for another prompt")
         except HandoffError as error:
             with self._ledger:
-                handoff = self._ledger.mint()
-                self._ledger.progress.failed[handoff] = error.failure
-                self._ledger.progress.released.append(handoff)
-                return handoff
+                return self._ledger.refuse(error.failure)
         with self._ledger:
+            if self._is_closed:
+                return self._ledger.refuse(_CLOSED)
             return self._receiver.expect(opened)
 
     def receive(
@@ -109,7 +122,7 @@ class HandoffCore:
         Call it even if nothing is missing: that is what frees the source's pages.
         """
         with self._ledger:
-            self._receiver.receive(handoff, pages, start, after)
+            self._receiver.receive(handoff, pages, index(start), after)
 
     def cancel(self, handoff: HandoffId) -> None:
         """Fail a hand-off on both sides and all ranks, unless it has ended already."""
@@ -122,7 +135,7 @@ class HandoffCore:
         with suppress(HandoffError):
             opened = Ticket.open(ticket, self._key)
             with self._ledger:
-                for endpoint in opened.sources:
+                for endpoint in () if self._is_closed else opened.sources:
                     if endpoint == self._fabric.endpoint:
                         self._source.decline(opened.id)
                     else:

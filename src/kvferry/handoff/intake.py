@@ -11,11 +11,11 @@ from kvferry.handoff.fabric import Outbound
 from kvferry.handoff.messages import Grant, Planes, Profile, Want
 from kvferry.handoff.outcome import Cause, HandoffError, HandoffId, Link, Payload
 from kvferry.handoff.routes import Route
-from kvferry.handoff.rows import Grid
+from kvferry.handoff.rows import Grid, Runs
 from kvferry.handoff.ticket import Endpoint, Ticket
 from kvferry.memory import Device, Event
 from kvferry.memory.checksum import MASK
-from kvferry.memory.spans import Ints
+from kvferry.memory.spans import Ints, Rows
 from kvferry.transport.transfer import Copy
 
 
@@ -40,6 +40,8 @@ class SourceRank:
     grids: Sequence[Grid] = ()
     wants_link: bool = False
     link: Link | None = None
+    best_bytes_per_s: float = 0.0
+    """The link's trial copy is too short to show what a GPU can do."""
     legs: "dict[int, Leg]" = field(default_factory=dict)
     waiting: "deque[Leg]" = field(default_factory=deque)
     """Legs with something to copy. They take turns, so a long prompt delays no short one."""
@@ -74,6 +76,7 @@ class Leg:
     owed_checksum: int | None = 0
     landed_checksum: int = 0
     is_committed: bool = False
+    _our_sides: dict[tuple[Route, range], tuple[Runs, Rows]] = field(default_factory=dict)
 
     @property
     def has_landed(self) -> bool:
@@ -88,12 +91,23 @@ class Leg:
         planes = (Planes(r.their_group, r.their_planes.astype("<u4").tobytes()) for r in routes)
         return Want(intake.handoff, intake.start, tuple(planes))
 
+    def prepare(self) -> None:
+        """While the source answers, work out our side of the likeliest grant: all that is left."""
+        total = self.intake.ticket.num_tokens
+        for route in self.routes:
+            for part in route.ours.needed(total, self.granted, total):
+                self._our_sides[route, part] = self._our_side(route, part)
+
+    def _our_side(self, route: Route, part: range) -> tuple[Runs, Rows]:
+        assert self.intake.pages is not None
+        runs = Runs.of(part, route.ours, route.theirs)
+        return runs, route.ours.rows(route.our_planes, runs, self.intake.pages[route.our_group])
+
     def accept(self, grant: Grant, device: Device, slice_bytes: int) -> None:
         """Turn a grant into copies. Pages are found by token position, and all must be there."""
         intake, start, total = self.intake, self.granted, self.intake.ticket.num_tokens
         if intake.state is not State.COPYING or not start < grant.end <= total:
             raise HandoffError(Cause.CORRUPT, f"the source granted tokens {start} to {grant.end}")
-        assert intake.pages is not None
         assert self.source.profile is not None
         for route in self.routes:
             parts = route.ours.needed(total, start, grant.end)
@@ -104,7 +118,8 @@ class Leg:
             except (ValueError, IndexError) as error:
                 raise HandoffError(Cause.CORRUPT, f"the source's grant is short: {error}") from None
             for part in parts:
-                ours, theirs = route.rows(part, intake.pages[route.our_group], pages, first_page)
+                runs, ours = self._our_sides.pop((route, part), None) or self._our_side(route, part)
+                theirs = route.theirs.rows(route.their_planes, runs, pages, first_page)
                 self.size_bytes += ours.size_bytes
                 for local, remote in zip(
                     ours.parts(slice_bytes), theirs.parts(slice_bytes), strict=True

@@ -1,10 +1,13 @@
 """The one lock around the hand-off's state, and the news that it has for the engine."""
 
 import itertools
+import logging
 import threading
 from collections.abc import Callable
 
-from kvferry.handoff.outcome import HandoffId, Progress
+from kvferry.handoff.outcome import Failure, HandoffId, Progress
+
+logger = logging.getLogger(__name__)
 
 
 class Ledger:
@@ -20,6 +23,13 @@ class Ledger:
     def mint(self) -> HandoffId:
         return HandoffId(next(self._ids))
 
+    def refuse(self, failure: Failure) -> HandoffId:
+        """A hand-off that ends as it begins."""
+        handoff = self.mint()
+        self.progress.failed[handoff] = failure
+        self.progress.released.append(handoff)
+        return handoff
+
     def take(self) -> Progress:
         progress, self.progress, self._is_announced = self.progress, Progress(), False
         return progress
@@ -32,4 +42,7 @@ class Ledger:
         self._is_announced |= is_news
         self._lock.release()
         if is_news and self._on_progress is not None:
-            self._on_progress()
+            try:
+                self._on_progress()
+            except Exception:  # this may be the thread that keeps every deadline
+                logger.exception("on_progress raised")

@@ -32,6 +32,7 @@ _MAX_SLICE_BYTES = 2 << 30
 class _Flight:
     leg: Leg
     started_at: float
+    size_bytes: int
     stop: Callable[[], None]
 
 
@@ -119,7 +120,7 @@ class Receiver:
 
     def linked(self, connection: Outbound, link: Link) -> None:
         if source := self._connections.get(connection):
-            source.link = link
+            source.link, source.best_bytes_per_s = link, link.bytes_per_s
             connection.send(messages.Linked(link))
             self._met(source)
 
@@ -221,6 +222,8 @@ class Receiver:
             if intake.state is State.CLAIMED and intake.pages is not None and is_linked:
                 for leg, routes in zip(legs, self._routes_for(intake), strict=True):
                     leg.source.connection.send(leg.want(routes))
+                for leg in legs:
+                    leg.prepare()
                 intake.state = State.COPYING
             if intake.state is State.COPYING and all(leg.has_landed for leg in legs):
                 for leg in legs if self._checksum else ():
@@ -254,8 +257,7 @@ class Receiver:
 
     def _slice_bytes(self, source: SourceRank) -> int:
         """A slice is the unit of progress, and of fairness between hand-offs."""
-        rate = source.link.bytes_per_s if source.link else 0
-        size = int(rate * min(_SLICE_S, self._timeout_s / 10))
+        size = int(source.best_bytes_per_s * min(_SLICE_S, self._timeout_s / 10))
         return max(_MIN_SLICE_BYTES, min(size, _MAX_SLICE_BYTES))
 
     def _fly(self, endpoint: Endpoint) -> None:
@@ -264,13 +266,14 @@ class Receiver:
             return
         leg = source.waiting.popleft()
         leg.is_copying = True
-        plan = leg.next_slice(self._slice_bytes(source))
+        plan, started_at = leg.next_slice(self._slice_bytes(source)), self._fabric.now()
         stop = source.connection.copy(plan, leg.intake.after, partial(self._landed, leg))
-        self._flights[endpoint] = _Flight(leg, self._fabric.now(), stop)
+        size_bytes = sum(copy.local.size_bytes for copy in plan)
+        self._flights[endpoint] = _Flight(leg, started_at, size_bytes, stop)
 
     def _landed(self, leg: Leg, result: int | Failure) -> None:
         intake = leg.intake
-        del self._flights[leg.source.endpoint]
+        flight = self._flights.pop(leg.source.endpoint)
         leg.is_copying = False
         if intake.state is State.ENDED:
             self._release(intake)
@@ -278,6 +281,9 @@ class Receiver:
             self._fail(intake, result)
         else:
             leg.landed_checksum += result
+            if (seconds := self._fabric.now() - flight.started_at) > 0:
+                rate = flight.size_bytes / seconds
+                leg.source.best_bytes_per_s = max(leg.source.best_bytes_per_s, rate)
             if leg.copies:
                 leg.source.waiting.append(leg)
             self._advance(intake)

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from kvferry.handoff.messages import Profile
 from kvferry.handoff.outcome import Cause, HandoffError
-from kvferry.handoff.rows import Grid, Runs
+from kvferry.handoff.rows import Grid
 from kvferry.memory import PageLayout
-from kvferry.memory.spans import Ints, Rows
+from kvferry.memory.spans import Ints
 
 
 class Route(Struct, frozen=True, eq=False):
@@ -21,15 +21,6 @@ class Route(Struct, frozen=True, eq=False):
     their_group: int
     theirs: Grid
     their_planes: Ints
-
-    def rows(
-        self, part: range, our_pages: Ints, their_pages: Ints, their_first_page: int
-    ) -> tuple[Rows, Rows]:
-        runs = Runs.of(part, self.ours, self.theirs)
-        return (
-            self.ours.rows(self.our_planes, runs, our_pages),
-            self.theirs.rows(self.their_planes, runs, their_pages, their_first_page),
-        )
 
 
 def compare(ours: Profile, theirs: Profile) -> None:

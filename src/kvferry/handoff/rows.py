@@ -10,6 +10,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from kvferry.memory import PageLayout, checksum
+from kvferry.memory.jit import compiled
 from kvferry.memory.spans import Ints, Rows
 from kvferry.transport.geometry import MAX_ADDRESS
 from kvferry.transport.messages import MAX_ROW_BYTES
@@ -55,15 +56,15 @@ class Grid:
         for part in parts:
             span = self.page_span(part.start, part.stop)
             used = pages[span.start - first_page : span.stop - first_page]
-            if len(used) < span.stop - span.start or used.min() < 0 or used.max() > most:
+            if len(used) < span.stop - span.start or not _are_within(used, most):
                 raise ValueError(f"pages are missing for tokens {part.start} to {part.stop}")
 
     def rows(self, planes: Ints | slice, runs: "Runs", pages: Ints, first_page: int = 0) -> Rows:
         layout = self.layout
-        entries, tokens = np.divmod(runs.first_tokens, layout.tokens_per_page)
+        strides = layout.tokens_per_page, layout.page_stride, layout.token_stride
         return Rows(
             planes=self.addresses[planes],
-            runs=pages[entries - first_page] * layout.page_stride + tokens * layout.token_stride,
+            runs=_offsets(runs.first_tokens, pages, first_page, *strides),
             token_stride=layout.token_stride,
             row_bytes=layout.group.row_bytes,
             num_tokens=runs.num_tokens,
@@ -73,21 +74,15 @@ class Grid:
 
 
 class Runs(Struct, frozen=True, eq=False):
-    """Stretches of tokens that each lie within one page, in every layout concerned."""
+    """Stretches of tokens that each lie within one page, in both layouts."""
 
     first_tokens: Ints
     num_tokens: Ints
 
     @classmethod
-    def of(cls, part: range, *grids: Grid) -> "Runs":
-        sizes = {grid.layout.tokens_per_page for grid in grids}
-        if math.gcd(*sizes) in sizes:
-            sizes = {min(sizes)}
-        inner = [np.arange(part.start // size * size + size, part.stop, size) for size in sizes]
-        edges = np.concatenate(([part.start], *inner, [part.stop]))
-        if len(sizes) > 1:
-            edges = np.unique(edges)
-        return cls(edges[:-1], edges[1:] - edges[:-1])
+    def of(cls, part: range, ours: Grid, theirs: Grid | None = None) -> "Runs":
+        sizes = ours.layout.tokens_per_page, (theirs or ours).layout.tokens_per_page
+        return cls(*_runs(part.start, part.stop, *sizes))
 
 
 def read_pages(pages: Pages, grids: Sequence[Grid]) -> list[Ints]:
@@ -109,7 +104,10 @@ def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
         raise ValueError("each layer must be in exactly one layer group")
     if sum(len(layout.bases) * layout.group.num_heads for layout in layouts) > MAX_PLANES:
         raise ValueError(f"a rank can hand off at most {MAX_PLANES} planes")
-    return [Grid(layout) for layout in layouts]
+    grids, page = [Grid(layout) for layout in layouts], np.zeros(1, np.int64)
+    grids[0].check_pages(page, [range(1)])  # compiles the loops before a hand-off waits for them
+    grids[0].rows(slice(None), Runs.of(range(1), grids[0]), page)
+    return grids
 
 
 def _check_limits(layout: PageLayout) -> None:
@@ -131,3 +129,31 @@ def _check_limits(layout: PageLayout) -> None:
     for name, (value, limit) in limits.items():
         if value > limit:
             raise ValueError(f"{name} can be at most {limit}, not {value}")
+
+
+# These lie between a claim and its copy. On a core that has just woken, each of the dozen NumPy
+# calls that they replace costs as much as all three.
+
+
+@compiled
+def _are_within(pages: Ints, most: int) -> bool:
+    return bool(pages.min() >= 0 and pages.max() <= most)
+
+
+@compiled
+def _runs(start: int, end: int, size: int, other_size: int) -> tuple[Ints, Ints]:
+    first_tokens = np.empty((end - start) // size + (end - start) // other_size + 3, np.int64)
+    count = 0
+    while start < end:
+        first_tokens[count] = start
+        start = min(start + size - start % size, start + other_size - start % other_size, end)
+        count += 1
+    first_tokens[count] = end
+    return first_tokens[:count], first_tokens[1 : count + 1] - first_tokens[:count]
+
+
+@compiled
+def _offsets(
+    tokens: Ints, pages: Ints, first_page: int, size: int, page_stride: int, token_stride: int
+) -> Ints:
+    return pages[tokens // size - first_page] * page_stride + tokens % size * token_stride

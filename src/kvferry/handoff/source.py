@@ -32,7 +32,7 @@ _USED = Failure(Cause.BAD_TICKET, "the ticket has been used already")
 
 
 @dataclass(eq=False)
-class _Receiver:
+class _Reader:
     connection: Inbound
     claims: "dict[int, _Claim]" = field(default_factory=dict)
     link: Link | None = None
@@ -41,7 +41,7 @@ class _Receiver:
 @dataclass(eq=False)
 class _Claim:
     id: int
-    receiver: _Receiver
+    receiver: _Reader
     offer: "_Offer"
     lease_end: float
     planes: list[tuple[int, Ints]] | None = None
@@ -88,7 +88,7 @@ class Source:
         self._offers: dict[bytes, _Offer] = {}
         self._by_handoff: dict[HandoffId, _Offer] = {}
         self._ended: OrderedDict[bytes, Failure] = OrderedDict()
-        self._receivers: dict[Inbound, _Receiver] = {}
+        self._receivers: dict[Inbound, _Reader] = {}
         self._engine_seen_at = fabric.now()
 
     @property
@@ -99,11 +99,9 @@ class Source:
         offer = self._offers.get(ticket.id)
         if offer is not None and offer.handoff is not None:
             raise ValueError("this ticket is on offer already")
-        handoff = self._ledger.mint()
         if ticket.id in self._ended:
-            self._ledger.progress.failed[handoff] = self._ended[ticket.id]
-            self._ledger.progress.released.append(handoff)
-            return handoff
+            return self._ledger.refuse(self._ended[ticket.id])
+        handoff = self._ledger.mint()
         self._by_handoff[handoff] = offer = offer or self._open(ticket.id)
         offer.handoff, offer.num_tokens, offer.lease_end = handoff, ticket.num_tokens, self._lease()
         self._engine_seen_at = self._fabric.now()
@@ -158,7 +156,7 @@ class Source:
             self._fail(offer, Failure(Cause.PEER_LOST, "the source is shutting down"))
 
     def accepted(self, connection: Inbound) -> None:
-        self._receivers[connection] = _Receiver(connection)
+        self._receivers[connection] = _Reader(connection)
         connection.send(self._profile)
 
     def heard(self, connection: Inbound, message: ToSource) -> None:
@@ -200,7 +198,7 @@ class Source:
         self._offers[ticket_id] = offer = _Offer(ticket_id, self._lease())
         return offer
 
-    def _claimed(self, receiver: _Receiver, message: messages.Claim) -> None:
+    def _claimed(self, receiver: _Reader, message: messages.Claim) -> None:
         """Check and pin in one step, once for each receiving rank."""
         offer, refusal = self._offers.get(message.ticket), self._ended.get(message.ticket)
         if offer is None and len(receiver.claims) >= MAX_REMEMBERED_TICKETS:

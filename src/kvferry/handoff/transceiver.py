@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
+from kvferry.errors import KVFerryError
 from kvferry.handoff.core import HandoffCore
 from kvferry.handoff.outcome import Link
 from kvferry.handoff.sockets import SocketFabric
@@ -56,12 +57,15 @@ class Transceiver(HandoffCore):
         """
         source = Endpoint.parse(endpoint)
         with self._ledger:
+            if self._is_closed:
+                raise KVFerryError("the transceiver is closed")
             meeting = self._receiver.meet(source)
         return meeting.result()
 
     def close(self) -> None:
         """Fail the open hand-offs, and stop using the memory."""
         with self._ledger:
+            self._is_closed = True
             self._source.close()
             self._receiver.close()
         self._sockets.close()

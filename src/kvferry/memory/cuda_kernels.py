@@ -62,7 +62,7 @@ class CudaKernels:
                 -(-num_planes // planes) * num_runs,
                 table,
                 size,
-                (table.on_device if row_sums is None else row_sums).data_ptr(),
+                table.address if row_sums is None else row_sums.data_ptr(),
                 num_planes,
                 num_runs,
                 to.token_stride,
@@ -77,8 +77,8 @@ class CudaKernels:
                 WORDS=words,
             )
             if row_sums is None:
-                return self._queue.download(table.on_device[:1].view(torch.int32), accumulate=False)
-            return self._queue.download(row_sums, accumulate=True)
+                return self._queue.download_first(table)
+            return self._queue.download_running(row_sums)
 
 
 def _alignment(bits: int, otherwise: int) -> int:

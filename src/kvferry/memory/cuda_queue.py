@@ -1,7 +1,7 @@
 """Queues Triton kernels and their tables on a stream.
 
-A GPU copies a gigabyte in half a millisecond, so every microsecond before a launch shows. What
-comes after it runs beside the kernel, and may take torch's slower, safer way.
+A GPU copies a gigabyte in half a millisecond, so every microsecond around a launch shows. Copies
+therefore call the driver and the compiled kernel directly.
 """
 
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvferry.memory import cuda
 from kvferry.memory.checksum import Sums
@@ -20,6 +21,7 @@ from kvferry.memory.spans import Ints
 
 _MAX_TABLES = 16
 _MIN_TABLE_SIZE = 8192
+_CELLS_AT_ONCE = 256
 
 
 class Table:
@@ -27,8 +29,11 @@ class Table:
 
     def __init__(self, size: int, index: int) -> None:
         self._pinned = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=True)
-        self.on_device = torch.empty(size, dtype=torch.int64, device=f"cuda:{index}")
+        self._on_device = torch.empty(size, dtype=torch.int64, device=f"cuda:{index}")
         self.numbers: Ints = self._pinned.numpy()
+        self.host_address, self.address = self._pinned.data_ptr(), self._on_device.data_ptr()
+        self.cell: NDArray[np.uint32] | None = None
+        """Where its last use writes on the host: kept allocated, even if nobody waits for it."""
         self.last_use = torch.cuda.Event()
         torch.cuda.current_stream(index).synchronize()  # its last owner may have been that stream
 
@@ -40,6 +45,7 @@ class Queue:
         self._index = index
         self._own = torch.cuda.Stream(index, priority=-1) if own_stream else None
         self._tables: deque[Table] = deque()
+        self._cells: list[NDArray[np.uint32]] = []
         self._compiled: dict[object, Any] = {}
         self._lock = threading.Lock()
 
@@ -68,10 +74,8 @@ class Queue:
     def launch(
         self, kernel: Any, programs: int, table: Table, size: int, *args: int, **constants: object
     ) -> None:
-        stream, address = self.stream, table.on_device.data_ptr()
-        cuda.call(
-            "cuMemcpyHtoDAsync", address, table.numbers.ctypes.data, 8 * size, stream.cuda_stream
-        )
+        stream, address = self.stream, table.address
+        cuda.call("cuMemcpyHtoDAsync", address, table.host_address, 8 * size, stream.cuda_stream)
         key = (kernel.fn, *constants.values())
         if known := self._compiled.get(key):  # skips Triton's inspection of the arguments
             known[programs, 1, 1](address, *args, *constants.values(), stream=stream.cuda_stream)
@@ -83,12 +87,21 @@ class Queue:
         with torch.cuda.stream(self.stream):
             return torch.empty(shape, dtype=torch.int32, device=f"cuda:{self._index}")
 
-    def download(self, sums: torch.Tensor, accumulate: bool) -> Sums:
+    def download_first(self, table: Table) -> Sums:
+        """The checksum that a kernel adds up in its table's first entry."""
+        if not self._cells:
+            cells = torch.empty(_CELLS_AT_ONCE, dtype=torch.int32, device="cpu", pin_memory=True)
+            self._cells = list(cells.numpy().view(np.uint32).reshape(-1, 1))
+        cell, stream = self._cells.pop(), self.stream
+        cuda.call("cuMemcpyDtoHAsync", cell.ctypes.data, table.address, 4, stream.cuda_stream)
+        table.cell = cell
+        return Sums(stream.record_event(), cell)
+
+    def download_running(self, sums: torch.Tensor) -> Sums:
+        """The running totals of each line."""
         with torch.cuda.stream(self.stream):
-            if accumulate:
-                sums = sums.cumsum(1, dtype=torch.int32)
             on_host = torch.empty(sums.shape, dtype=torch.int32, device="cpu", pin_memory=True)
-            on_host.copy_(sums, non_blocking=True)
+            on_host.copy_(sums.cumsum(1, dtype=torch.int32), non_blocking=True)
         return Sums(self.record(), on_host.numpy().view(np.uint32))
 
     def record(self) -> Event:
