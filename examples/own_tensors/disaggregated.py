@@ -7,7 +7,7 @@ import time
 from engine import Engine
 
 from kvferry.handoff import Prompt, Transceiver
-from kvferry.memory import Device, KVMemory, record_event
+from kvferry.memory import KVMemory, record_event
 
 PROMPT, MAX_TOKENS = list(range(3, 40)), 12
 HANDED_OVER = Prompt(PROMPT[:-1])  # decode runs the last token itself
@@ -34,7 +34,7 @@ def prefill(device, tickets):
     with connect(engine) as transceiver:
         blocks, ticket = engine.allocate(len(PROMPT)), transceiver.issue(HANDED_OVER)
         engine.forward(PROMPT[:-1], 0, blocks)
-        handoff, written = transceiver.offer(ticket), record_event(Device.parse(device))
+        handoff, written = transceiver.offer(ticket), record_event(device)
         transceiver.publish(handoff, [blocks], len(PROMPT) - 1, after=written)
         tickets.put(ticket)  # it is text, so it can travel any way you like
         finish(transceiver, handoff)
@@ -48,6 +48,6 @@ if __name__ == "__main__":
     with connect(engine) as transceiver:
         handoff = transceiver.expect(tickets.get(), HANDED_OVER)
         blocks = engine.allocate(len(PROMPT) + MAX_TOKENS)
-        transceiver.receive(handoff, [blocks], after=record_event(Device.parse(device)))
+        transceiver.receive(handoff, [blocks], after=record_event(device))
         num_cached = 0 if finish(transceiver, handoff) else len(PROMPT) - 1  # else recompute
     print(f"received {num_cached} tokens:", engine.generate(PROMPT, MAX_TOKENS, blocks, num_cached))

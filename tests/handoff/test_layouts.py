@@ -162,7 +162,7 @@ def test_heads_that_no_source_rank_holds_are_named(rank):
 
 @pytest.mark.parametrize("num_layers", [4, 16])
 def test_scattered_pages_take_one_launch_however_many_layers(rank, num_layers, monkeypatch):
-    from kvferry.memory import Copier
+    from kvferry.memory.copier import Copier
 
     source, receiver = (
         rank(layers=range(num_layers), num_pages=256, tokens_per_page=2) for _ in "ab"

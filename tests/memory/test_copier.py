@@ -9,8 +9,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvferry.memory import HOST, Copier, Device, checksum, cuda_kernels, make_pool
+from kvferry.memory import HOST, Device, checksum, cuda_kernels, make_pool
 from kvferry.memory.checksum import Sums
+from kvferry.memory.copier import Copier
 from kvferry.memory.device import EndedEvent
 from kvferry.memory.spans import Pieces, Rows, as_pieces
 

@@ -10,7 +10,9 @@ import msgspec
 
 from kvferry.handoff import Cause, Failure, Link, messages
 from kvferry.handoff.ticket import Endpoint
-from kvferry.memory import HOST, Copier, host_array
+from kvferry.memory import HOST
+from kvferry.memory.copier import Copier
+from kvferry.memory.host import host_array
 
 TICK_S = 0.1
 

@@ -7,7 +7,8 @@ without a cache.
 import numpy as np
 
 from kvferry.engine.step import Sample
-from kvferry.memory import LayerGroup, host_array
+from kvferry.memory import LayerGroup
+from kvferry.memory.host import host_array
 
 VOCAB_SIZE = 2**16
 

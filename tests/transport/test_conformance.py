@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from kvferry.errors import KVFerryError
-from kvferry.memory import HOST, Copier, checksum
+from kvferry.memory import HOST, checksum
+from kvferry.memory.copier import Copier
 from kvferry.memory.spans import Rows
 from kvferry.transport import (
     AgentDesc,

@@ -14,7 +14,8 @@ from kvferry.bench.pieces import CHUNK_BYTES
 from kvferry.errors import KVFerryError
 from kvferry.handoff import HandoffId, Prompt, Transceiver
 from kvferry.handoff.rows import Grid, Runs
-from kvferry.memory import Copier, Device, KVMemory, LayerGroup, make_pool, record_event
+from kvferry.memory import Device, KVMemory, LayerGroup, make_pool, record_event
+from kvferry.memory.copier import Copier
 
 MODEL_ID = "Llama-3.1-8B's shape"
 NUM_LAYERS, NUM_HEADS, HEAD_DIM = 32, 8, 128

@@ -36,13 +36,14 @@ class KVCacheManager:
         self,
         groups: Iterable[LayerGroup],
         config: CacheConfig,
-        device: Device | None = None,
+        device: Device | str | None = None,
         *,
         on_events: Callable[[list[CacheEvent]], None] | None = None,
     ) -> None:
         self.groups = tuple(groups)
         if not self.groups:
             raise ValueError("a cache needs at least one layer group")
+        device = None if device is None else Device.parse(device)
         self.config = config
         self.tokens_per_page = config.tokens_per_page
         self._page_bytes = [group.token_bytes * config.tokens_per_page for group in self.groups]

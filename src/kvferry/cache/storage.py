@@ -8,7 +8,9 @@ import numpy.typing as npt
 from kvferry.cache.config import CacheConfig, Tier
 from kvferry.cache.disk import ScratchFile
 from kvferry.cache.sizing import TierPlan
-from kvferry.memory import HOST, Copier, Device, Event, Pool, granularity, host_array, make_pool
+from kvferry.memory import HOST, Device, Event, Pool, granularity, make_pool
+from kvferry.memory.copier import Copier
+from kvferry.memory.host import host_array
 
 _STAGING_BYTES = 8 << 20
 

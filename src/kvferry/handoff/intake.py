@@ -118,7 +118,8 @@ class Leg:
             except (ValueError, IndexError) as error:
                 raise HandoffError(Cause.CORRUPT, f"the source's grant is short: {error}") from None
             for part in parts:
-                runs, ours = self._our_sides.pop((route, part), None) or self._our_side(route, part)
+                prepared = self._our_sides.pop((route, part), None)
+                runs, ours = prepared or self._our_side(route, part)
                 theirs = route.theirs.rows(route.their_planes, runs, pages, first_page)
                 self.size_bytes += ours.size_bytes
                 for local, remote in zip(

@@ -14,7 +14,8 @@ from kvferry.handoff.messages import ToReceiver, Try
 from kvferry.handoff.outcome import Cause, Failure
 from kvferry.handoff.ticket import Endpoint
 from kvferry.handoff.transports import Transports
-from kvferry.memory import Copier, Event, KVMemory
+from kvferry.memory import Event, KVMemory
+from kvferry.memory.copier import Copier
 from kvferry.memory.spans import Rows
 from kvferry.transport import Address, MemoryDescs
 from kvferry.transport.channel import Channel

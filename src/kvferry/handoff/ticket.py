@@ -31,6 +31,7 @@ class Prompt(Struct, frozen=True):
     adapter: str | int | None = None
 
     def digest(self) -> bytes:
+        """Internal: what a ticket holds of the prompt."""
         scope = (str(part).encode(errors="surrogatepass") for part in (self.salt, self.adapter))
         header = msgspec.msgpack.encode((self.salt is None, self.adapter is None, *scope))
         return hashlib.sha256(header + np.asarray(self.tokens, "<i8").tobytes()).digest()

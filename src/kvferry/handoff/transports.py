@@ -11,7 +11,9 @@ import numpy as np
 from kvferry.errors import KVFerryError
 from kvferry.handoff.messages import Invitation, Unavailable
 from kvferry.handoff.outcome import Link
-from kvferry.memory import Copier, Device, KVMemory, Pool, host_array, make_pool
+from kvferry.memory import Device, KVMemory, Pool, make_pool
+from kvferry.memory.copier import Copier
+from kvferry.memory.host import host_array
 from kvferry.memory.spans import Rows
 from kvferry.transport import (
     Address,

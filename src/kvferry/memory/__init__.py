@@ -1,16 +1,13 @@
 """Elastic virtual ranges on CUDA and the host, page layouts, and copy kernels."""
 
 from kvferry.memory.allocate import granularity, make_pool
-from kvferry.memory.copier import Copier
 from kvferry.memory.device import HOST, Device, Event, OutOfMemoryError, record_event
-from kvferry.memory.host import host_array
 from kvferry.memory.layout import NO_PAGE, KVMemory, LayerGroup, PageLayout
 from kvferry.memory.pool import Pool
 
 __all__ = [
     "HOST",
     "NO_PAGE",
-    "Copier",
     "Device",
     "Event",
     "KVMemory",
@@ -19,7 +16,6 @@ __all__ = [
     "PageLayout",
     "Pool",
     "granularity",
-    "host_array",
     "make_pool",
     "record_event",
 ]

@@ -58,8 +58,10 @@ class EndedEvent:
         return
 
 
-def record_event(device: Device) -> Event:
+def record_event(device: Device | str) -> Event:
     """An event that ends with all the work now queued on the device's current stream."""
+    if not isinstance(device, Device):
+        device = Device.parse(device)
     if not device.is_cuda:
         return EndedEvent()
     import torch

@@ -56,7 +56,7 @@ class Pool(ABC):
 
     @property
     def retired_bytes(self) -> int:
-        """Memory that the pool has given up, but that a peer's mapping may still keep alive."""
+        """Internal: memory that the pool has given up, but that a peer's mapping keeps alive."""
         lent = frozenset[int]().union(*self._loans.copy().values())
         return len(lent.difference(self.chunk_ids)) * self.chunk_size
 
@@ -102,21 +102,22 @@ class Pool(ABC):
                 stack.callback(watcher)
 
     def watch(self, watcher: Callable[[], None]) -> None:
-        """Call `watcher` on each resize: after new chunks are mapped, before old ones go."""
+        """Internal: call it on each resize, after new chunks are mapped and before old ones go."""
         self._watchers.append(watcher)
 
     def unwatch(self, watcher: Callable[[], None]) -> None:
+        """Internal."""
         self._watchers.remove(watcher)
 
     def lend(self, borrower: Hashable, chunk_ids: Iterable[int]) -> None:
-        """Record all the chunks that a peer may have mapped, in place of its earlier loan."""
+        """Internal: record the chunks that a peer may have mapped, in place of its last loan."""
         with self._lock:
             self._loans[borrower] = frozenset(chunk_ids)
             if not self._loans[borrower]:
                 del self._loans[borrower]
 
     def export(self, chunk_id: int) -> int:
-        """A new file descriptor through which another process can map a chunk."""
+        """Internal: a new file descriptor through which another process can map a chunk."""
         with self._lock:
             if chunk_id not in self.chunk_ids:
                 raise LookupError(f"chunk {chunk_id} has left the pool")

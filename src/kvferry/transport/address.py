@@ -21,18 +21,21 @@ class Address(Struct, frozen=True):
 
     @property
     def reachable_host(self) -> str:
+        """What peers are told to dial."""
         if self.advertised_host:
             return self.advertised_host
         return socket.gethostname() if self.host in ("", "0.0.0.0", "::") else self.host
 
     @property
     def is_loopback(self) -> bool:
+        """Internal."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
 
     def listen(self, port: int) -> socket.socket:
+        """Internal."""
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
             return socket.create_server((self.host, port), family=family, backlog=512)

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 
 import msgspec
 
-from kvferry.memory import Copier
+from kvferry.memory.copier import Copier
 from kvferry.transport.address import Address
 from kvferry.transport.agent_desc import AgentDesc
 from kvferry.transport.descs import MemoryDescs
@@ -111,7 +111,7 @@ class TransferAgent(ABC):
         remote_name: str,
         notification: bytes | None = None,
     ) -> TransferStatus:
-        """Start a transfer that may be made of rows. Its status then has their checksum."""
+        """Internal: start a transfer that may be made of rows, whose status has their checksum."""
         if notification is not None and len(notification) > MAX_NOTIFICATION_BYTES:
             raise ValueError(f"a notification has at most {MAX_NOTIFICATION_BYTES} bytes")
         status = TransferStatus()

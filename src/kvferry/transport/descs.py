@@ -38,9 +38,11 @@ class MemoryDescs:
         return cls(memory_type, [(address, length, device.index) for address, length in ranges])
 
     def device(self, device_id: int) -> Device:
+        """Internal."""
         return Device("cuda", device_id) if self.type is MemoryType.VRAM else HOST
 
     def pieces(self, hull: tuple[int, int] | None = None) -> Pieces:
+        """Internal."""
         signed = self.array.view(np.int64)
         return Pieces(signed[:, 0], signed[:, 1], hull)
 

@@ -11,8 +11,9 @@ from typing import TypeVar
 from msgspec import Struct
 
 from kvferry.errors import KVFerryError
-from kvferry.memory import Copier, Device
+from kvferry.memory import Device
 from kvferry.memory.checksum import Sums
+from kvferry.memory.copier import Copier
 from kvferry.transport import messages
 from kvferry.transport.channel import Channel, ChannelError, FrameError
 from kvferry.transport.geometry import Geometry, TransferError

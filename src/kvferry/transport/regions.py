@@ -78,7 +78,7 @@ class VramRegionMap:
         return MemoryDescs(descs.type, pieces)
 
     def edges_for(self, descs: MemoryDescs) -> Table:
-        """The table to cut a list by: one that is not VRAM brings no edges."""
+        """Internal: the table to cut a list by. One that is not VRAM brings no edges."""
         return self.table if descs.type is MemoryType.VRAM else NO_EDGES
 
     def __iter__(self) -> Iterator[VramRegionInfo]:

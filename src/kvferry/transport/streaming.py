@@ -13,8 +13,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from kvferry.memory import Copier, Device, host
+from kvferry.memory import Device, host
 from kvferry.memory.checksum import Sums
+from kvferry.memory.copier import Copier
 from kvferry.memory.spans import Pieces, Span
 from kvferry.transport.channel import Channel, ChannelError
 from kvferry.transport.peer import Home

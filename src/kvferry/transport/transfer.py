@@ -60,7 +60,7 @@ class TransferRequest(Struct, frozen=True):
     """Reaches the remote agent's `get_notifications` once all the bytes have landed."""
 
     def plan(self) -> list[Copy]:
-        """One copy for each pair of devices."""
+        """Internal: one copy for each pair of devices."""
         found = survey(self.local, self.remote)
         if not len(self.local):
             return []
@@ -115,7 +115,7 @@ class TransferStatus:
 
     @property
     def checksum(self) -> int:
-        """After the success of a plan made of rows: the checksum of what was copied."""
+        """Internal: after the success of a plan made of rows, the checksum of what was copied."""
         return sum(int(sums.wait()[0]) for sums in self._sums) & MASK
 
     def cancel(self) -> None:
@@ -128,14 +128,14 @@ class TransferStatus:
         self.finish(error="the transfer was cancelled")
 
     def begin(self, interrupt: Callable[[], None]) -> bool:
-        """For agents: claim the transfer, unless it was cancelled while it waited its turn."""
+        """Internal: claim the transfer, unless it was cancelled while it waited its turn."""
         with self._lock:
             if not self.is_cancelled:
                 self._interrupt = interrupt
             return not self.is_cancelled
 
     def finish(self, sums: Sequence[Sums] = (), error: str | None = None) -> None:
-        """For agents: nothing more will be issued, and the transfer ends when these kernels do."""
+        """Internal: nothing more will be issued, and the transfer ends when these kernels do."""
         with self._lock:
             if not self._issued.is_set():
                 self._sums, self.error, self._interrupt = sums, error, None

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 from kvferry.handoff.connection import SourceConnection
-from kvferry.memory import HOST, Copier
+from kvferry.memory import HOST
+from kvferry.memory.copier import Copier
 from tests.serve.worker.harness import PATIENCE_S
 
 

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from kvferry.memory import HOST, Pool, cuda, host_array, make_pool
+from kvferry.memory import HOST, Pool, cuda, make_pool
+from kvferry.memory.host import host_array
 from kvferry.memory.pool import find_pool
 from kvferry.transport import messages
 from kvferry.transport.channel import Channel
