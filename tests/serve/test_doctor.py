@@ -33,7 +33,7 @@ def test_a_copy_is_verified_for_each_pair_of_gpus():
 
 
 def test_two_workers_are_checked_as_a_pair(tmp_path):
-    model, other = (save_tiny_model(tmp_path / str(seed), "llama", seed) for seed in (0, 1))
+    model, other = (save_tiny_model(tmp_path / str(seed), "llama", seed=seed) for seed in (0, 1))
     with (
         running(model, "prefill") as prefill,
         running(model, "decode") as decode,
