@@ -23,6 +23,7 @@ _LINE_BYTES = 64
 _LARGE_BYTES = 8 << 20
 """A copy of this size repays waking threads, and would only flush the CPU's caches."""
 _MAX_THREADS = 8
+_SHARES_PER_THREAD = 4
 
 
 def copy_pieces(dst: Ints, src: Ints, lengths: Ints) -> Event:
@@ -77,17 +78,28 @@ def _threads() -> ThreadPoolExecutor:
 
 
 def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list[Any]:
-    """Run `work(first, end)` over shares of `range(count)`, one share on this thread."""
-    if size_bytes < _LARGE_BYTES:
-        return [work(0, count)]
+    """Run `work(first, end)` over shares of `range(count)`. The results are in no order.
+
+    This thread and its helpers each take the next share, so one that finds its core busy holds up
+    nobody. There are few shares, because taking one needs the GIL.
+    """
     num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS, count)
-    own, *others = itertools.pairwise(count * k // num_threads for k in range(num_threads + 1))
-    futures = [_threads().submit(work, *share) for share in others]
+    if size_bytes < _LARGE_BYTES or num_threads < 2:
+        return [work(0, count)]
+    num_shares = min(count, _SHARES_PER_THREAD * num_threads)
+    edges = [count * k // num_shares for k in range(num_shares + 1)]
+    shares = iter(list(itertools.pairwise(edges)))
+
+    def take_shares() -> list[Any]:
+        return [work(*share) for share in shares]
+
+    helpers = [_threads().submit(take_shares) for _ in range(num_threads - 1)]
     try:
-        result = work(*own)
+        results = take_shares()
     finally:
-        wait(futures)  # even after an error, no thread may still be writing when we return
-    return [result, *(future.result() for future in futures)]
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)  # even after an error, no thread may still be writing when we return
+    return [*results, *(result for helper in started for result in helper.result())]
 
 
 def _instructions(signature: Any) -> Callable[[Callable[..., Any]], Any]:
