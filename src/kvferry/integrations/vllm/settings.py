@@ -7,10 +7,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.errors import KVFerryError
+from kvferry.serve.config import Port, Seconds
 from kvferry.transport import Address
 
-_Port = Annotated[int, Meta(ge=0, le=65535)]
-_Seconds = Annotated[float, Meta(gt=0, le=86400)]
 _Text = Annotated[str, Meta(min_length=1)]
 
 _PORTS_PER_RANK = 3
@@ -21,10 +20,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     transport: Literal["auto", "local", "tcp", "nixl"] = "auto"
     host: _Text = "127.0.0.1"
     advertised_host: _Text | None = None
-    port: _Port = 0
+    port: Port = 0
     """The first of three ports for each rank. With 0, the system chooses them."""
-    lease_s: _Seconds = 30.0
-    handoff_timeout_s: _Seconds = 10.0
+    lease_s: Seconds = 30.0
+    handoff_timeout_s: Seconds = 10.0
     checksum: bool = True
     weights_id: _Text | None = None
     """Stands for the hash of the checkpoint's files."""

@@ -1,6 +1,7 @@
 """A worker's life: answer /status at once, load, serve, drain."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -49,12 +50,16 @@ def run_worker(config: WorkerConfig, listener: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def handle_signals() -> None:
+    gc.disable()  # loading makes a million objects that last, and collecting them only costs time
+
+    def on_ready() -> None:
+        gc.freeze()
+        gc.enable()
         signal.signal(signal.SIGTERM, lambda *_: shutdown.drain())
         signal.signal(signal.SIGINT, lambda *_: shutdown.stop())
 
     try:
-        serve_worker(config, listener, shutdown, handle_signals)
+        serve_worker(config, listener, shutdown, on_ready)
     except KeyboardInterrupt:
         logger.info("stopped while starting")
 
