@@ -1,11 +1,9 @@
 """`kvferry bench connector --vllm-python`: real vLLM pairs on the CPU, ours beside NIXL's."""
 
-import os
 import statistics
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import NamedTuple
 
-import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvferry.bench.report import Report, Row
@@ -90,20 +88,9 @@ async def _start(stack: AsyncExitStack, python: str, model: str, connector: str)
     pair = _Pair(connector, servers, prefill, decode)
     for _ in range(_WARM_UPS):
         await pair.measure(64)
-    _return_threads_to_their_cores()
+    servers.restore_cores()
     servers.pause()
     return pair
-
-
-def _return_threads_to_their_cores() -> None:
-    """NixlConnector moves every rank to the last core, where its prefill would slow to half."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess, ProcessLookupError):
-            if binding := process.environ().get("VLLM_CPU_OMP_THREADS_BIND"):
-                cores = set(map(int, binding.split(",")))
-                for thread in process.threads():
-                    if cores.isdisjoint(os.sched_getaffinity(thread.id)):
-                        os.sched_setaffinity(thread.id, cores)
 
 
 def read_metric(text: str, name: str, **labels: str) -> float:

@@ -206,6 +206,7 @@ class Comparison(Struct, frozen=True):
                     await server.resume()
                     if round_number == 0:
                         await server.driver.closed_loop(self.workload.requests(2), 2)
+                        server.restore_cores()
                     for clients in self.clients:
                         requests = self.workload.requests(2 * clients)
                         timings = await server.driver.closed_loop(requests, clients)
