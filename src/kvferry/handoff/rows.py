@@ -142,7 +142,8 @@ def _are_within(pages: Ints, most: int) -> bool:
 
 @compiled
 def _runs(start: int, end: int, size: int, other_size: int) -> tuple[Ints, Ints]:
-    first_tokens = np.empty((end - start) // size + (end - start) // other_size + 3, np.int64)
+    most_edges = end // size - start // size + end // other_size - start // other_size
+    first_tokens = np.empty(most_edges + 2, np.int64)  # with the start and the end
     count = 0
     while start < end:
         first_tokens[count] = start
