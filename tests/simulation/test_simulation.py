@@ -35,6 +35,10 @@ def test_every_request_ends_with_the_right_tokens_and_every_worker_ends_clean():
     assert not unseen, "the seeds no longer reach every kind of event"
 
 
+def test_a_prefill_runs_when_the_only_row_before_it_preempts_itself():
+    assert run([3484])["preemptions"]
+
+
 def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(6)] == [simulate(seed) for seed in range(6)]
 

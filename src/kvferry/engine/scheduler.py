@@ -115,9 +115,10 @@ class Scheduler:
         # With no more rows than tokens, decoding sequences cannot starve a prefill beside them.
         max_rows = min(self.config.max_batch_size, self.config.max_batch_tokens)
         self._batch = Batch(max_rows, self.config.max_batch_tokens)
-        rows = self._queues[State.RUNNING][:max_rows]
-        for choice in sorted(rows, key=lambda choice: choice.missing > 1):
-            self._run(choice)
+        # If the oldest rows all have to preempt themselves, it is the turn of those behind them.
+        while not self._batch.counts and (rows := self._queues[State.RUNNING][:max_rows]):
+            for choice in sorted(rows, key=lambda choice: choice.missing > 1):
+                self._run(choice)
         self._admit()
         if self._batch.counts:
             return self._batch.to_step(self.cache)

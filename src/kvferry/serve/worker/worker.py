@@ -99,7 +99,7 @@ class Worker:
                     ended.set()
                 self.metrics.observe_handoff(output)
                 if isinstance(output.outcome, Failure):
-                    logger.info("KV was not %s: %r", output.direction, output.outcome)
+                    logger.info("KV was not %s: %r", output.direction, str(output.outcome))
             if queue := self._queues.get(output.request_id):
                 queue.put_nowait(output)
 
