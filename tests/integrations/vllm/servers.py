@@ -59,7 +59,12 @@ class Server:
                 "kv_connector_extra_config": settings,
             }
             flags += ("--kv-transfer-config", json.dumps(transfer))
-        return cls(log, port, (*command.arguments, *flags), env)
+        arguments = [*command.arguments, *flags]
+        if "-pp" in flags:
+            # On the CPU, vLLM makes a pipeline's buffers only in the warm-up that eager mode skips.
+            arguments.remove("--enforce-eager")
+            arguments += ["--compilation-config", '{"mode": 2, "backend": "eager"}']  # trace only
+        return cls(log, port, arguments, env)
 
     @classmethod
     def router(cls, log, prefill, decode):

@@ -53,7 +53,8 @@ def test_a_used_ticket_is_an_error_under_the_fail_policy(servers):
 
 
 def test_a_hybrid_model_is_refused_by_name(tmp_path):
-    model = save_tiny_model(tmp_path, "lfm2", **SHAPE, layer_types=["conv", "full_attention"])
+    hybrid = {"layer_types": ["conv", "full_attention"], "conv_dim": 256, "block_dim": 256}
+    model = save_tiny_model(tmp_path, "lfm2", **SHAPE, **hybrid)
     with Server.vllm(tmp_path / "log", model, role="kv_both") as server:
         assert server.exit_code() != 0
         assert "KVFerryConnector does not support Lfm2ForCausalLM, a hybrid" in server.log
