@@ -1,6 +1,7 @@
 """Each device's kernels against attention in float64, written the plain way."""
 
 import os
+from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
@@ -113,6 +114,9 @@ def test_attention_matches_float64(name, device):
         Case(num_heads=1, share=2, window=70, sink_tokens=19, softcap=1.5, sink_logits=True),
         Case("float16", share=1, head_dim=24, tokens_per_page=7),
     ],
+)
+@pytest.mark.skipif(
+    version("triton").startswith("3.6."), reason="its interpreter cannot loop under NumPy 2.4"
 )
 def test_gpu_kernels_match_float64_in_the_interpreter(case):
     check(
