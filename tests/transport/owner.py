@@ -21,6 +21,7 @@ BACKENDS = [
     "tcp",
     *(pytest.param(name, marks=needs_nixl) for name in ("nixl", "nixl-always", "nixl-never")),
 ]
+POOLS = ["host-pool", pytest.param("cuda-pool", marks=pytest.mark.gpu)]
 
 
 def make_agent(backend, name, **options):

@@ -24,12 +24,11 @@ from kvferry.transport import (
 )
 from kvferry.transport.transfer import Copy
 from tests.remote import Remote, eventually
-from tests.transport.owner import BACKENDS, MIB, Owner, pattern
+from tests.transport.owner import BACKENDS, MIB, POOLS, Owner, pattern
 
 READ, WRITE = TransferOp.READ, TransferOp.WRITE
 SIZE = 12 * MIB
 gpu = pytest.mark.gpu
-POOLS = ["host-pool", pytest.param("cuda-pool", marks=gpu)]
 PAIRINGS = [
     ("host-pool", "host-pool"),
     ("host-tensor", "host-tensor"),

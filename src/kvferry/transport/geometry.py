@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Iterable
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Annotated
 
 import numpy as np
@@ -43,6 +43,16 @@ class Backing(Struct, frozen=True, array_like=True):
     reserved_bytes: Offset = 0
     """Not 0 only for a pool."""
 
+    def __post_init__(self) -> None:
+        """A peer's backing says how much we map and touch, so its numbers must agree."""
+        size, count = self.size_bytes, len(self.chunk_ids)
+        if count * (self.chunk_size or size) != size:
+            raise ValueError(f"{count} chunks of {self.chunk_size} bytes do not make {size}")
+        if not self.reserved_bytes and (count != 1 or not self.device.is_cuda):
+            raise ValueError("memory that is no pool must be one CUDA allocation")
+        if 0 < self.reserved_bytes < size:
+            raise ValueError(f"{size} bytes do not fit in a pool of {self.reserved_bytes}")
+
 
 class AddressTable:
     """Disjoint ranges, each with the distance to where this process sees it."""
@@ -70,6 +80,13 @@ class Geometry(Struct, frozen=True, dict=True):
     """What may be read and written, with neighbours merged."""
     backings: tuple[Backing, ...] = ()
 
+    def __post_init__(self) -> None:
+        end = 0
+        for backing in sorted(self.backings, key=attrgetter("base")):
+            if backing.base < end or not backing.size_bytes:
+                raise ValueError(f"the memory at {backing.base:#x} is empty or has an overlap")
+            end = backing.base + backing.size_bytes
+
     def check(self, device: Device, span: Span, side: str) -> None:
         """Refuse a span that strays from registered memory."""
         outside = self._tables.get(device, _NOTHING).translate(span)
@@ -96,7 +113,7 @@ class Geometry(Struct, frozen=True, dict=True):
         return VramRegionMap(
             VramRegionInfo(backing.base, backing.size_bytes, backing.chunk_size)
             for backing in self.backings
-            if backing.device.is_cuda == cuda and backing.size_bytes
+            if backing.device.is_cuda == cuda
         )
 
     @cached_property

@@ -189,7 +189,7 @@ class Peer(ABC):
     def _follow_change(self) -> None:
         try:
             self._refresh()
-        except KVFerryError as error:  # the next transfer tries again, and reports it
+        except Exception as error:  # the next transfer tries again, and reports it
             logger.debug("cannot follow the geometry of %s: %s", self.name, error)
             self._hang_up()
 

@@ -191,7 +191,7 @@ class LocalPeer(StreamPeer):
         if view.table is not None:
             return
         for backing in geometry.backings:
-            if backing.device == remote_device and backing.chunk_ids:
+            if backing.device == remote_device:
                 try:
                     if backing.base not in view.mappings:
                         view.mappings[backing.base] = self._open(backing, device)

@@ -20,8 +20,7 @@ class Mapping(ABC):
 
     def __init__(self, backing: Backing, device: Device) -> None:
         self._device = device
-        self._chunk_size = backing.chunk_size or backing.size_bytes
-        self._reserved_bytes = backing.reserved_bytes
+        self._chunk_size, self._reserved_bytes = _shape(backing)
         self._chunk_ids: list[int] = []
 
     @property
@@ -30,7 +29,9 @@ class Mapping(ABC):
 
     def keep(self, backing: Backing | None) -> bool:
         """Unmap the chunks that the backing no longer has. With none left, close, and say so."""
-        current = () if backing is None else backing.chunk_ids
+        current: tuple[int, ...] = ()
+        if backing is not None and _shape(backing) == (self._chunk_size, self._reserved_bytes):
+            current = backing.chunk_ids
         with cuda.context_for(self._device):
             while tuple(self._chunk_ids) != current[: len(self._chunk_ids)]:
                 self._chunk_ids.pop()
@@ -113,6 +114,9 @@ class CudaIpcMapping(Mapping):
         self._is_imported = handle is not None
         with cuda.context_for(self._device):
             self.address = backing.base if handle is None else cuda.open_ipc_handle(handle)
+            if cuda.allocation_at(self.address)[1] < backing.size_bytes:
+                self._unmap_chunk(self.address)
+                raise TransferError("the allocation is smaller than its owner says")
         self._chunk_ids.extend(backing.chunk_ids)
 
     def _unmap_chunk(self, address: int) -> None:
@@ -121,3 +125,8 @@ class CudaIpcMapping(Mapping):
 
     def _release(self) -> None:
         return
+
+
+def _shape(backing: Backing) -> tuple[int, int]:
+    """The size of a chunk and of the reservation, which never change under one base."""
+    return backing.chunk_size or backing.size_bytes, backing.reserved_bytes
