@@ -7,7 +7,10 @@ import mmap
 import os
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
+
+from kvferry.memory import cgroups
 
 _MADV_POPULATE_WRITE = 23
 
@@ -21,6 +24,11 @@ def libc() -> ctypes.CDLL:
 def last_error() -> OSError:
     code = ctypes.get_errno()
     return OSError(code, os.strerror(code))
+
+
+def free_host_bytes() -> int:
+    """What this process may still take, of the machine's memory and under its container's limit."""
+    return int(min(psutil.virtual_memory().available, cgroups.memory_room()))
 
 
 def host_array(address: int, size_bytes: int) -> NDArray[np.uint8]:

@@ -83,8 +83,8 @@ def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list
     This thread and its helpers each take the next share, so one that finds its core busy holds up
     nobody. There are few shares, because taking one needs the GIL.
     """
-    num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS, count)
-    if size_bytes < _LARGE_BYTES or num_threads < 2:
+    num_cores = 1 if size_bytes < _LARGE_BYTES else len(os.sched_getaffinity(0))
+    if (num_threads := min(num_cores, _MAX_THREADS, count)) < 2:
         return [work(0, count)]
     num_shares = min(count, _SHARES_PER_THREAD * num_threads)
     edges = [count * k // num_shares for k in range(num_shares + 1)]

@@ -8,9 +8,7 @@ import os
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
 
-import psutil
-
-from kvferry.memory import cgroups, cuda, host
+from kvferry.memory import cuda, host
 from kvferry.memory.device import HOST, OutOfMemoryError
 from kvferry.memory.pool import Pool
 
@@ -47,8 +45,7 @@ class HostPool(Pool):
 
     def _grow(self, chunks: range) -> None:
         # The kernel does not refuse shared memory that it lacks: it kills a process.
-        wanted = len(chunks) * self.chunk_size
-        room = min(psutil.virtual_memory().available, cgroups.memory_room())
+        wanted, room = len(chunks) * self.chunk_size, host.free_host_bytes()
         if wanted > room:
             raise OutOfMemoryError(f"the pool needs {wanted:,} bytes; the host has {room:,}")
         super()._grow(chunks)

@@ -75,11 +75,14 @@ class Relay:
                 if route.prefill and not route.prefill.is_foreign and not is_delivered:
                     self._fleet.decline(route.prefill, label)
 
+    def _is_ticket_early(self, prefill: Worker) -> bool:
+        return self._generation_first and not prefill.is_foreign
+
     async def _prefill(self, job: Job, route: Route, label: str) -> dict[str, Any] | None:
         """Return what decode needs to fetch the prompt's KV."""
         if (worker := route.prefill) is None:
             return None
-        is_early = self._generation_first and not worker.is_foreign
+        is_early = self._is_ticket_early(worker)
         body = job.for_foreign_prefill() if worker.is_foreign else job.for_prefill(label, is_early)
         with _blame(worker):
             reply = await worker.read(job.path, body, authorization=job.authorization)
@@ -94,7 +97,7 @@ class Relay:
     def _watching_prefill(self, job: Job, route: Route, label: str) -> Iterator[None]:
         """After an early ticket, only a stream shows by its first token that prefill has ended."""
         worker = route.prefill
-        if worker is None or worker.is_foreign or job.is_streamed or not self._generation_first:
+        if worker is None or job.is_streamed or not self._is_ticket_early(worker):
             yield
             return
         watch = asyncio.create_task(self._fleet.wait_for_handoff(worker, label))

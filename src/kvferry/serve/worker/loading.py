@@ -9,15 +9,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import psutil
 from msgspec.structs import replace
 
 from kvferry.cache import CacheConfig, EventPublisher, KVCacheManager
 from kvferry.engine import Engine, SchedulerConfig
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Transceiver
-from kvferry.memory import Device, KVMemory, LayerGroup, cgroups
+from kvferry.memory import Device, KVMemory, LayerGroup
 from kvferry.memory.allocate import pick_device
+from kvferry.memory.host import free_host_bytes
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.tokenizer import Tokenizer
 from kvferry.transport import Address
@@ -48,7 +48,7 @@ class Parts:
 
 def available_bytes(device: Device) -> int:
     if not device.is_cuda:
-        return int(min(psutil.virtual_memory().available, cgroups.memory_room()))
+        return free_host_bytes()
     import torch
 
     return torch.cuda.mem_get_info(device.index)[0]
