@@ -24,10 +24,14 @@ class InterpretedQueue:
     @contextmanager
     def table(self, size):
         tensor = torch.full((size,), -1)
-        yield SimpleNamespace(address=tensor.data_ptr(), numbers=tensor.numpy())
+        at = tensor.data_ptr()
+        yield SimpleNamespace(address=at, host_address=at, numbers=tensor.numpy())
 
-    def launch(self, kernel, programs, table, size, *args, **constants):
-        kernel[programs,](table.address, *args, **constants)
+    def upload(self, table, size):
+        return table.address
+
+    def launch(self, kernel, programs, *args, **constants):
+        kernel[programs,](*args, **constants)
 
     def scratch(self, *shape):
         return torch.empty(shape, dtype=torch.int32)
@@ -91,7 +95,7 @@ def row_sums(rows, memory):
 
 
 @pytest.mark.parametrize("align", [1, 16])
-@pytest.mark.parametrize("longest", [300, 70_000])
+@pytest.mark.parametrize("longest", [300, 30_000, 70_000])
 def test_pieces_land_exactly_and_touch_nothing_else(copier, align, longest):
     rng = np.random.default_rng(longest)
     slot = longest // 16 * 16 + 64
@@ -103,6 +107,35 @@ def test_pieces_land_exactly_and_touch_nothing_else(copier, align, longest):
         expected[d : d + n] = src[s : s + n]
     copier.copy(dst.data_ptr() + to, src.data_ptr() + source, lengths).synchronize()
     assert torch.equal(dst, expected)
+
+
+def test_shifts_move_every_address_of_a_list_that_takes_several_launches(copier, monkeypatch):
+    monkeypatch.setattr(cuda_kernels, "_FIRST_BATCH", 2)
+    src, dst = (random_bytes(4 * 5 * 20 * 64, copier) for _ in range(2))
+    shifts, order = (dst.data_ptr(), src.data_ptr()), np.random.default_rng(0).permutation(25)
+    lengths = np.full(25, 1024)
+    copier.copy_span(Pieces(np.arange(25) * 1024, lengths), Pieces(order * 1024, lengths), shifts)
+    copier.synchronize()
+    assert torch.equal(dst.view(25, -1), src.view(25, -1)[order])
+
+    rows = make_rows(0, row_bytes=64, token_major=False, pages=[2, 0, 3])
+    copier.copy_span(rows, rows, shifts).wait()
+    where = byte_indices(rows, 0)
+    assert np.array_equal(dst.cpu().numpy()[where], src.cpu().numpy()[where])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_parts_name_the_bytes_of_their_pieces_in_order(seed):
+    def spelled_out(pieces):
+        return [
+            a + k for a, n in zip(pieces.addresses, pieces.lengths, strict=True) for k in range(n)
+        ]
+
+    rng = np.random.default_rng(seed)
+    whole, most = Pieces(rng.integers(0, 999, 12), rng.choice([0, 0, 1, 4, 8, 30], 12)), seed + 1
+    parts = [spelled_out(part) for part in whole.parts(most)]
+    everything = spelled_out(whole)
+    assert parts == [everything[at : at + most] for at in range(0, len(everything), most)]
 
 
 def test_a_large_unaligned_copy_is_exact(device):

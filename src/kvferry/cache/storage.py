@@ -9,7 +9,6 @@ from kvferry.cache.config import CacheConfig, Tier
 from kvferry.cache.disk import ScratchFile
 from kvferry.cache.sizing import TierPlan
 from kvferry.memory import HOST, Device, Event, Pool, granularity, make_pool
-from kvferry.memory.copier import Copier
 from kvferry.memory.host import host_array
 
 _STAGING_BYTES = 8 << 20
@@ -21,6 +20,8 @@ class Storage:
     def __init__(
         self, device: Device, config: CacheConfig, page_bytes: list[int], plans: list[TierPlan]
     ) -> None:
+        from kvferry.memory.copier import Copier  # not at the top: the books need no compiler
+
         self.device = device
         self._page_bytes = page_bytes
         self._inline = Copier(device)

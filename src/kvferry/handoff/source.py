@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,14 @@ PREFILL_PATIENCE = 10
 """For this many leases an engine may publish nothing, while it has offers that are incomplete."""
 
 _USED = Failure(Cause.BAD_TICKET, "the ticket has been used already")
+
+
+class _Summed(NamedTuple):
+    group: int
+    tokens: range
+    running: RunningSums
+    totals: RunningSums
+    """The last column, copied ahead of a claim: its cells lie a memory page or more apart."""
 
 
 @dataclass(eq=False)
@@ -66,7 +75,7 @@ class _Offer:
     published: int = 0
     ready: int = 0
     """Tokens that are written and summed."""
-    sums: list[tuple[int, range, RunningSums]] = field(default_factory=list)
+    sums: list[_Summed] = field(default_factory=list)
     num_summing: int = 0
     has_ended: bool = False
 
@@ -252,7 +261,8 @@ class Source:
         elif isinstance(result, Failure):
             self._fail(offer, result)
         else:
-            offer.sums += [(*where, sums) for where, sums in zip(parts, result, strict=True)]
+            for where, sums in zip(parts, result, strict=True):
+                offer.sums.append(_Summed(*where, sums, sums[:, -1].copy()))
             offer.ready = end
             self._advance(offer)
 
@@ -322,15 +332,13 @@ class Source:
             self._ended.popitem(last=False)
 
 
-def _checksum_from(
-    start: int, planes: list[tuple[int, Ints]], sums: list[tuple[int, range, RunningSums]]
-) -> int:
+def _checksum_from(start: int, planes: list[tuple[int, Ints]], sums: list[_Summed]) -> int:
     """The checksum of some planes, from a token to the end of what is summed. Launches nothing."""
     total = 0
     for wanted_group, indices in planes:
-        for group, part, running in sums:
+        for group, part, running, totals in sums:
             if group == wanted_group and part.stop > start:
-                total += int(running[indices, -1].sum())
+                total += int(totals[indices].sum())
                 if start > part.start:
                     total -= int(running[indices, start - part.start - 1].sum())
     return total & MASK

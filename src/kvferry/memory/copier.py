@@ -7,15 +7,15 @@ from numpy.typing import ArrayLike
 
 from kvferry.memory.checksum import Sums
 from kvferry.memory.device import Device, Event
-from kvferry.memory.spans import Ints, Pieces, Rows, Span
+from kvferry.memory.spans import NO_SHIFTS, Ints, Pieces, Rows, Shifts, Span
 
 _NO_CHECKSUM = np.zeros(1, np.uint32)
 
 
 class Kernels(Protocol):
-    def copy_pieces(self, dst: Ints, src: Ints, lengths: Ints) -> Event: ...
+    def copy_pieces(self, dst: Ints, src: Ints, lengths: Ints, shifts: Shifts) -> Event: ...
 
-    def copy_rows(self, dst: Rows | None, src: Rows) -> Sums:
+    def copy_rows(self, dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
         """Copy rows, or with no `dst` only read them. The first value is their checksum."""
 
     def running_sums(self, rows: Rows) -> Sums: ...
@@ -24,7 +24,7 @@ class Kernels(Protocol):
 
 
 class Copier:
-    """Moves scattered memory, by address, in one kernel launch a call.
+    """Moves scattered memory, by address, with no Python for each piece or row.
 
     On the host a call returns when the copy has ended. On CUDA it is queued on the copier's own
     stream if it has one, else on torch's current stream, and can also reach pinned host memory.
@@ -48,21 +48,22 @@ class Copier:
         dst, src, sizes = (np.asarray(a, np.int64) for a in (dst_addresses, src_addresses, lengths))
         if sizes.ndim != 1 or not dst.shape == src.shape == sizes.shape:
             raise ValueError(f"unequal lists: {dst.shape}, {src.shape} and {sizes.shape}")
-        return self._kernels.copy_pieces(dst, src, sizes)
+        return self._kernels.copy_pieces(dst, src, sizes, NO_SHIFTS)
 
-    def copy_span(self, dst: Span, src: Span) -> Sums:
+    def copy_span(self, dst: Span, src: Span, shifts: Shifts = NO_SHIFTS) -> Sums:
         """Copy between spans of one shape. The first value is the checksum of rows, else 0."""
         if isinstance(dst, Rows) and isinstance(src, Rows):
-            return self._kernels.copy_rows(dst, src)
+            return self._kernels.copy_rows(dst, src, shifts)
         assert isinstance(dst, Pieces)
         assert isinstance(src, Pieces)
-        return Sums(
-            self._kernels.copy_pieces(dst.addresses, src.addresses, src.lengths), _NO_CHECKSUM
-        )
+        event = self._kernels.copy_pieces(dst.addresses, src.addresses, src.lengths, shifts)
+        return Sums(event, _NO_CHECKSUM)
 
     def checksum(self, span: Span) -> int:
         """What `copy_span` would return for a span, without copying it."""
-        return int(self._kernels.copy_rows(None, span).wait()[0]) if isinstance(span, Rows) else 0
+        if isinstance(span, Pieces):
+            return 0
+        return int(self._kernels.copy_rows(None, span, NO_SHIFTS).wait()[0])
 
     def running_sums(self, rows: Rows) -> Sums:
         """For each plane and token, the checksum of the plane's rows up to and with that token."""

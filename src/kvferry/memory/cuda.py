@@ -3,8 +3,7 @@
 import ctypes
 import functools
 import uuid
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from kvferry.errors import KVFerryError
@@ -43,19 +42,23 @@ def call(function: str, *args: object) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-@functools.cache
-def _primary_context(index: int) -> Any:
-    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))
+class _Context:
+    """Not a generator, whose machinery would delay every launch."""
 
+    def __init__(self, index: int) -> None:
+        self._primary = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))
 
-@contextmanager
-def context(index: int) -> Iterator[None]:
-    """Make a device's primary context, which torch uses too, current on this thread."""
-    call("cuCtxPushCurrent", _primary_context(index))
-    try:
-        yield
-    finally:
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self._primary)
+
+    def __exit__(self, *_: object) -> None:
         call("cuCtxPopCurrent")
+
+
+@functools.cache
+def context(index: int) -> AbstractContextManager[None]:
+    """Make a device's primary context, which torch uses too, current on this thread."""
+    return _Context(index)
 
 
 def context_for(device: Device) -> AbstractContextManager[None]:

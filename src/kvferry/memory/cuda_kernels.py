@@ -4,12 +4,14 @@ import torch
 
 from kvferry.memory import triton_kernels
 from kvferry.memory.checksum import WORD_BYTES, Sums
-from kvferry.memory.cuda_queue import Queue
+from kvferry.memory.cuda_queue import Queue, Table
 from kvferry.memory.device import Event
 from kvferry.memory.jit import compiled
-from kvferry.memory.spans import Ints, Rows
+from kvferry.memory.spans import NO_SHIFTS, Ints, Rows, Shifts
 
-_TILE_BYTES = 16384
+# The fastest on an H200. Rows in tiles of half or twice the size take a fifth longer or more.
+_TILE_BYTES, _WIDE_TILE_BYTES, _ROW_TILE_BYTES = 4096, 16384, 8192
+_FIRST_BATCH, _MAX_BATCH = 1 << 13, 1 << 16
 _VECTOR_BYTES = 16
 
 
@@ -17,51 +19,66 @@ class CudaKernels:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
 
-    def copy_pieces(self, dst: Ints, src: Ints, lengths: Ints) -> Event:
-        count = len(lengths)
-        with self._queue.table(3 * count) as table:
-            bits, longest, total = _pack(dst, src, lengths, table.numbers)
-            if total:
-                align = _alignment(bits, 1)
-                tile = _TILE_BYTES if align > 1 and longest > 4096 else 4096
-                # A lane for each tile of the longest piece, unless most would then have no work.
-                lanes = min(-(-longest // tile), 4 * total // (count * tile) + 1)
-                kernel = triton_kernels.copy_pieces
-                self._queue.launch(
-                    kernel, count * lanes, table, 3 * count, lanes, ALIGN=align, TILE=tile
-                )
+    def copy_pieces(self, dst: Ints, src: Ints, lengths: Ints, shifts: Shifts) -> Event:
+        """A long list goes in batches, so that the GPU copies one while we pack the next."""
+        first, most = 0, _FIRST_BATCH
+        try:
+            while first < len(lengths):
+                count = min(most, len(lengths) - first)
+                with self._queue.table(3 * count) as table:
+                    found = _pack(dst, src, lengths, shifts, first, count, table.numbers)
+                    self._launch_pieces(table, count, *found)
+                first, most = first + count, min(2 * most, _MAX_BATCH)
+        except BaseException:
+            self._queue.record().synchronize()  # the caller gets no event for the earlier batches
+            raise
         return self._queue.record()
 
-    def copy_rows(self, dst: Rows | None, src: Rows) -> Sums:
-        return self._launch_rows(dst, src, None)
+    def copy_rows(self, dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
+        return self._launch_rows(dst, src, shifts, None)
 
     def running_sums(self, rows: Rows) -> Sums:
         sums = self._queue.scratch(len(rows.planes), int(rows.num_tokens.sum()))
-        return self._launch_rows(None, rows, sums)
+        return self._launch_rows(None, rows, NO_SHIFTS, sums)
 
     def record(self) -> Event:
         return self._queue.record()
 
-    def _launch_rows(self, dst: Rows | None, src: Rows, row_sums: torch.Tensor | None) -> Sums:
+    def _launch_pieces(self, table: Table, count: int, bits: int, longest: int, total: int) -> None:
+        if not total:
+            return
+        align = _alignment(bits, 1)
+        # Where only two programs read an entry, reading it from the host beats an upload.
+        is_short = longest <= 2 * _WIDE_TILE_BYTES
+        address = table.host_address if is_short else self._queue.upload(table, 3 * count)
+        tile = _WIDE_TILE_BYTES if is_short and align > 1 and longest > _TILE_BYTES else _TILE_BYTES
+        # A lane for each tile of the longest piece, unless most would then have no work.
+        lanes = min(-(-longest // tile), 2 if is_short else 4 * total // (count * tile) + 1)
+        kernel = triton_kernels.copy_pieces
+        self._queue.launch(kernel, count * lanes, address, lanes, ALIGN=align, TILE=tile)
+
+    def _launch_rows(
+        self, dst: Rows | None, src: Rows, shifts: Shifts, row_sums: torch.Tensor | None
+    ) -> Sums:
         to = src if dst is None else dst
         num_planes, num_runs = len(src.planes), len(src.runs)
         row_words = src.row_bytes // WORD_BYTES
         words = min(_power_of_two(row_words), 256)
-        tokens = min(16, _TILE_BYTES // WORD_BYTES // words)
-        planes = _TILE_BYTES // WORD_BYTES // words // tokens
+        tokens = min(16, _ROW_TILE_BYTES // WORD_BYTES // words)
+        planes = _ROW_TILE_BYTES // WORD_BYTES // words // tokens
         # The first entry, zero, is where the checksum adds up: that saves a launch to clear it.
         size = 1 + 3 * num_planes + 5 * num_runs
         with self._queue.table(size) as table:
             bits, num_columns = _pack_rows(
                 (to.planes, src.planes, src.plane_keys),
                 (to.runs, src.runs, src.first_tokens, src.num_tokens),
+                shifts,
                 table.numbers,
             )
             self._queue.launch(
                 triton_kernels.copy_rows,
                 -(-num_planes // planes) * num_runs,
-                table,
-                size,
+                self._queue.upload(table, size),
                 table.address if row_sums is None else row_sums.data_ptr(),
                 num_planes,
                 num_runs,
@@ -90,11 +107,14 @@ def _power_of_two(at_least: int) -> int:
 
 
 @compiled
-def _pack(dst: Ints, src: Ints, lengths: Ints, table: Ints) -> tuple[int, int, int]:
+def _pack(
+    dst: Ints, src: Ints, lengths: Ints, shifts: Shifts, first: int, count: int, table: Ints
+) -> tuple[int, int, int]:
     """Fill the table. Returns the OR of all its numbers, the longest length and their sum."""
     bits = longest = total = 0
-    for piece in range(len(lengths)):
-        to, source, length = dst[piece], src[piece], lengths[piece]
+    dst, src, lengths = dst[first:], src[first:], lengths[first:]
+    for piece in range(count):
+        to, source, length = dst[piece] + shifts[0], src[piece] + shifts[1], lengths[piece]
         table[3 * piece], table[3 * piece + 1], table[3 * piece + 2] = to, source, length
         bits |= to | source | length
         longest = max(longest, length)
@@ -104,7 +124,10 @@ def _pack(dst: Ints, src: Ints, lengths: Ints, table: Ints) -> tuple[int, int, i
 
 @compiled
 def _pack_rows(
-    by_plane: tuple[Ints, Ints, Ints], by_run: tuple[Ints, Ints, Ints, Ints], table: Ints
+    by_plane: tuple[Ints, Ints, Ints],
+    by_run: tuple[Ints, Ints, Ints, Ints],
+    shifts: Shifts,
+    table: Ints,
 ) -> tuple[int, int]:
     """Fill the table. Returns the OR of its addresses and offsets, and the number of tokens."""
     (dst_planes, src_planes, keys), (dst_runs, src_runs, first_tokens, num_tokens) = (
@@ -115,9 +138,9 @@ def _pack_rows(
     planes = table[1 : 1 + 3 * len(keys)].reshape(3, -1)
     runs = table[1 + 3 * len(keys) :][: 5 * len(num_tokens)].reshape(5, -1)
     for plane in range(len(keys)):
-        planes[0, plane], planes[1, plane] = dst_planes[plane], src_planes[plane]
-        planes[2, plane] = keys[plane]
-        bits |= dst_planes[plane] | src_planes[plane]
+        to, source = dst_planes[plane] + shifts[0], src_planes[plane] + shifts[1]
+        planes[0, plane], planes[1, plane], planes[2, plane] = to, source, keys[plane]
+        bits |= to | source
     for run in range(len(num_tokens)):
         runs[0, run], runs[1, run], runs[2, run] = dst_runs[run], src_runs[run], first_tokens[run]
         runs[3, run], runs[4, run] = num_tokens[run], column

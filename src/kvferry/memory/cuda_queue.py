@@ -25,7 +25,7 @@ _CELLS_AT_ONCE = 256
 
 
 class Table:
-    """Numbers for a kernel: filled in pinned memory, then uploaded."""
+    """Numbers for a kernel: filled in pinned memory, then uploaded or read from there."""
 
     def __init__(self, size: int, index: int) -> None:
         self._pinned = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -58,9 +58,9 @@ class Queue:
         """A table that no queued work reads, for the launch inside."""
         with self._lock, cuda.context(self._index):
             table = None
-            if self._tables and (
-                len(self._tables) == _MAX_TABLES or self._tables[0].last_use.query()
-            ):
+            if self._tables and self._tables[0].last_use.query():
+                table = self._tables.popleft()
+            elif len(self._tables) == _MAX_TABLES:
                 table = self._tables.popleft()
                 table.last_use.synchronize()
             if table is None or len(table.numbers) < size:
@@ -71,17 +71,20 @@ class Queue:
                 table.last_use.record(self.stream)
                 self._tables.append(table)
 
-    def launch(
-        self, kernel: Any, programs: int, table: Table, size: int, *args: int, **constants: object
-    ) -> None:
-        stream, address = self.stream, table.address
-        cuda.call("cuMemcpyHtoDAsync", address, table.host_address, 8 * size, stream.cuda_stream)
+    def upload(self, table: Table, size: int) -> int:
+        """Returns where the next launch finds the table's first `size` numbers on the GPU."""
+        stream = self.stream.cuda_stream
+        cuda.call("cuMemcpyHtoDAsync", table.address, table.host_address, 8 * size, stream)
+        return table.address
+
+    def launch(self, kernel: Any, programs: int, *args: int, **constants: object) -> None:
+        stream = self.stream
         key = (kernel.fn, *constants.values())
         if known := self._compiled.get(key):  # skips Triton's inspection of the arguments
-            known[programs, 1, 1](address, *args, *constants.values(), stream=stream.cuda_stream)
+            known[programs, 1, 1](*args, *constants.values(), stream=stream.cuda_stream)
         else:
             with torch.cuda.stream(stream):
-                self._compiled[key] = kernel[programs,](address, *args, **constants)
+                self._compiled[key] = kernel[programs,](*args, **constants)
 
     def scratch(self, *shape: int) -> torch.Tensor:
         with torch.cuda.stream(self.stream):

@@ -17,7 +17,7 @@ from kvferry.memory import checksum
 from kvferry.memory.checksum import FIRST_FACTOR, SECOND_FACTOR, TOKEN_STEP, WORD_STEP, Sums
 from kvferry.memory.device import EndedEvent, Event
 from kvferry.memory.jit import compiled
-from kvferry.memory.spans import Ints, Rows
+from kvferry.memory.spans import Ints, Rows, Shifts
 
 _LINE_BYTES = 64
 _LARGE_BYTES = 8 << 20
@@ -26,25 +26,26 @@ _MAX_THREADS = 8
 _SHARES_PER_THREAD = 4
 
 
-def copy_pieces(dst: Ints, src: Ints, lengths: Ints) -> Event:
+def copy_pieces(dst: Ints, src: Ints, lengths: Ints, shifts: Shifts) -> Event:
     size_bytes = int(lengths.sum())
     stream = size_bytes >= _LARGE_BYTES
     divide(
         size_bytes,
         size_bytes,
-        lambda start, end: _copy_bytes(dst, src, lengths, start, end, stream),
+        lambda start, end: _copy_bytes(dst, src, lengths, shifts, start, end, stream),
     )
     return EndedEvent()
 
 
-def copy_rows(dst: Rows | None, src: Rows) -> Sums:
+def copy_rows(dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
     to = src if dst is None else dst
+    dst_planes, src_planes = to.planes + shifts[0], src.planes + shifts[1]
     sums = divide(
         len(src.runs),
         src.size_bytes,
         lambda first, end: _copy_runs(
-            (to.planes, to.runs[first:end], to.token_stride),
-            (src.planes, src.runs[first:end], src.token_stride),
+            (dst_planes, to.runs[first:end], to.token_stride),
+            (src_planes, src.runs[first:end], src.token_stride),
             (src.plane_keys, src.first_tokens[first:end], src.num_tokens[first:end]),
             src.row_bytes // checksum.WORD_BYTES,
             dst is not None,
@@ -148,7 +149,9 @@ def _fence(builder: Any) -> None:
 
 
 @compiled
-def _copy_bytes(dst: Ints, src: Ints, lengths: Ints, start: int, end: int, stream: bool) -> None:
+def _copy_bytes(
+    dst: Ints, src: Ints, lengths: Ints, shifts: Shifts, start: int, end: int, stream: bool
+) -> None:
     """Copy bytes `start` to `end` of the pieces, counted as if laid end to end."""
     position = 0
     for piece in range(len(lengths)):
@@ -157,7 +160,7 @@ def _copy_bytes(dst: Ints, src: Ints, lengths: Ints, start: int, end: int, strea
         position += lengths[piece]
         if length <= 0:
             continue
-        to, source = dst[piece] + skip, src[piece] + skip
+        to, source = dst[piece] + shifts[0] + skip, src[piece] + shifts[1] + skip
         head = min(-to % _LINE_BYTES, length) if stream else length
         tail = length - (length - head) % _LINE_BYTES
         _memcpy(to, source, head)

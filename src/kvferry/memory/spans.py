@@ -12,7 +12,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from kvferry.memory.jit import compiled
+
 Ints: TypeAlias = NDArray[np.int64]
+Shifts: TypeAlias = tuple[int, int]
+"""What a copy adds to each address of its destination, and of its source."""
+NO_SHIFTS: Shifts = (0, 0)
 
 
 def _starts(lengths: Ints) -> Ints:
@@ -24,15 +29,37 @@ def _cut(lengths: Ints, every: int) -> Iterator[tuple[slice, int, Ints]]:
 
     For each part: its items, how far into the first of them it begins, and their lengths in it.
     """
-    ends = np.cumsum(lengths)
-    for start in range(0, int(lengths.sum()), every):
-        end = min(start + every, int(ends[-1]))
-        first, last = ends.searchsorted((start + 1, end))
-        inside = lengths[first : last + 1].copy()
-        skipped = int(start - ends[first] + lengths[first])
-        inside[0] -= skipped
-        inside[-1] -= ends[last] - end
-        yield slice(first, last + 1), skipped, inside
+    first = skipped = 0
+    while first < len(lengths):
+        inside, size, cut_at = _take(lengths, first, skipped, every)
+        end = first + len(inside)
+        if size:
+            yield slice(first, end), skipped, inside
+        first, skipped = (end - 1, cut_at) if cut_at else (end, 0)
+
+
+@compiled
+def _take(lengths: Ints, first: int, skipped: int, most: int) -> tuple[Ints, int, int]:
+    """One part's lengths, their sum, and how far into its last item it ends, or 0 at its end."""
+    end, room = first, most + skipped
+    while end < len(lengths) and room > 0:
+        room -= lengths[end]
+        end += 1
+    inside = lengths[first:end].copy()
+    inside[0] -= skipped
+    if room >= 0:
+        return inside, most - room, 0
+    inside[-1] += room
+    return inside, most, lengths[end - 1] + room
+
+
+@compiled
+def _measure(planes: Ints, runs: Ints, num_tokens: Ints, stride: int) -> tuple[int, ...]:
+    """The number of tokens, the offsets of the first and last row, and the outermost planes."""
+    if len(planes) == 0 or len(runs) == 0:
+        return 0, 0, 0, 0, 0
+    last_rows = runs + (num_tokens - 1) * stride
+    return num_tokens.sum(), runs.min(), last_rows.max(), planes.min(), planes.max()
 
 
 def _advanced(numbers: Ints, first_by: int) -> Ints:
@@ -41,7 +68,7 @@ def _advanced(numbers: Ints, first_by: int) -> Ints:
     return numbers
 
 
-class Pieces(Struct, frozen=True, eq=False):
+class Pieces(Struct, frozen=True, eq=False, dict=True):
     """Ranges of bytes."""
 
     addresses: Ints
@@ -49,7 +76,7 @@ class Pieces(Struct, frozen=True, eq=False):
     hull: tuple[int, int] | None = None
     """A range that holds them all, if one is known: that saves checking them one by one."""
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         return int(self.lengths.sum())
 
@@ -65,7 +92,7 @@ class Pieces(Struct, frozen=True, eq=False):
 
     def parts(self, max_bytes: int) -> Iterator["Pieces"]:
         for items, skipped, lengths in _cut(self.lengths, max_bytes):
-            yield Pieces(_advanced(self.addresses[items], skipped), lengths)
+            yield Pieces(_advanced(self.addresses[items], skipped), lengths, self.hull)
 
 
 class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
@@ -86,26 +113,32 @@ class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
     plane_keys: Ints
 
     @cached_property
-    def size_bytes(self) -> int:
-        return len(self.planes) * int(self.num_tokens.sum()) * self.row_bytes
+    def _measures(self) -> tuple[int, ...]:
+        return _measure(self.planes, self.runs, self.num_tokens, self.token_stride)
 
-    @cached_property
-    def _plane_extent(self) -> tuple[int, int]:
-        last_rows = self.runs + (self.num_tokens - 1) * self.token_stride
-        return int(self.runs.min()), int(last_rows.max()) + self.row_bytes
+    @property
+    def size_bytes(self) -> int:
+        return len(self.planes) * self._measures[0] * self.row_bytes
+
+    @property
+    def hull(self) -> tuple[int, int]:
+        """A range that holds them all."""
+        _, first_row, last_row, first_plane, last_plane = self._measures
+        return first_plane + first_row, last_plane + last_row + self.row_bytes
 
     def extents(self) -> Pieces:
         """For each plane, one range that holds all its rows."""
-        start, end = self._plane_extent
-        return Pieces(self.planes + start, np.full(len(self.planes), end - start))
+        _, first_row, last_row, _, _ = self._measures
+        length = last_row + self.row_bytes - first_row
+        return Pieces(self.planes + first_row, np.full(len(self.planes), length))
 
     def moved(self, extent_addresses: Ints) -> Self:
         """The same rows, seen through a mapping that puts their extents at other addresses."""
-        return replace(self, planes=extent_addresses - self._plane_extent[0])
+        return replace(self, planes=extent_addresses - self._measures[1])
 
     def packed(self, address: int) -> Self:
         """The same shape, laid end to end from an address, plane after plane."""
-        plane_bytes = int(self.num_tokens.sum()) * self.row_bytes
+        plane_bytes = self._measures[0] * self.row_bytes
         return replace(
             self,
             planes=address + np.arange(len(self.planes)) * plane_bytes,

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
 from kvferry.memory.jit import compiled
-from kvferry.memory.spans import Ints, Pieces, Span
+from kvferry.memory.spans import Ints, Span
 from kvferry.transport.regions import VramRegionInfo, VramRegionMap
 
 MAX_ADDRESS = 2**60
@@ -61,13 +61,18 @@ class AddressTable:
         self._ranges = sorted(ranges)
         self._table = np.array(self._ranges, np.int64).reshape(-1, 3).T.copy()
 
+    def distance(self, span: Span) -> int | None:
+        """The quick way: what to add to every address, if the span's hull lies in one range."""
+        if (hull := span.hull) is None:
+            return None
+        if index := bisect.bisect_right(self._ranges, hull[0], key=itemgetter(0)):
+            _, end, distance = self._ranges[index - 1]
+            if hull[1] <= end:
+                return distance
+        return None
+
     def translate(self, span: Span) -> Span | int:
         """The span at our addresses, or else the index of its first extent in no one range."""
-        if isinstance(span, Pieces) and span.hull is not None and self._ranges:
-            index = bisect.bisect_right(self._ranges, span.hull[0], key=itemgetter(0)) - 1
-            start, end, distance = self._ranges[index]
-            if start <= span.hull[0] and span.hull[1] <= end:
-                return span.moved(span.addresses + distance) if distance else span
         extents = span.extents()
         translated = np.empty(len(extents.addresses), np.int64)
         outside = _translate(extents.addresses, extents.lengths, self._table, translated)
@@ -89,13 +94,16 @@ class Geometry(Struct, frozen=True, dict=True):
 
     def check(self, device: Device, span: Span, side: str) -> None:
         """Refuse a span that strays from registered memory."""
-        outside = self._tables.get(device, _NOTHING).translate(span)
-        if isinstance(outside, int):
+        table = self._tables.get(device, _NOTHING)
+        if table.distance(span) is None and isinstance(outside := table.translate(span), int):
             extents = span.extents()
             raise TransferError(
                 f"{side} address {int(extents.addresses[outside]) % 2**64:#x} with length "
                 f"{int(extents.lengths[outside]) % 2**64} on {device} is outside registered memory"
             )
+
+    def holds(self, device: Device, address: int) -> bool:
+        return any(e.device == device and e.start <= address < e.end for e in self.extents)
 
     @cached_property
     def vram_regions(self) -> VramRegionMap:

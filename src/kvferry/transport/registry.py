@@ -1,7 +1,6 @@
 """The memory that an agent has registered, kept in step with the pools under it."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -31,8 +30,10 @@ class Registry:
         self._entries: list[_Entry] = []
         self.pools: set[Pool] = set()
         self._changing = threading.RLock()
-        self._users: Counter[int] = Counter()
-        self._users_left = threading.Condition()
+        self._users: list[int] = []
+        """For each use under way, the generation that it was checked against."""
+        self._users_lock = threading.Lock()
+        self._users_left = threading.Condition(self._users_lock)
 
     def add(self, descs: MemoryDescs) -> None:
         entries = [_make_entry(extent) for extent in _extents(descs)]
@@ -62,17 +63,16 @@ class Registry:
     @contextmanager
     def using(self, device: Device, span: Span, side: str) -> Iterator[None]:
         """Check a span, and keep its memory from being taken away. Never wait on a peer inside."""
-        with self._users_left:
+        with self._users_lock:
             geometry = self.geometry
-            self._users[geometry.generation] += 1
+            self._users.append(geometry.generation)
         try:
             geometry.check(device, span, side)
             yield
         finally:
-            with self._users_left:
-                self._users[geometry.generation] -= 1
-                if not self._users[geometry.generation]:
-                    del self._users[geometry.generation]
+            with self._users_lock:
+                self._users.remove(geometry.generation)
+                if geometry is not self.geometry:
                     self._users_left.notify_all()
 
     def _replace(self, entries: list[_Entry]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST, Device, cuda
 from kvferry.memory.checksum import Sums
-from kvferry.memory.spans import Pieces, as_pieces
+from kvferry.memory.spans import Pieces, Span, as_pieces
 from kvferry.transport.channel import ChannelError
 from kvferry.transport.geometry import AddressTable, Backing, Geometry, TransferError
 from kvferry.transport.listener import peer_credentials
@@ -112,12 +112,16 @@ class LocalPeer(StreamPeer):
         view = self._views.get((device, copy.remote_device))
         if view is None or view.table is None:
             return None
-        remote = view.table.translate(copy.remote)
+        remote: Span | int = copy.remote
+        if (shift := view.table.distance(copy.remote)) is None:
+            remote, shift = view.table.translate(copy.remote), 0
         if isinstance(remote, int):
             return None
-        dst, src = (copy.local, remote) if op is TransferOp.READ else (remote, copy.local)
+        copier = self._home.copier(device)
         with self._home.registry.using(copy.local_device, copy.local, "local"):
-            return self._home.copier(device).copy_span(dst, src)
+            if op is TransferOp.READ:
+                return copier.copy_span(copy.local, remote, (0, shift))
+            return copier.copy_span(remote, copy.local, (shift, 0))
 
     def _kernel_device(self, copy: Copy) -> Device | None:
         """The device of ours whose kernels can reach the local side, and hope to map the remote."""

@@ -1,11 +1,14 @@
 """The side of the nixl agent that starts transfers: directly, or through staging lanes."""
 
+import itertools
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
@@ -25,6 +28,15 @@ from kvferry.transport.transfer import Copy, TransferOp, TransferStatus, poll_un
 # Below these average sizes, NIXL's cost per piece is more than gathering and scattering cost.
 _MIN_DIRECT_HOST_BYTES = 32 << 10
 _MIN_DIRECT_GPU_BYTES = 1 << 20
+
+
+class _Part(Struct, frozen=True):
+    """What goes through one slot of each side's lane."""
+
+    local: Span
+    our_slot: int
+    their_slot: int
+    request: Stage
 
 
 class NixlPeer(Peer):
@@ -103,63 +115,79 @@ class NixlPeer(Peer):
         return None if is_worth_staging else (local, remote)
 
     def _read(self, copy: Copy, lanes: tuple[int, int], status: TransferStatus) -> int:
-        """The peer gathers the next part while we read this one and scatter the last."""
-        channel, copier = self._connected(), self._home.copier(copy.local_device)
-        parts = list(copy.parts(slot_bytes(copy.local_device, copy.remote_device)))
-        checksum, scattering = 0, Sums.of(0)
-        channel.send(Stage(0, messages.encode_span(parts[0][1])))
-        for index, (local, _) in enumerate(parts):
+        """While one part travels, the peer gathers the next and we scatter the last."""
+        channel, parts = self._connected(), _staged_parts(copy, lanes)
+        asked: deque[_Part] = deque()
+        for part in itertools.islice(parts, 2):
+            channel.send(part.request)
+            asked.append(part)
+        checksum, scattering, arrived = 0, Sums.of(0), None
+        while asked:
+            part = asked.popleft()
             self._expect(channel, Ok)
-            if index + 1 < len(parts):
-                channel.send(Stage((index + 1) % 2, messages.encode_span(parts[index + 1][1])))
-            slot = self._move_slot(False, copy, lanes, index % 2, local, status)
-            checksum += int(scattering.wait()[0])
-            with self._home.registry.using(copy.local_device, local, "local"):
-                scattering = copier.copy_span(local, local.packed(slot))
-        return checksum + int(scattering.wait()[0])
+            checksum += int(scattering.wait()[0])  # it reads the slot that is about to be filled
+            with self._moving(False, copy, part, status):
+                if arrived is not None:
+                    scattering = self._stage(False, copy, arrived)
+                following = next(parts, None)
+            if following is not None:
+                channel.send(following.request)
+                asked.append(following)
+            arrived = part
+        assert arrived is not None
+        channel.send(Return())
+        last = self._stage(False, copy, arrived)
+        self._expect(channel, Ok)  # fails if they gave up on us, and the lane to another
+        return checksum + int(scattering.wait()[0]) + int(last.wait()[0])
 
     def _write(self, copy: Copy, lanes: tuple[int, int], status: TransferStatus) -> int:
-        """The peer scatters the last part while we gather this one and write it."""
-        channel, copier = self._connected(), self._home.copier(copy.local_device)
-        checksum = 0
-        parts = copy.parts(slot_bytes(copy.local_device, copy.remote_device))
-        for index, (local, remote) in enumerate(parts):
-            slot = lanes[0] + index % 2 * slot_bytes(copy.local_device)
-            with self._home.registry.using(copy.local_device, local, "local"):
-                sums = copier.copy_span(local.packed(slot), local)
-            checksum += int(sums.wait()[0])
-            self._move_slot(True, copy, lanes, index % 2, local, status)
-            if index:
+        """While one part travels, we gather the next and the peer scatters the last."""
+        channel = self._connected()
+        gathered = ((part, self._stage(True, copy, part)) for part in _staged_parts(copy, lanes))
+        checksum, num_unanswered, following = 0, 0, next(gathered, None)
+        while following is not None:
+            part, gathering = following
+            checksum += int(gathering.wait()[0])
+            if num_unanswered == 2:  # the older still holds the peer's slot
                 self._expect(channel, Ok)
-            channel.send(Stage(index % 2, messages.encode_span(remote)))
-        self._expect(channel, Ok)
+                num_unanswered -= 1
+            with self._moving(True, copy, part, status):
+                following = next(gathered, None)
+            channel.send(part.request)
+            num_unanswered += 1
+        channel.send(Return())
+        for _ in range(num_unanswered + 1):
+            self._expect(channel, Ok)
         return checksum
 
-    def _move_slot(
-        self,
-        write: bool,
-        copy: Copy,
-        lanes: tuple[int, int],
-        slot: int,
-        part: Span,
-        status: TransferStatus,
-    ) -> int:
-        """Move one part between the two lanes. Returns its address in ours."""
-        ours, theirs = (
-            np.array([[lane + slot * slot_bytes(device), part.size_bytes, device.index]], np.uint64)
-            for lane, device in zip(lanes, (copy.local_device, copy.remote_device), strict=True)
-        )
+    def _stage(self, write: bool, copy: Copy, part: _Part) -> Sums:
+        """Gather a part into our slot, or scatter it from there."""
+        slot = part.local.packed(part.our_slot)
+        dst, src = (slot, part.local) if write else (part.local, slot)
+        with self._home.registry.using(copy.local_device, part.local, "local"):
+            return self._home.copier(copy.local_device).copy_span(dst, src)
+
+    @contextmanager
+    def _moving(
+        self, write: bool, copy: Copy, part: _Part, status: TransferStatus
+    ) -> Iterator[None]:
+        """The part travels between the two slots during the body, and has arrived after it."""
+        size = part.local.size_bytes
+        ours = np.array([[part.our_slot, size, copy.local_device.index]], np.uint64)
+        theirs = np.array([[part.their_slot, size, copy.remote_device.index]], np.uint64)
         handle, started = self._post(write, copy, ours, theirs), time.monotonic()
-        while not poll_until(lambda: self._nixl.has_ended(handle), time.monotonic(), 0.05):
-            is_late = time.monotonic() - started > self._home.timeout_s
-            if is_late or status.is_cancelled:
-                # Only our lane is still at risk, so the caller need not wait with us.
-                self._home.copier(copy.local_device).synchronize()
-                error = "the peer made no progress" if is_late else "the transfer was cancelled"
-                status.finish(error=error)
-                poll_until(lambda: self._nixl.has_ended(handle), started, None)
-                raise TransferError(error)
-        return int(ours[0, 0])
+        try:
+            yield
+        finally:
+            while not poll_until(lambda: self._nixl.has_ended(handle), time.monotonic(), 0.05):
+                is_late = time.monotonic() - started > self._home.timeout_s
+                if is_late or status.is_cancelled:
+                    # Only our lane is still at risk, so the caller need not wait with us.
+                    self._home.copier(copy.local_device).synchronize()
+                    error = "the peer made no progress" if is_late else "the transfer was cancelled"
+                    status.finish(error=error)
+                    poll_until(lambda: self._nixl.has_ended(handle), started, None)
+                    raise TransferError(error)
 
     def _post(self, write: bool, copy: Copy, local: Table, remote: Table) -> int:
         assert self._metadata is not None
@@ -174,20 +202,29 @@ class NixlPeer(Peer):
 
     @contextmanager
     def _borrowed_lanes(self, write: bool, copy: Copy) -> Iterator[tuple[int, int]]:
+        """Ours and the peer's. A user that succeeds sends `Return` itself, as early as it can."""
         ours = self._lanes.take(copy.local_device, self._home.timeout_s)
         try:
             theirs = self._ask(Borrow(write, copy.remote_device), Ok).address
-            self._refresh()  # their lane may be new
+            if not self.geometry.holds(copy.remote_device, theirs):  # their lane is new
+                self._refresh()
             try:
                 yield ours, theirs
             except TransferError:
                 with suppress(KVFerryError):
                     self._connected().send(Return())
                 raise
-            self._ask(Return(), Ok)  # fails if they gave up on us, and the lane to another
         finally:
             self._home.copier(copy.local_device).synchronize()
             self._lanes.give_back(copy.local_device, ours)
+
+
+def _staged_parts(copy: Copy, lanes: tuple[int, int]) -> Iterator[_Part]:
+    our_size, their_size = slot_bytes(copy.local_device), slot_bytes(copy.remote_device)
+    for index, (local, remote) in enumerate(copy.parts(min(our_size, their_size))):
+        slot = index % 2
+        request = Stage(slot, messages.encode_span(remote))
+        yield _Part(local, lanes[0] + slot * our_size, lanes[1] + slot * their_size, request)
 
 
 def _descs(pieces: Pieces, device: Device) -> Table:

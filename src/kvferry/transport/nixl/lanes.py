@@ -12,9 +12,9 @@ from kvferry.transport.geometry import TransferError
 from kvferry.transport.registry import Registry
 
 
-def slot_bytes(*devices: Device) -> int:
+def slot_bytes(device: Device) -> int:
     """Two processes on one GPU take turns, so its parts are large. The host's fit in its cache."""
-    return 256 << 20 if all(device.is_cuda for device in devices) else 4 << 20
+    return 256 << 20 if device.is_cuda else 4 << 20
 
 
 class Lanes:
