@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import uuid
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,6 +15,11 @@ _IPC_HANDLE_BYTES = 64
 
 class CudaError(KVFerryError):
     """The driver refused a call, or there is no driver."""
+
+
+def has_driver() -> bool:
+    """Whether this process can see an NVIDIA driver. It initialises nothing."""
+    return os.path.exists("/dev/nvidiactl")
 
 
 @functools.cache

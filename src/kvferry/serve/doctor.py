@@ -78,7 +78,7 @@ async def check_workers(prefill_url: str, decode_url: str, key: bytes) -> Findin
                     raise KVFerryError((await response.json())["error"]["message"])
                 link = msgspec.json.decode(await response.read(), type=Link)
     except (KVFerryError, aiohttp.ClientError, TimeoutError, msgspec.MsgspecError) as error:
-        way_out = "Both need one model, dtype and key, and decode must reach prefill's ports."
+        way_out = "Both must be ready, with one model, dtype and key, and reach each other's ports."
         return Finding("problem", subject, str(error) or "no answer in time", way_out)
     return Finding("ok", subject, f"{_describe(link)} ({link.reason})")
 
@@ -97,8 +97,7 @@ def _check_gpus(key: bytes) -> Iterator[Finding]:
     import torch
 
     if not torch.cuda.is_available():
-        has_driver = Path("/dev/nvidiactl").exists()
-        if has_driver:
+        if cuda.has_driver():
             detail = f"there is an NVIDIA driver, but torch {torch.__version__} cannot use it"
             yield Finding("problem", "GPU", detail, "Install a CUDA build that suits the driver.")
         else:

@@ -102,9 +102,6 @@ class Geometry(Struct, frozen=True, dict=True):
                 f"{int(extents.lengths[outside]) % 2**64} on {device} is outside registered memory"
             )
 
-    def holds(self, device: Device, address: int) -> bool:
-        return any(e.device == device and e.start <= address < e.end for e in self.extents)
-
     @cached_property
     def vram_regions(self) -> VramRegionMap:
         return self._regions(cuda=True)

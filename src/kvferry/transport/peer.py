@@ -120,7 +120,9 @@ class Peer(ABC):
         return False
 
     def _refresh(self) -> None:
-        described = self._ask(Describe(self.geometry.generation), Described)
+        self._learn(self._ask(Describe(self.geometry.generation), Described))
+
+    def _learn(self, described: Described) -> None:
         if (geometry := described.geometry) is not None:
             self._adopt(geometry, described.backend)
             if geometry.generation != self._card.generation:

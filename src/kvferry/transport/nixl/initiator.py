@@ -18,7 +18,7 @@ from kvferry.transport import messages
 from kvferry.transport.channel import FrameError
 from kvferry.transport.cutting import Table, cut_pairs
 from kvferry.transport.geometry import Geometry, TransferError
-from kvferry.transport.messages import Borrow, Card, Ok, Return, Stage
+from kvferry.transport.messages import Borrow, Card, Describe, Described, Ok, Return, Stage
 from kvferry.transport.nixl.lanes import Lanes, slot_bytes
 from kvferry.transport.nixl.library import Metadata, Nixl, host_id
 from kvferry.transport.peer import Home, Peer
@@ -58,9 +58,6 @@ class NixlPeer(Peer):
         self._staging = staging
         self._is_on_this_host = False
 
-    def _is_stale(self) -> bool:
-        return True  # only asking can tell
-
     def _adopt(self, geometry: Geometry, backend: bytes) -> None:
         try:
             self._metadata = msgspec.msgpack.decode(backend, type=Metadata)
@@ -74,11 +71,16 @@ class NixlPeer(Peer):
 
     def _copy(self, op: TransferOp, copy: Copy, status: TransferStatus) -> Sums:
         self._home.registry.geometry.check(copy.local_device, copy.local, "local")
-        self.geometry.check(copy.remote_device, copy.remote, "remote")
-        write = op is TransferOp.WRITE
-        if (descs := self._direct_descs(copy)) is None:
-            with self._borrowed_lanes(write, copy) as lanes, self._loaded():
-                return Sums.of((self._write if write else self._read)(copy, lanes, status))
+        write, descs = op is TransferOp.WRITE, None
+        if not self._must_stage(copy):
+            self._refresh()  # only asking can tell whether the geometry has changed
+            self.geometry.check(copy.remote_device, copy.remote, "remote")
+            descs = self._direct_descs(copy)
+        if descs is None:
+            with self._borrowed_lanes(write, copy) as lanes:
+                self.geometry.check(copy.remote_device, copy.remote, "remote")
+                with self._loaded():
+                    return Sums.of((self._write if write else self._read)(copy, lanes, status))
         with self._loaded():
             handle = self._post(write, copy, *descs)
             # No deadline: nothing stops these bytes, so only their end frees the caller's memory.
@@ -86,23 +88,25 @@ class NixlPeer(Peer):
         with self._home.registry.using(copy.local_device, copy.local, "local"):
             return Sums.of(self._home.copier(copy.local_device).checksum(copy.local))
 
+    def _must_stage(self, copy: Copy) -> bool:
+        if self._staging != "auto":
+            return self._staging == "always"
+        # Within a host UCX cannot share VMM memory, and falls back to a path 300 times slower.
+        return self._is_on_this_host and (
+            _is_vmm(copy.local_device, copy.local, self._home.registry.geometry)
+            or _is_vmm(copy.remote_device, copy.remote, self.geometry)
+        )
+
     def _direct_descs(self, copy: Copy) -> tuple[Table, Table] | None:
         """The copy, coalesced and cut by both sides' chunks, unless staging would be faster."""
+        if self._must_stage(copy):  # a newer geometry may show VMM memory
+            return None
         ours = self._home.registry.geometry.regions_on(copy.local_device)
         theirs = self.geometry.regions_on(copy.remote_device)
-        min_bytes = 0
-        if self._staging == "always":
-            return None
-        if self._staging == "auto":
-            # Within a host UCX cannot share VMM memory, and falls back to a path 300 times slower.
-            sides = (
-                (copy.local_device, copy.local, ours),
-                (copy.remote_device, copy.remote, theirs),
-            )
-            if self._is_on_this_host and any(_is_vmm(*side) for side in sides):
-                return None
-            has_gpu = copy.local_device.is_cuda or copy.remote_device.is_cuda
-            min_bytes = _MIN_DIRECT_GPU_BYTES if has_gpu else _MIN_DIRECT_HOST_BYTES
+        has_gpu = copy.local_device.is_cuda or copy.remote_device.is_cuda
+        min_bytes = _MIN_DIRECT_GPU_BYTES if has_gpu else _MIN_DIRECT_HOST_BYTES
+        if self._staging == "never":
+            min_bytes = 0
         # Rows are judged before they are spelled out; flat pieces may yet coalesce.
         pieces = as_pieces(
             copy.local, copy.remote, 0 if isinstance(copy.local, Pieces) else min_bytes
@@ -205,9 +209,11 @@ class NixlPeer(Peer):
         """Ours and the peer's. A user that succeeds sends `Return` itself, as early as it can."""
         ours = self._lanes.take(copy.local_device, self._home.timeout_s)
         try:
-            theirs = self._ask(Borrow(write, copy.remote_device), Ok).address
-            if not self.geometry.holds(copy.remote_device, theirs):  # their lane is new
-                self._refresh()
+            channel = self._connected()
+            channel.send(Borrow(write, copy.remote_device))
+            channel.send(Describe(self.geometry.generation))  # second, as their lane may be new
+            theirs = self._expect(channel, Ok).address
+            self._learn(self._expect(channel, Described))
             try:
                 yield ours, theirs
             except TransferError:
@@ -232,6 +238,8 @@ def _descs(pieces: Pieces, device: Device) -> Table:
     return np.column_stack(columns).view(np.uint64)
 
 
-def _is_vmm(device: Device, span: Span, regions: VramRegionMap) -> bool:
-    region = regions.lookup(int(span.extents().addresses[0])) if device.is_cuda else None
+def _is_vmm(device: Device, span: Span, geometry: Geometry) -> bool:
+    if not device.is_cuda:
+        return False
+    region = geometry.vram_regions.lookup(int(span.extents().addresses[0]))
     return region is not None and region.chunk_size > 0

@@ -58,7 +58,8 @@ class Nixl:
 
     def __init__(self, loopback_only: bool) -> None:
         # By default UCX reads another process's GPU memory through the host, unless over NVLink.
-        defaults = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+        # Without a GPU it would warn that the setting is unused.
+        defaults = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"} if cuda.has_driver() else {}
         if loopback_only:
             defaults["UCX_NET_DEVICES"] = "lo"
         self._api = api = import_bindings()
