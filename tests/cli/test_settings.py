@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 import typer
 from typer.testing import CliRunner
 
+from kvferry.cli import serve
 from kvferry.cli.flags import HELP
 from kvferry.cli.serve import Address, Members
 from kvferry.cli.settings import with_settings
@@ -108,6 +111,22 @@ def test_a_file_of_another_kind_is_refused(read, content, message):
 def test_a_bad_flag_is_named(read):
     with pytest.raises(KVFerryError, match=r"--port cannot be '70000'.* at most 65535"):
         read(FILE, "--port=70000")
+
+
+@pytest.mark.parametrize("flag", ["--api-key", "--host", "--key-file"])
+def test_an_unset_shell_variable_is_not_taken_for_a_value(read, flag):
+    with pytest.raises(KVFerryError, match=f"{flag} is empty"):
+        read(FILE, flag, "")
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "is_open"), [("::1", None, False), ("0.0.0.0", "k", False), ("::", None, True)]
+)
+def test_an_open_server_warns_unless_it_is_on_loopback(host, key, is_open, monkeypatch, caplog):
+    bound = SimpleNamespace(getsockname=lambda: (host, 8000))
+    monkeypatch.setattr("kvferry.serve.api.listen", lambda *_: bound)
+    serve._listen(Address(host), key)
+    assert ("no --api-key" in caplog.text) == is_open
 
 
 @pytest.mark.parametrize("struct", [WorkerConfig, RouterConfig])

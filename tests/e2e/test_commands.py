@@ -92,6 +92,13 @@ def test_serve_stops_cleanly_while_its_workers_load(servers, tiny_model):
     assert not any(map(is_running, family))
 
 
+def test_a_worker_says_nothing_after_it_has_drained(servers):
+    worker = servers.worker("decode", fork=False).wait_ready()
+    worker.signal(signal.SIGTERM)
+    assert worker.exit_code() == 0
+    assert worker.output.splitlines()[-1].endswith("draining")
+
+
 def assert_one_line(server, *words):
     assert server.exit_code() == 1
     (line,) = server.output.splitlines()

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import ipaddress
+import logging
+import socket
 import sys
 from typing import Annotated
 
@@ -13,6 +16,8 @@ from kvferry.cli.settings import with_settings
 from kvferry.serve.config import Port, WorkerConfig
 from kvferry.serve.logs import configure_logging
 from kvferry.serve.router.config import RouterConfig
+
+logger = logging.getLogger(__name__)
 
 PER_WORKER = ("role", "advertised_host", "handoff_port", "data_port")
 """Settings that several workers cannot share."""
@@ -42,12 +47,12 @@ def serve(address: Address, shape: Shape, config: WorkerConfig, routing: RouterC
     """Start a router and its workers, and serve the OpenAI API."""
     from kvferry.integrations.ray_launcher import connect
     from kvferry.serve import launch
-    from kvferry.serve.api import listen, url_of
+    from kvferry.serve.api import url_of
 
     configure_logging("router")
     configs = launch.worker_configs(config, shape.prefill, shape.decode, colocated=shape.colocated)
     with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(listen(address.host, address.port))
+        listener = stack.enter_context(_listen(address, config.api_key))
         place_workers = (
             stack.enter_context(connect(shape.ray)) if shape.ray else launch.place_workers
         )
@@ -65,20 +70,27 @@ def serve(address: Address, shape: Shape, config: WorkerConfig, routing: RouterC
 @with_settings()
 def worker(address: Address, config: WorkerConfig) -> None:
     """Run one worker, to stand behind a router."""
-    from kvferry.serve.api import listen
     from kvferry.serve.worker import run_worker
 
     configure_logging(config.role)
-    with listen(address.host, address.port) as listener:
+    with _listen(address, config.api_key) as listener:
         run_worker(config, listener)
 
 
 @with_settings()
 def router(address: Address, members: Members, config: RouterConfig) -> None:
     """Route requests to kvferry or vLLM workers that were started apart."""
-    from kvferry.serve.api import listen
     from kvferry.serve.router.app import run_router
 
     configure_logging("router")
-    with listen(address.host, address.port) as listener:
+    with _listen(address, config.api_key) as listener:
         asyncio.run(run_router(config, listener, members.prefill, members.decode))
+
+
+def _listen(address: Address, api_key: str | None) -> socket.socket:
+    from kvferry.serve.api import listen
+
+    listener = listen(address.host, address.port)
+    if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        logger.warning("there is no --api-key, so anyone who reaches %s can use /v1", address.host)
+    return listener

@@ -133,6 +133,8 @@ def _convert(entries: Mapping[str, Entry], fields: Mapping[str, FieldInfo]) -> d
 def _convert_one(entry: Entry, field: FieldInfo) -> object:
     kind = _kind(field)
     value: object = entry.value
+    if value == "":  # an unset shell variable, which must not pass for "no key" or "every host"
+        raise KVFerryError(f"{entry.origin} is empty: give it a value, or leave it out")
     try:
         if isinstance(value, str) and _is_size(field):
             value = parse_size(value)

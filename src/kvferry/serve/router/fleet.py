@@ -47,7 +47,7 @@ class Fleet:
         """Workers are listed by `position`, then in order of arrival."""
         url = normalize_url(url)
         if any(worker.url == url for worker in self.workers):
-            raise KVFerryError(f"the worker {url} is listed twice")
+            raise KVFerryError(f"the worker {url} is listed already")
         worker = Worker(role, url, position)
         bisect.insort(self.workers, worker, key=lambda one: one.position)
         self.is_disaggregated |= role == "prefill"

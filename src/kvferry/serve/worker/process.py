@@ -62,6 +62,8 @@ def run_worker(config: WorkerConfig, listener: socket.socket) -> None:
         serve_worker(config, listener, shutdown, on_ready)
     except KeyboardInterrupt:
         logger.info("stopped while starting")
+    finally:
+        gc.unfreeze()  # else Triton's bindings report what is frozen as leaks, at exit
 
 
 def serve_worker(
