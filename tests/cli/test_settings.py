@@ -119,6 +119,13 @@ def test_an_unset_shell_variable_is_not_taken_for_a_value(read, flag):
         read(FILE, flag, "")
 
 
+def test_an_empty_key_in_the_environment_is_refused_unless_another_is_given(read):
+    env = {"KVFERRY_API_KEY": ""}
+    assert read(FILE, env=env) == EXPECTED
+    with pytest.raises(KVFerryError, match="KVFERRY_API_KEY is empty"):
+        read(FILE.replace("api-key: 0123", ""), env=env)
+
+
 @pytest.mark.parametrize(
     ("host", "key", "is_open"), [("::1", None, False), ("0.0.0.0", "k", False), ("::", None, True)]
 )

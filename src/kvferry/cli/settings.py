@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import os
 import typing
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -46,6 +47,9 @@ def with_settings(*, omit: Collection[str] = ()) -> Callable[[_Command], _Comman
             for name, value in flags.items():
                 if value is not None and value != []:
                     entries[name] = Entry(value, _flag(name))
+            for name, variable in _ENVIRONMENT.items():
+                if name in fields and os.environ.get(variable) == "":  # Typer takes that for unset
+                    entries.setdefault(name, Entry("", variable))
             values = _convert(entries, fields)
             function(*(_build(struct, values) for struct in structs.values()))
 

@@ -12,6 +12,8 @@ from kvferry.memory.spans import NO_SHIFTS, Ints, Rows, Shifts
 # The fastest on an H200. Rows in tiles of half or twice the size take a fifth longer or more.
 _TILE_BYTES, _WIDE_TILE_BYTES, _ROW_TILE_BYTES = 4096, 16384, 8192
 _FIRST_BATCH, _MAX_BATCH = 1 << 13, 1 << 16
+_HOST_LANES = 2
+"""While no more programs read an entry of a table, reading it from the host beats an upload."""
 _VECTOR_BYTES = 16
 
 
@@ -48,12 +50,12 @@ class CudaKernels:
         if not total:
             return
         align = _alignment(bits, 1)
-        # Where only two programs read an entry, reading it from the host beats an upload.
-        is_short = longest <= 2 * _WIDE_TILE_BYTES
+        is_short = longest <= _HOST_LANES * _WIDE_TILE_BYTES
         address = table.host_address if is_short else self._queue.upload(table, 3 * count)
         tile = _WIDE_TILE_BYTES if is_short and align > 1 and longest > _TILE_BYTES else _TILE_BYTES
         # A lane for each tile of the longest piece, unless most would then have no work.
-        lanes = min(-(-longest // tile), 2 if is_short else 4 * total // (count * tile) + 1)
+        most_lanes = _HOST_LANES if is_short else 4 * total // (count * tile) + 1
+        lanes = min(-(-longest // tile), most_lanes)
         kernel = triton_kernels.copy_pieces
         self._queue.launch(kernel, count * lanes, address, lanes, ALIGN=align, TILE=tile)
 

@@ -74,7 +74,7 @@ class Pieces(Struct, frozen=True, eq=False, dict=True):
     addresses: Ints
     lengths: Ints
     hull: tuple[int, int] | None = None
-    """A range that holds them all, if one is known: that saves checking them one by one."""
+    """A range that holds them all. It is checked in their place, so never take one from a peer."""
 
     @cached_property
     def size_bytes(self) -> int:

@@ -62,7 +62,7 @@ class AddressTable:
         self._table = np.array(self._ranges, np.int64).reshape(-1, 3).T.copy()
 
     def distance(self, span: Span) -> int | None:
-        """The quick way: what to add to every address, if the span's hull lies in one range."""
+        """What to add to every address, maybe 0. None unless the span's hull lies in one range."""
         if (hull := span.hull) is None:
             return None
         if index := bisect.bisect_right(self._ranges, hull[0], key=itemgetter(0)):

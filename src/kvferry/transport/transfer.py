@@ -48,7 +48,7 @@ def _parts(span: Span, max_bytes: int) -> Iterator[Span]:
             continue
         for first in range(0, len(part.lengths), MAX_PIECES):
             end = first + MAX_PIECES
-            yield Pieces(part.addresses[first:end], part.lengths[first:end])
+            yield Pieces(part.addresses[first:end], part.lengths[first:end], part.hull)
 
 
 class TransferRequest(Struct, frozen=True):

@@ -114,9 +114,12 @@ class CudaIpcMapping(Mapping):
         self._is_imported = handle is not None
         with cuda.context_for(self._device):
             self.address = backing.base if handle is None else cuda.open_ipc_handle(handle)
-            if cuda.allocation_at(self.address)[1] < backing.size_bytes:
+            try:
+                if cuda.allocation_at(self.address)[1] < backing.size_bytes:
+                    raise TransferError("the allocation is smaller than its owner says")
+            except BaseException:
                 self._unmap_chunk(self.address)
-                raise TransferError("the allocation is smaller than its owner says")
+                raise
         self._chunk_ids.extend(backing.chunk_ids)
 
     def _unmap_chunk(self, address: int) -> None:

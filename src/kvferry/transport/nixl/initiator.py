@@ -15,7 +15,7 @@ from kvferry.memory import Device
 from kvferry.memory.checksum import Sums
 from kvferry.memory.spans import Pieces, Span, as_pieces
 from kvferry.transport import messages
-from kvferry.transport.channel import FrameError
+from kvferry.transport.channel import Channel, FrameError
 from kvferry.transport.cutting import Table, cut_pairs
 from kvferry.transport.geometry import Geometry, TransferError
 from kvferry.transport.messages import Borrow, Card, Describe, Described, Ok, Return, Stage
@@ -28,6 +28,21 @@ from kvferry.transport.transfer import Copy, TransferOp, TransferStatus, poll_un
 # Below these average sizes, NIXL's cost per piece is more than gathering and scattering cost.
 _MIN_DIRECT_HOST_BYTES = 32 << 10
 _MIN_DIRECT_GPU_BYTES = 1 << 20
+
+
+class _Loan(Struct):
+    """Our lane, and the one that the peer has lent us over a channel."""
+
+    ours: int
+    theirs: int
+    channel: Channel
+    is_returned: bool = False
+
+    def give_back(self) -> None:
+        """Once NIXL has done with their lane. The peer's answer is left to be read."""
+        if not self.is_returned:
+            self.is_returned = True
+            self.channel.send(Return())
 
 
 class _Part(Struct, frozen=True):
@@ -118,9 +133,9 @@ class NixlPeer(Peer):
         is_worth_staging = len(local) > 1 and copy.local.size_bytes < min_bytes * len(local)
         return None if is_worth_staging else (local, remote)
 
-    def _read(self, copy: Copy, lanes: tuple[int, int], status: TransferStatus) -> int:
+    def _read(self, copy: Copy, lanes: _Loan, status: TransferStatus) -> int:
         """While one part travels, the peer gathers the next and we scatter the last."""
-        channel, parts = self._connected(), _staged_parts(copy, lanes)
+        channel, parts = lanes.channel, _staged_parts(copy, lanes)
         asked: deque[_Part] = deque()
         for part in itertools.islice(parts, 2):
             channel.send(part.request)
@@ -129,7 +144,7 @@ class NixlPeer(Peer):
         while asked:
             part = asked.popleft()
             self._expect(channel, Ok)
-            checksum += int(scattering.wait()[0])  # it reads the slot that is about to be filled
+            checksum += int(scattering.wait()[0])  # two parts back, so it reads this one's slot
             with self._moving(False, copy, part, status):
                 if arrived is not None:
                     scattering = self._stage(False, copy, arrived)
@@ -139,14 +154,14 @@ class NixlPeer(Peer):
                 asked.append(following)
             arrived = part
         assert arrived is not None
-        channel.send(Return())
+        lanes.give_back()
         last = self._stage(False, copy, arrived)
         self._expect(channel, Ok)  # fails if they gave up on us, and the lane to another
         return checksum + int(scattering.wait()[0]) + int(last.wait()[0])
 
-    def _write(self, copy: Copy, lanes: tuple[int, int], status: TransferStatus) -> int:
+    def _write(self, copy: Copy, lanes: _Loan, status: TransferStatus) -> int:
         """While one part travels, we gather the next and the peer scatters the last."""
-        channel = self._connected()
+        channel = lanes.channel
         gathered = ((part, self._stage(True, copy, part)) for part in _staged_parts(copy, lanes))
         checksum, num_unanswered, following = 0, 0, next(gathered, None)
         while following is not None:
@@ -159,7 +174,7 @@ class NixlPeer(Peer):
                 following = next(gathered, None)
             channel.send(part.request)
             num_unanswered += 1
-        channel.send(Return())
+        lanes.give_back()
         for _ in range(num_unanswered + 1):
             self._expect(channel, Ok)
         return checksum
@@ -205,32 +220,32 @@ class NixlPeer(Peer):
             yield
 
     @contextmanager
-    def _borrowed_lanes(self, write: bool, copy: Copy) -> Iterator[tuple[int, int]]:
-        """Ours and the peer's. A user that succeeds sends `Return` itself, as early as it can."""
+    def _borrowed_lanes(self, write: bool, copy: Copy) -> Iterator[_Loan]:
+        """A user that succeeds gives the peer's lane back itself, as early as it can."""
         ours = self._lanes.take(copy.local_device, self._home.timeout_s)
         try:
             channel = self._connected()
             channel.send(Borrow(write, copy.remote_device))
             channel.send(Describe(self.geometry.generation))  # second, as their lane may be new
-            theirs = self._expect(channel, Ok).address
+            lanes = _Loan(ours, self._expect(channel, Ok).address, channel)
             self._learn(self._expect(channel, Described))
             try:
-                yield ours, theirs
+                yield lanes
             except TransferError:
                 with suppress(KVFerryError):
-                    self._connected().send(Return())
+                    lanes.give_back()
                 raise
         finally:
             self._home.copier(copy.local_device).synchronize()
             self._lanes.give_back(copy.local_device, ours)
 
 
-def _staged_parts(copy: Copy, lanes: tuple[int, int]) -> Iterator[_Part]:
+def _staged_parts(copy: Copy, lanes: _Loan) -> Iterator[_Part]:
     our_size, their_size = slot_bytes(copy.local_device), slot_bytes(copy.remote_device)
     for index, (local, remote) in enumerate(copy.parts(min(our_size, their_size))):
         slot = index % 2
         request = Stage(slot, messages.encode_span(remote))
-        yield _Part(local, lanes[0] + slot * our_size, lanes[1] + slot * their_size, request)
+        yield _Part(local, lanes.ours + slot * our_size, lanes.theirs + slot * their_size, request)
 
 
 def _descs(pieces: Pieces, device: Device) -> Table:
