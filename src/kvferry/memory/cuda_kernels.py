@@ -40,7 +40,7 @@ class CudaKernels:
         return self._launch_rows(dst, src, shifts, None)
 
     def running_sums(self, rows: Rows) -> Sums:
-        sums = self._queue.scratch(len(rows.planes), int(rows.num_tokens.sum()))
+        sums = self._queue.scratch(len(rows.planes), rows.total_tokens)
         return self._launch_rows(None, rows, NO_SHIFTS, sums)
 
     def record(self) -> Event:

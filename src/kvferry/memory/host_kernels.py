@@ -55,7 +55,7 @@ def copy_rows(dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
 
 
 def running_sums(rows: Rows) -> Sums:
-    sums = np.empty((len(rows.planes), int(rows.num_tokens.sum())), np.uint32)
+    sums = np.empty((len(rows.planes), rows.total_tokens), np.uint32)
     divide(
         len(rows.planes),
         rows.size_bytes,

@@ -117,8 +117,12 @@ class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
         return _measure(self.planes, self.runs, self.num_tokens, self.token_stride)
 
     @property
+    def total_tokens(self) -> int:
+        return self._measures[0]
+
+    @property
     def size_bytes(self) -> int:
-        return len(self.planes) * self._measures[0] * self.row_bytes
+        return len(self.planes) * self.total_tokens * self.row_bytes
 
     @property
     def hull(self) -> tuple[int, int]:
@@ -134,11 +138,12 @@ class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
 
     def moved(self, extent_addresses: Ints) -> Self:
         """The same rows, seen through a mapping that puts their extents at other addresses."""
-        return replace(self, planes=extent_addresses - self._measures[1])
+        _, first_row, _, _, _ = self._measures
+        return replace(self, planes=extent_addresses - first_row)
 
     def packed(self, address: int) -> Self:
         """The same shape, laid end to end from an address, plane after plane."""
-        plane_bytes = self._measures[0] * self.row_bytes
+        plane_bytes = self.total_tokens * self.row_bytes
         return replace(
             self,
             planes=address + np.arange(len(self.planes)) * plane_bytes,

@@ -61,22 +61,20 @@ class AddressTable:
         self._ranges = sorted(ranges)
         self._table = np.array(self._ranges, np.int64).reshape(-1, 3).T.copy()
 
-    def distance(self, span: Span) -> int | None:
-        """What to add to every address, maybe 0. None unless the span's hull lies in one range."""
-        if (hull := span.hull) is None:
-            return None
-        if index := bisect.bisect_right(self._ranges, hull[0], key=itemgetter(0)):
+    def translate(self, span: Span) -> tuple[Span, int] | int:
+        """A span, and a shift that takes it to our addresses.
+
+        Or else the index of the span's first extent that lies in no one range.
+        """
+        hull = span.hull
+        if hull and (index := bisect.bisect_right(self._ranges, hull[0], key=itemgetter(0))):
             _, end, distance = self._ranges[index - 1]
             if hull[1] <= end:
-                return distance
-        return None
-
-    def translate(self, span: Span) -> Span | int:
-        """The span at our addresses, or else the index of its first extent in no one range."""
+                return span, distance
         extents = span.extents()
         translated = np.empty(len(extents.addresses), np.int64)
         outside = _translate(extents.addresses, extents.lengths, self._table, translated)
-        return outside if outside >= 0 else span.moved(translated)
+        return outside if outside >= 0 else (span.moved(translated), 0)
 
 
 class Geometry(Struct, frozen=True, dict=True):
@@ -94,8 +92,8 @@ class Geometry(Struct, frozen=True, dict=True):
 
     def check(self, device: Device, span: Span, side: str) -> None:
         """Refuse a span that strays from registered memory."""
-        table = self._tables.get(device, _NOTHING)
-        if table.distance(span) is None and isinstance(outside := table.translate(span), int):
+        outside = self._tables.get(device, _NOTHING).translate(span)
+        if isinstance(outside, int):
             extents = span.extents()
             raise TransferError(
                 f"{side} address {int(extents.addresses[outside]) % 2**64:#x} with length "

@@ -12,7 +12,7 @@ import numpy as np
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST, Device, cuda
 from kvferry.memory.checksum import Sums
-from kvferry.memory.spans import Pieces, Span, as_pieces
+from kvferry.memory.spans import Pieces, as_pieces
 from kvferry.transport.channel import ChannelError
 from kvferry.transport.geometry import AddressTable, Backing, Geometry, TransferError
 from kvferry.transport.listener import peer_credentials
@@ -112,11 +112,9 @@ class LocalPeer(StreamPeer):
         view = self._views.get((device, copy.remote_device))
         if view is None or view.table is None:
             return None
-        remote: Span | int = copy.remote
-        if (shift := view.table.distance(copy.remote)) is None:
-            remote, shift = view.table.translate(copy.remote), 0
-        if isinstance(remote, int):
+        if isinstance(translated := view.table.translate(copy.remote), int):
             return None
+        remote, shift = translated
         copier = self._home.copier(device)
         with self._home.registry.using(copy.local_device, copy.local, "local"):
             if op is TransferOp.READ:
