@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import ipaddress
 import logging
 import socket
 import sys
@@ -88,9 +87,10 @@ def router(address: Address, members: Members, config: RouterConfig) -> None:
 
 
 def _listen(address: Address, api_key: str | None) -> socket.socket:
+    from kvferry import transport
     from kvferry.serve.api import listen
 
     listener = listen(address.host, address.port)
-    if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    if not api_key and not transport.Address(listener.getsockname()[0]).is_loopback:
         logger.warning("there is no --api-key, so anyone who reaches %s can use /v1", address.host)
     return listener

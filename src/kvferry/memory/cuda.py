@@ -11,15 +11,16 @@ from kvferry.errors import KVFerryError
 from kvferry.memory.device import Device, OutOfMemoryError
 
 _IPC_HANDLE_BYTES = 64
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
 class CudaError(KVFerryError):
     """The driver refused a call, or there is no driver."""
 
 
-def has_driver() -> bool:
-    """Whether this process can see an NVIDIA driver. It initialises nothing."""
-    return os.path.exists("/dev/nvidiactl")
+def may_have_gpu() -> bool:
+    """False where there is certainly no GPU. It initialises nothing."""
+    return any(map(os.path.exists, _GPU_DRIVERS))
 
 
 @functools.cache

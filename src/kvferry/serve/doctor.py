@@ -97,7 +97,8 @@ def _check_gpus(key: bytes) -> Iterator[Finding]:
     import torch
 
     if not torch.cuda.is_available():
-        if cuda.has_driver():
+        has_driver = Path("/dev/nvidiactl").exists()
+        if has_driver:
             detail = f"there is an NVIDIA driver, but torch {torch.__version__} cannot use it"
             yield Finding("problem", "GPU", detail, "Install a CUDA build that suits the driver.")
         else:

@@ -1,16 +1,14 @@
 """Decide which workers there are, and which cores and GPU each gets on this machine."""
 
-import os
-
 from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
+from kvferry.memory import cuda
 from kvferry.serve.config import Role, WorkerConfig
 from kvferry.serve.launch.cores import share_cores
 from kvferry.serve.launch.process import WorkerProcess, budget_gpus
 
 _MAX_WORKERS = 1024
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
 def worker_configs(
@@ -47,7 +45,7 @@ async def place_workers(
 ) -> list[WorkerProcess]:
     """Share out this machine before any worker loads. The workers are not started."""
     device = configs[0].device
-    if device.startswith("cuda") or (device == "auto" and any(map(os.path.exists, _GPU_DRIVERS))):
+    if device.startswith("cuda") or (device == "auto" and cuda.may_have_gpu()):
         configs = await budget_gpus(configs)
     shares = share_cores(len(configs))
     return [WorkerProcess(*pair, host) for pair in zip(configs, shares, strict=True)]

@@ -59,7 +59,7 @@ class Nixl:
     def __init__(self, loopback_only: bool) -> None:
         # By default UCX reads another process's GPU memory through the host, unless over NVLink.
         # Without a GPU it would warn that the setting is unused.
-        defaults = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"} if cuda.has_driver() else {}
+        defaults = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"} if cuda.may_have_gpu() else {}
         if loopback_only:
             defaults["UCX_NET_DEVICES"] = "lo"
         self._api = api = import_bindings()
