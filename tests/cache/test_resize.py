@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from pathlib import Path
 
 import pytest
@@ -205,5 +206,12 @@ def test_memory_is_really_returned_and_renewed_while_a_peer_maps_the_pool(device
                 return returned
 
             hand_over(1)
-            # The driver's figure is the whole card's, so another process can spoil a reading.
-            assert any(shrink_and_regrow(name) == 248 * unit for name in range(2, 10))
+            # The driver's figure is the whole card's, so other processes spoil the readings for as
+            # long as they allocate. The kernel's figure is this pool's alone, and gets one try.
+            deadline = time.monotonic() + (60 if device.is_cuda else 0)
+            names, returned_pages = itertools.cycle(range(2, 10)), []
+            while True:
+                returned_pages.append(shrink_and_regrow(next(names)) / unit)
+                if returned_pages[-1] == 248:
+                    break
+                assert time.monotonic() < deadline, f"pages returned: {returned_pages[-50:]}"
