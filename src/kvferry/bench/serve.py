@@ -105,7 +105,7 @@ def show(report: Report, as_json: bool, path: Path | None) -> None:
         return
     with new_figure(path, height=2 + 0.5 * len(rows)) as axes:
         for name, offset in (("first_token", -0.15), ("inter_token", 0.15)):
-            color, label = f"C{int(offset > 0)}", f"{name.replace('_', '-')}: p50, p90, p99"
+            color, label = f"C{int(offset > 0)}", f"{name.replace('_', '-')}: p50, p90, p99, max"
             for number, row in enumerate(rows):
                 points = [value for key, value in row.details.items() if key.startswith(name)]
                 heights = [number + offset] * len(points)

@@ -120,5 +120,9 @@ def summarize(timings: Sequence[Timing]) -> dict[str, float]:
 
 
 def _percentiles(name: str, seconds: Sequence[float]) -> dict[str, float]:
-    levels = (50, 90, 99) if seconds else ()
-    return {f"{name}_p{level}_ms": 1000 * float(np.percentile(seconds, level)) for level in levels}
+    """With the maximum, as no percentile shows a stall that is long but rare."""
+    levels = {"p50": 50, "p90": 90, "p99": 99, "max": 100} if seconds else {}
+    return {
+        f"{name}_{label}_ms": 1000 * float(np.percentile(seconds, level))
+        for label, level in levels.items()
+    }
