@@ -134,11 +134,23 @@ def test_the_request_that_vllms_proxy_sends_to_prefill_is_understood(llama, pair
 @pytest.mark.parametrize("by", ["ticket", "label"])
 def test_a_router_can_decline_a_hand_off(pair, by):
     prefill, decode = pair
-    request = prefill.prefill(GREEDY | {"prompt": prompt_of(20)}, label="mine")
+    request = prefill.prefill(GREEDY | {"prompt": prompt_of(20)}, label=f"by {by}")
     assert prefill.status.handoffs.open == 1
-    name = request["kv_transfer_params"].get(by, "mine")
+    name = request["kv_transfer_params"].get(by, f"by {by}")
     assert prefill.admin("/handoffs/decline", **{by: name}).status_code == 200
     prefill.wait_until_clean()
+    assert decode.post(request).json()["error"]["code"] == "handoff_failed"
+
+
+@pytest.mark.parametrize("generation_first", [False, True])
+def test_a_decline_that_overtakes_its_request_still_frees_the_pages(pair, generation_first):
+    prefill, decode = pair
+    label = f"overtaken {generation_first}"
+    assert prefill.admin("/handoffs/decline", label=label).status_code == 200
+    body = GREEDY | {"prompt": prompt_of(20)}
+    request = prefill.prefill(body, label=label, generation_first=generation_first)
+    prefill.wait_until_clean()
+    assert prefill.admin("/handoffs/wait", label=label).status_code == 200
     assert decode.post(request).json()["error"]["code"] == "handoff_failed"
 
 

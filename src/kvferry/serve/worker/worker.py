@@ -41,7 +41,8 @@ class Worker:
         self._parts: Parts | None = None
         self._open_requests = 0
         self._queues: dict[RequestId, asyncio.Queue[Output]] = {}
-        self._labels: OrderedDict[str, RequestId] = OrderedDict()
+        self._labels: OrderedDict[str, RequestId | None] = OrderedDict()
+        """None once declined."""
         self._offers: dict[RequestId, asyncio.Event] = {}
         """The hand-offs that this worker is the source of. Each is set when it ends."""
         self._resizing = asyncio.Lock()
@@ -108,17 +109,21 @@ class Worker:
             self._parts.transceiver.decline(ticket)
 
     def label(self, label: str, request_id: RequestId) -> None:
-        self._labels[label] = request_id
-        if len(self._labels) > _MAX_LABELS:
-            self._labels.popitem(last=False)
+        if label in self._labels and self._labels[label] is None:
+            self.parts.engine.cancel(request_id)
+        else:
+            self._keep_label(label, request_id)
 
     def decline_label(self, label: str) -> None:
-        if label in self._labels:
-            self.parts.engine.cancel(self._labels.pop(label))
+        """A decline has a connection of its own, so it can come before the request it names."""
+        if (request_id := self._labels.get(label)) is not None:
+            self.parts.engine.cancel(request_id)
+        self._keep_label(label, None)
 
     async def wait_for_label(self, label: str) -> None:
         """Return once that hand-off has ended, in any way."""
-        if label in self._labels and (ended := self._offers.get(self._labels[label])):
+        request_id = self._labels.get(label)
+        if request_id is not None and (ended := self._offers.get(request_id)):
             await ended.wait()
 
     async def with_cache(self, action: Callable[[KVCacheManager], _T]) -> _T:
@@ -190,6 +195,11 @@ class Worker:
             max_request_tokens=stats.max_request_tokens,
             windows=_windows(parts.groups),
         )
+
+    def _keep_label(self, label: str, request_id: RequestId | None) -> None:
+        self._labels[label] = request_id
+        if len(self._labels) > _MAX_LABELS:
+            self._labels.popitem(last=False)
 
     def _unavailable(self) -> ApiError:
         return ApiError(503, f"the worker is not ready: {self.stage}", code="not_ready")
