@@ -5,6 +5,7 @@ import shutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvferry.serve.api.limits import MAX_LABEL_CHARS
 from tests.serve.worker.harness import CHAT, GREEDY, events_of, prompt_of, running
 from tests.tiny_models import WINDOW, reference_logits, reference_tokens
 
@@ -152,6 +153,13 @@ def test_a_decline_that_overtakes_its_request_still_frees_the_pages(pair, genera
     prefill.wait_until_clean()
     assert prefill.admin("/handoffs/wait", label=label).status_code == 200
     assert decode.post(request).json()["error"]["code"] == "handoff_failed"
+
+
+def test_a_declined_label_has_the_limit_of_a_requests_label(pair):
+    prefill, _ = pair
+    assert prefill.admin("/handoffs/decline", label="x" * MAX_LABEL_CHARS).status_code == 200
+    reply = prefill.admin("/handoffs/decline", label="x" * (MAX_LABEL_CHARS + 1))
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "label")
 
 
 def test_workers_meet_on_request_and_export_hand_off_metrics(llama, pair):

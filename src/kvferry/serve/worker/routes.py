@@ -21,6 +21,7 @@ from kvferry.serve.api import (
     read_json,
     require_bearer,
 )
+from kvferry.serve.api.limits import MAX_LABEL_CHARS
 from kvferry.serve.config import parse_size
 from kvferry.serve.worker.completions import complete
 from kvferry.serve.worker.worker import Worker
@@ -28,7 +29,7 @@ from kvferry.serve.worker.worker import Worker
 
 class _Decline(Struct, frozen=True):
     ticket: str | None = None
-    label: str | None = None
+    label: Annotated[str, Meta(max_length=MAX_LABEL_CHARS)] | None = None
 
 
 class _Wait(Struct, frozen=True):
