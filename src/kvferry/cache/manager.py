@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvferry.cache.config import CacheConfig, Tier
 from kvferry.cache.events import CacheEvent, EventLog
@@ -84,7 +85,8 @@ class KVCacheManager:
     @property
     def memory(self) -> KVMemory:
         """Where the pages lie, for a model runner or a transceiver."""
-        return KVMemory.from_pools(self.groups, self.pools, self.tokens_per_page)
+        memory = KVMemory.from_pools(self.groups, self.pools, self.tokens_per_page)
+        return replace(memory, sealed_pages=self._store.sealed.find)
 
     # Admission
 
@@ -216,7 +218,10 @@ class KVCacheManager:
 
     def pages(self, sequence: Sequence) -> list[PageNumbers]:
         """Per layer group, its page numbers by `token // tokens_per_page`; NO_PAGE if hidden."""
-        return [np.array(page_numbers(row), np.int32) for row in self._holding(sequence).pages]
+        holding = self._holding(sequence)
+        if sequence in self._device.pins:
+            holding.note_sealed_pages()
+        return [np.array(page_numbers(row), np.int32) for row in holding.pages]
 
     def page_tables(self, sequences: Iterable[Sequence]) -> list[PageNumbers]:
         """Per layer group, a row as in `pages` for each sequence, padded with NO_PAGE."""
@@ -373,6 +378,7 @@ class KVCacheManager:
     def close(self) -> None:
         """Return the memory and the files. Idempotent."""
         self._store.mover.close()
+        self._store.sealed.clear()
         if self._storage is not None:
             self._storage.close()
 

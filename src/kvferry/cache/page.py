@@ -31,3 +31,5 @@ class Page(Struct, eq=False, gc=False):
     tokens: bytes = b""
     hash: bytes | None = None
     """Its name in events, once one has announced it."""
+    sums: bytes | None = None
+    """The checksums of a full page, once a transceiver has taken them."""

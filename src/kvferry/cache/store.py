@@ -14,6 +14,7 @@ from kvferry.cache.mover import Mover
 from kvferry.cache.page import GONE, LOWEST_RANK, SUSPENDED_RANK, Page
 from kvferry.cache.prefix import PrefixTree
 from kvferry.cache.quota import Quota
+from kvferry.cache.sealed import SealedPages
 from kvferry.cache.sequence import Sequence
 from kvferry.cache.sizing import TierPlan
 from kvferry.cache.stats import PageCounts, TierStats
@@ -39,6 +40,7 @@ class PageStore:
     ) -> None:
         self.trees = [PrefixTree() for _ in page_bytes]
         self.mover = Mover(storage, len(page_bytes))
+        self.sealed = SealedPages(len(page_bytes))
         self.quotas: list[Quota] = []
         self.num_compactions = 0
         """Rises whenever held pages may have changed their numbers."""
@@ -242,6 +244,7 @@ class PageStore:
         self.mover.submit(group, pages, source, sources, target)
         free = self._allocator(source, group).free
         if source == 0:
+            self.sealed.forget(group, sources)
             free[:0] = reversed(sources)  # Last to be reused, as the copy is still reading them.
         else:
             free += sources
@@ -250,6 +253,8 @@ class PageStore:
             self._log.moved(group, pages, self.quotas[source].tier, self.quotas[target].tier)
 
     def _compact(self, level: int, group: int, sources: list[int], targets: list[int]) -> None:
+        if level == 0:
+            self.sealed.forget(group, sources)
         self.mover.compact(group, level, sources, targets)
         self.num_compactions += 1
 

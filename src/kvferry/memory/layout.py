@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol, Self
 
 from msgspec import Struct
 
 from kvferry.memory.device import Device
+from kvferry.memory.pool import Pool
+from kvferry.memory.tensors import WatchedTensors
 
 if TYPE_CHECKING:
     import torch
-
-    from kvferry.memory.pool import Pool
 
 NO_PAGE = -1
 """In a list of pages, stands for tokens that are behind the window and have no page."""
@@ -99,6 +99,8 @@ class PageLayout(Struct, frozen=True, kw_only=True):
     opaque: str | None = None
     """Names a packing that the strides do not describe. Such pages move whole, and only to a
     layout with the same name and shape."""
+    num_pages: int | None = None
+    """How many pages there are, if that is fixed. None for a pool, which grows and shrinks."""
 
     def __post_init__(self) -> None:
         num_bases = len(self.group.layers) * self.group.num_buffers
@@ -124,6 +126,13 @@ class PageLayout(Struct, frozen=True, kw_only=True):
         )
 
 
+class SealedPage(Protocol):
+    """The record of a page whose bytes can no longer change. It lasts as long as those bytes."""
+
+    sums: bytes | None
+    """The page's checksums, kept here by whoever took them first."""
+
+
 class KVMemory(Struct, frozen=True):
     """All that a hand-off needs to know of a process's KV: its layouts, and the memory to share.
 
@@ -136,6 +145,23 @@ class KVMemory(Struct, frozen=True):
     """(address, length) of each range that holds pages."""
     owners: tuple[object, ...] = ()
     """Keeps those ranges allocated."""
+    sealed_pages: Callable[[int, int, list[int]], list[SealedPage | None]] | None = None
+    """Lets a page that is sent twice be summed once. A cache manager supplies it.
+
+    In `sealed_pages(group, first_index, page_numbers)`, `page_numbers[i]` is said to be page
+    `first_index + i` of a sequence. The answer has the record of each page that is known to be
+    full, committed, on the device at that number and at that index; and None for any other. It
+    may be called from any thread.
+    """
+
+    def check(self) -> None:
+        """Internal: raise KVFerryError if the memory is no longer where the layouts say."""
+        if isinstance(self.owners, WatchedTensors):
+            self.owners.check()
+            return
+        for owner in self.owners:
+            if isinstance(owner, Pool):
+                owner.check()
 
     @classmethod
     def from_pools(
@@ -202,9 +228,10 @@ class KVMemory(Struct, frozen=True):
                     head_stride=head,
                     token_stride=token,
                     opaque=opaque,
+                    num_pages=first.shape[0],
                 )
             )
-        tensors = tuple(tensor for buffers in layers for tensor in buffers)
+        tensors = WatchedTensors(tensor for buffers in layers for tensor in buffers)
         return cls(Device.parse(device), tuple(layouts), _extents(tensors), tensors)
 
 

@@ -19,6 +19,10 @@ _open_pools: set[Pool] = set()
 chunk_id_source = itertools.count()
 
 
+class ClosedError(KVFerryError, ValueError):
+    """Something was used after its `close`. It is a ValueError too, as for a closed file."""
+
+
 def find_pool(address: int) -> Pool | None:
     """The open pool of this process whose reserved range holds an address."""
     for pool in _open_pools.copy():
@@ -60,14 +64,18 @@ class Pool(ABC):
         lent = frozenset[int]().union(*self._loans.copy().values())
         return len(lent.difference(self.chunk_ids)) * self.chunk_size
 
+    def check(self) -> None:
+        """Internal: raise unless the pool's memory may be used."""
+        if self not in _open_pools:
+            raise ClosedError("the pool is closed, or the cache that it belongs to is")
+
     def resize(self, num_chunks: int) -> None:
         """Grow or shrink at the tail. Growth that fails leaves the pool as it was."""
         if not 0 <= num_chunks * self.chunk_size <= self.reserved_bytes:
             limit = self.reserved_bytes // self.chunk_size
             raise ValueError(f"the pool has room for 0 to {limit} chunks, not {num_chunks}")
         with self._lock:
-            if self not in _open_pools:
-                raise ValueError("the pool is closed")
+            self.check()
             before = self.num_chunks
             if num_chunks > before:
                 self._grow(range(before, num_chunks))
