@@ -51,6 +51,15 @@ def family_of(server):
     return [child.pid for child in psutil.Process(server.pid).children(recursive=True)]
 
 
+def test_every_process_warns_of_a_key_file_that_others_can_read(servers, tiny_model, tmp_path):
+    (key := tmp_path / "shared.key").write_text("a key that anyone on this machine can read")
+    key.chmod(0o644)
+    worker = servers.worker("decode", "--key-file", key)
+    router = servers.router([], [worker], "--key-file", key)
+    for server in (worker, router, serve(servers, tiny_model, "--colocated", "--key-file", key)):
+        assert re.search(rf"WARNING .* chmod 600 {key}", server.wait_ready().output)
+
+
 def test_serve_replaces_a_dead_worker_and_drains_on_sigterm(servers, tiny_model, new_prompt):
     server = serve(servers, tiny_model)
     assert server.get("/health").status_code == 200

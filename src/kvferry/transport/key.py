@@ -2,39 +2,89 @@
 
 import contextlib
 import hmac
+import logging
 import os
 import secrets
+import select
+import stat
 import tempfile
+import warnings
 from pathlib import Path
 
 from kvferry.errors import KVFerryError
 
+logger = logging.getLogger(__name__)
+
 MIN_KEY_BYTES = 16
 MAX_KEY_BYTES = 4096
+
+# The program that writes a key into a named pipe may start a moment after its reader.
+_WRITER_WAIT_S = 3.0
 
 
 def load_key(path: str | os.PathLike[str] | None = None) -> bytes:
     """Read a key file; with no path, this user's own, which is made on first use.
 
-    A byte-order mark and white space around the key do not count.
+    A byte-order mark and white space around the key do not count. The file may be a pipe. If other
+    users can read it, a named file logs a warning, and this user's own is refused.
     """
-    file = _user_key_file() if path is None else Path(path).expanduser()
+    file = _user_key_file() if path is None else Path(os.path.expanduser(path))
     try:
         if path is None:
-            _ensure_private_key(file)
-        with file.open("rb") as stream:
-            content = stream.read(MAX_KEY_BYTES + 1)
+            _ensure_key(file)
+        content, mode = _read(file)
     except OSError as error:
         raise KVFerryError(
             f"cannot use the key file {file}: {error.strerror}; name another with --key-file"
         ) from error
+    if path is None and mode & 0o077:
+        raise KVFerryError(f"other users can read the key file: run chmod 600 {file}")
+    if stat.S_ISFIFO(mode) and not content:
+        raise KVFerryError(
+            f"the key file {file} is a pipe, and nothing wrote a key to it: start its writer "
+            "first, or name a regular file with --key-file"
+        )
     key = content.removeprefix(b"\xef\xbb\xbf").strip()
     if len(key) < MIN_KEY_BYTES or len(content) > MAX_KEY_BYTES:
         raise KVFerryError(
             f"the key in {file} must have {MIN_KEY_BYTES} to {MAX_KEY_BYTES} bytes; "
             "make one with: openssl rand -hex 32"
         )
+    if mode & (stat.S_IRGRP | stat.S_IROTH):
+        logger.warning(
+            "other users can read the key file, and so could read this deployment's KV: "
+            "run chmod 600 %s",
+            file,
+        )
     return key
+
+
+def use_key(key: bytes | None) -> bytes:
+    """Check the `key` argument of a public function, and return a copy, or this user's own key.
+
+    Call it directly from that function, so that its warnings point at the user's line.
+    """
+    if key is None:
+        return load_key()
+    try:
+        # An empty string is what an unset environment variable gives.
+        copy = b"" if isinstance(key, str) and not key else memoryview(key).tobytes()
+    except TypeError:
+        raise TypeError(
+            f"key must be bytes, not {type(key).__name__}: encode text with key.encode(), "
+            "or read a key file with load_key(path)"
+        ) from None
+    if not copy:
+        message = "key is empty, so this user's default key is used: pass None to ask for that"
+        warnings.warn(message, stacklevel=3)
+        return load_key()
+    if len(copy) < MIN_KEY_BYTES:
+        message = (
+            f"a key of {len(copy)} bytes is easy to guess: use at least {MIN_KEY_BYTES}, "
+            "such as secrets.token_bytes(32)"
+        )
+        warnings.warn(message, stacklevel=3)
+    return copy
 
 
 def sign(key: bytes, purpose: str, message: bytes = b"") -> bytes:
@@ -51,7 +101,7 @@ def _user_key_file() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvferry" / "key"
 
 
-def _ensure_private_key(file: Path) -> None:
+def _ensure_key(file: Path) -> None:
     if not file.exists():
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Linking is atomic, so workers that start together all read one whole key.
@@ -59,5 +109,17 @@ def _ensure_private_key(file: Path) -> None:
             print(secrets.token_hex(32), file=draft, flush=True)
             with contextlib.suppress(FileExistsError):
                 os.link(draft.name, file)
-    if file.stat().st_mode & 0o077:
-        raise KVFerryError(f"other users can read the key file: run chmod 600 {file}")
+
+
+def _read(file: Path) -> tuple[bytes, int]:
+    """Return a file's content, cut off one byte past the limit, and its mode."""
+    # Without O_NONBLOCK, opening a pipe that has no writer would wait for ever.
+    with open(file, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as stream:
+        mode = os.fstat(stream.fileno()).st_mode
+        if stat.S_ISFIFO(mode):
+            arrival = select.poll()
+            arrival.register(stream, select.POLLIN)
+            arrival.poll(1000 * _WRITER_WAIT_S)
+        # A blocking read waits for a writer that is slow, and ends at once if there is none.
+        os.set_blocking(stream.fileno(), True)
+        return stream.read(MAX_KEY_BYTES + 1), mode
