@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry.handoff import Cause
+from kvferry.serve.router.jobs import name_ticket_version
 from tests.integrations.vllm.engines import hand_off, request, settle
 from tests.remote import eventually
 
@@ -119,6 +120,28 @@ def test_other_weights_are_a_failed_load_that_frees_prefill(engine):
     prefill, decode = engine(), engine(model_id="tuned")
     hand_off(prefill, decode, 40)
     assert (decode.failed, decode.causes) == ({"d"}, [Cause.MISMATCH])
+
+
+@pytest.mark.parametrize(
+    "proxy",
+    [dict, name_ticket_version, lambda p: {"do_remote_prefill": True, "ticket": p["ticket"]}],
+    ids=["unchanged", "our router", "ticket alone"],
+)
+def test_a_ticket_of_our_version_loads_through_any_proxy(pair, proxy):
+    prefill, decode = pair
+    assert decode.admit(arrive(decode, "d", 40, proxy(prefill.prefill("p", 40)))) == 39
+    settle(decode, prefill)
+    assert decode.holds_only(range(39))
+
+
+def test_a_ticket_of_another_version_is_no_load_at_all_and_is_logged_once(pair, caplog):
+    prefill, decode = pair
+    params = prefill.prefill("p", 40)
+    params["handoff_protocol"] += 1
+    for number, passed_on in enumerate((params, name_ticket_version(params))):
+        assert decode.admit(arrive(decode, f"d{number}", 40, passed_on)) == 0
+    assert not decode.scheduler.take_commands()
+    assert caplog.text.count(f"speaks version {params['handoff_protocol']}") == 1
 
 
 def test_later_choices_wait_for_the_first_ones_load(pair):

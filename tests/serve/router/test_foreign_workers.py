@@ -38,19 +38,19 @@ REQUEST = {
 
 
 class StandIn:
-    def __init__(self, events=(ROLE, WORD, DONE), error=None):
+    def __init__(self, events=(ROLE, WORD, DONE), error=None, params=HANDLE):
         self.bodies = []
         self.app = make_app(api_key="secret")
         self.app.add_route("/health", lambda request: json_response({}))
         self.app.add_route(CHAT, self._chat, ["POST"])
-        self._events, self._error = events, error
+        self._events, self._error, self._params = events, error, params
 
     async def _chat(self, request):
         self.bodies.append(body := await request.json())
         if self._error:
             raise self._error
         if not body["stream"]:
-            return json_response({"choices": [], "kv_transfer_params": HANDLE})
+            return json_response({"choices": [], "kv_transfer_params": self._params})
         return StreamingResponse(self._stream(), media_type="text/event-stream")
 
     async def _stream(self):
@@ -91,6 +91,19 @@ def test_unknown_fields_reach_both_workers_and_a_clients_params_reach_neither():
     assert (params["do_remote_decode"], params["remote_host"]) == (True, None)
     kept = {field: REQUEST[field] for field in ("messages", "tools", "response_format")}
     assert body == kept | {"max_tokens": 1, "stream": False}
+
+
+@pytest.mark.parametrize(
+    ("issued", "passed_on"),
+    [
+        ({"ticket": "t"}, {"ticket": "t", "handoff_protocol": 1}),
+        ({"ticket": "t", "handoff_protocol": 2}, {"versioned_ticket": "t", "handoff_protocol": 2}),
+    ],
+)
+def test_a_ticket_names_its_version_and_a_newer_one_is_hidden_from_version_1(issued, passed_on):
+    decode, flag = StandIn(), {"do_remote_prefill": True}
+    ask([StandIn(params=flag | issued)], [decode])
+    assert decode.bodies == [REQUEST | {"kv_transfer_params": flag | passed_on}]
 
 
 def test_a_clients_params_are_dropped_without_a_prefill_worker_too():

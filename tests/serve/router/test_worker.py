@@ -23,6 +23,11 @@ def test_a_call_to_a_worker_that_has_left_is_lost():
         asyncio.run(closed_worker().read("/handoffs/decline", {"label": "a"}))
 
 
+def test_a_worker_that_reports_no_handoff_protocol_speaks_the_first():
+    assert closed_worker().handoff_protocol == 1
+    assert closed_worker(handoff_protocol=2).handoff_protocol == 2
+
+
 @pytest.mark.parametrize(("windows", "cost"), [({}, 1000), ({100: 1}, 100), ({100: 0.5}, 550)])
 def test_a_job_takes_no_room_for_what_a_window_hides(windows, cost):
     worker = closed_worker(capacity_tokens=2000, index_slots=IndexSlots(total=8), windows=windows)

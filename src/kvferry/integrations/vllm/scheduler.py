@@ -6,15 +6,19 @@ finish ─► a ticket for the reply                        a request for remote
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from kvferry.handoff import Prompt
 from kvferry.integrations.vllm.commands import Cancel, Command, Decline, Expect, Load, Offer, Skip
+from kvferry.transport.listener import PROTOCOL_VERSION
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
+
+log = logging.getLogger(__name__)
 
 _LATER_CHOICE = re.compile(r"[1-9]\d*_(.+)", re.DOTALL)
 """vLLM runs `n` choices as the requests `0_ID`, `1_ID` and so on, all with the one ticket."""
@@ -29,11 +33,11 @@ class SchedulerHalf:
         self._expected: dict[str, int] = {}
         """The number of tokens on offer to each request that has no blocks yet."""
         self._loading: set[str] = set()
+        self._has_warned_of_version = False
 
     def arrive(self, request: Request) -> None:
         """Claim its ticket now, so that the lease is renewed however long the request queues."""
-        params = request.kv_transfer_params or {}
-        ticket = params.get("ticket") if params.get("do_remote_prefill") else None
+        ticket = self._usable_ticket(request.kv_transfer_params or {})
         if ticket is None or _LATER_CHOICE.fullmatch(request.request_id):
             return
         prompt = _prompt(request)
@@ -76,11 +80,33 @@ class SchedulerHalf:
             return None
         ticket = self._issue(prompt)
         self._commands.append(Offer(request_id, ticket, blocks, len(prompt.tokens)))
-        return {"do_remote_prefill": True, "ticket": ticket}
+        return {"do_remote_prefill": True, "ticket": ticket, "handoff_protocol": PROTOCOL_VERSION}
 
     def take_commands(self) -> list[Command]:
         commands, self._commands = self._commands, []
         return commands
+
+    def _usable_ticket(self, params: dict[str, Any]) -> Any:
+        """Return None for a ticket from another version, so that vLLM computes the prompt.
+
+        Its source would refuse us, and by default vLLM fails a request whose load fails.
+        """
+        if not params.get("do_remote_prefill"):
+            return None
+        # kvferry's router uses the second name, which connectors of version 1 do not read.
+        ticket = params.get("ticket", params.get("versioned_ticket"))
+        version = params.get("handoff_protocol")
+        if ticket is None or version in (None, PROTOCOL_VERSION):
+            return ticket
+        if not self._has_warned_of_version:
+            self._has_warned_of_version = True
+            log.warning(
+                "a prefill server speaks version %.20r of the hand-off protocol and this one "
+                "speaks %d, so its prompts are computed again here: run one release on both",
+                version,
+                PROTOCOL_VERSION,
+            )
+        return None
 
 
 def _prompt(request: Request) -> Prompt | None:

@@ -49,6 +49,10 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     transport_reason: str | None = None
     endpoint: str | None = None
     """Where its transceiver listens."""
+    handoff_protocol: int | None = None
+    """The version of its messages to other workers. A worker that leaves it out speaks 1."""
+    local_prefill_reason: str | None = None
+    """Set by the router: why this decode worker computes all its prompts itself."""
     pages: Pages = Pages()
     index_slots: IndexSlots = IndexSlots()
     handoffs: Handoffs = Handoffs()

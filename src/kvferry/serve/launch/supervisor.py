@@ -70,8 +70,14 @@ class _Supervisor:
                 raise KVFerryError(f"the decode worker {refusal}")
         num_prefill = sum(worker.role == "prefill" for worker in self._workers)
         decodes = fleet.decode_workers()
-        return len(decodes) == len(self._workers) - num_prefill and all(
-            len(fleet.sources(decode)) == num_prefill for decode in decodes
+        prefills = fleet.prefill_workers()
+        if (len(prefills), len(decodes)) != (num_prefill, len(self._workers) - num_prefill):
+            return False
+        # The nodes of a Ray cluster may hold different releases, whose workers never meet.
+        return all(
+            decode.can_fetch_from(prefill) or decode.handoff_protocol != prefill.handoff_protocol
+            for decode in decodes
+            for prefill in prefills
         )
 
     async def _keep(self, number: int, worker: ManagedWorker) -> NoReturn:

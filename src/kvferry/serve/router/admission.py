@@ -28,6 +28,8 @@ class Route:
     def __init__(self, decode: Worker) -> None:
         self.decode = decode
         self.prefill: Worker | None = None
+        self.is_fallback = False
+        """Whether decode computes the prompt for want of a prefill worker of its version."""
         self._charges: dict[Worker, tuple[int, int]] = {}
 
     def charge(self, worker: Worker, num_sequences: int, num_tokens: int) -> None:
@@ -106,9 +108,11 @@ class Admission:
         route = Route(decode)
         route.charge(decode, job.num_sequences, decode.cost(job))
         if self._fleet.is_disaggregated and uncached_tokens >= self._config.local_prefill_tokens:
-            sources = self._fleet.sources(decode)
-            route.prefill, uncached_tokens = self._policy.assign(sources, job.prompt)
-            route.charge(route.prefill, 1, uncached_tokens)
+            if sources := self._fleet.sources(decode):
+                route.prefill, uncached_tokens = self._policy.assign(sources, job.prompt)
+                route.charge(route.prefill, 1, uncached_tokens)
+            else:
+                route.is_fallback = True
         return route
 
     def _give_up_if_overdue(self) -> None:

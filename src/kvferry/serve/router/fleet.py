@@ -28,6 +28,7 @@ _CHECK_UP_S = 1.0
 _CHECK_DOWN_S = 0.1
 _MEET_TIMEOUT_S = 120.0
 _MEET_AGAIN_S = 2.0
+_WRONG_KEY = "its key is not the router's"
 
 
 class Fleet:
@@ -59,7 +60,7 @@ class Fleet:
         if worker in self.workers:
             self.workers.remove(worker)
         worker.is_leaving = True
-        self._on_change()
+        self._changed()
 
     def prefill_workers(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.role == "prefill" and worker.is_up]
@@ -70,19 +71,48 @@ class Fleet:
     def decode_workers(self) -> list[Worker]:
         """Those that could serve a request now."""
         up = [worker for worker in self.workers if worker.role != "prefill" and worker.is_up]
-        return [worker for worker in up if not self.is_disaggregated or self.sources(worker)]
+        if not self.is_disaggregated:
+            return up
+        return [worker for worker in up if self.sources(worker) or self.fallback_reason(worker)]
+
+    def fallback_reason(self, decode: Worker) -> str | None:
+        """Why a decode worker is to prefill for itself, if it is.
+
+        Workers whose hand-off protocols differ cannot meet. So while a fleet is upgraded, a decode
+        worker may have no prefill worker although nothing is wrong with it.
+        """
+        if decode.role == "prefill" or not decode.is_up or not decode.has_our_key:
+            return None
+        prefills = [one for one in self.workers if one.role == "prefill" and not one.is_foreign]
+        if not prefills or self.sources(decode):
+            return None
+        if any(decode.meetings.get(prefill.status.endpoint) for prefill in prefills):
+            return None  # A worker of its own version has refused it, so more is wrong.
+        version = decode.handoff_protocol
+        # A worker that has fallen back goes on until it has a prefill worker, because the last
+        # worker of the old version may be gone long before its replacement has loaded.
+        if not decode.is_falling_back:
+            is_mixed = any(one.handoff_protocol not in (None, version) for one in self.workers)
+            is_about_to_meet = any(
+                prefill.is_up and prefill.handoff_protocol == version for prefill in prefills
+            )
+            if not is_mixed or is_about_to_meet:
+                return None
+        return f"no ready prefill worker speaks its version of the hand-off protocol, {version}"
 
     def obstacle(self, worker: Worker) -> str | None:
         """Why a worker is not ready, if it is not."""
         if worker.problem is not None or worker.role == "prefill" or not self.is_disaggregated:
             return worker.problem
-        if self.sources(worker):
+        if self.sources(worker) or self.fallback_reason(worker):
             return None
         for prefill in self.prefill_workers():
             if prefill.is_foreign != worker.is_foreign:
                 return f"cannot fetch from {prefill.url}: only one of the two is a kvferry worker"
             if refusal := worker.meetings.get(prefill.status.endpoint):
                 return refusal
+            if worker.has_our_key is False:
+                return f"cannot fetch from {prefill.url}: {_WRONG_KEY}"
         return "waiting for a prefill worker"
 
     async def statuses(self) -> list[WorkerStatus]:
@@ -96,6 +126,8 @@ class Fleet:
                 url=worker.url,
                 ready=self.obstacle(worker) is None,
                 stage=self.obstacle(worker) or worker.status.stage,
+                handoff_protocol=worker.handoff_protocol,
+                local_prefill_reason=self.fallback_reason(worker),
             )
             for worker in workers
         ]
@@ -119,6 +151,18 @@ class Fleet:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(worker.close() for worker in self.workers))
+
+    def _changed(self) -> None:
+        """Note and log which decode workers begin or cease to prefill for themselves."""
+        for worker in self.workers:
+            if worker.is_falling_back:
+                if self.sources(worker):
+                    worker.is_falling_back = False
+                    log.info("the decode worker %s has a prefill worker now", worker.url)
+            elif reason := self.fallback_reason(worker):
+                worker.is_falling_back = True
+                log.warning("the decode worker %s prefills for itself: %s", worker.url, reason)
+        self._on_change()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -155,16 +199,31 @@ class Fleet:
         was_up, has_answered = worker.is_up, True
         try:
             worker.update(await worker.fetch_status())
+            await self._check_key(worker)
         except WorkerLost as error:
             worker.problem, has_answered = str(error), not error.is_silent
         if was_up and worker.problem is not None:
             log.warning("the %s worker %s is out: %s", worker.role, worker.url, worker.problem)
         self._introduce()
-        self._on_change()
+        self._changed()
         return has_answered
 
+    async def _check_key(self, worker: Worker) -> None:
+        """Ask each life of a decode worker once, as one that meets nobody never shows its key."""
+        is_decode = self.is_disaggregated and worker.role != "prefill" and not worker.is_foreign
+        if not is_decode or not worker.is_up or worker.has_our_key is not None:
+            return
+        try:
+            # Every release has this admin route, and answers at once for an unknown label.
+            await self._admin(worker, "/handoffs/wait", {"label": ""}, CHECK_TIMEOUT_S)
+            worker.has_our_key = True
+        except WorkerRefusal as refusal:
+            worker.has_our_key = refusal.status != 401
+            if not worker.has_our_key:
+                log.warning("the decode worker %s cannot be used: %s", worker.url, _WRONG_KEY)
+
     def _introduce(self) -> None:
-        """Have each decode worker meet each life of each prefill worker."""
+        """Have each decode worker meet each life of each prefill worker of its version."""
         prefills = [worker for worker in self.prefill_workers() if not worker.is_foreign]
         known = {worker.status.endpoint for worker in self.workers}
         for decode in self.workers:
@@ -173,20 +232,25 @@ class Fleet:
             for gone in decode.meetings.keys() - known:
                 del decode.meetings[gone]
             for prefill in prefills:
+                if prefill.handoff_protocol != decode.handoff_protocol:
+                    continue
                 pair = (decode, prefill.status.endpoint)
                 if not decode.can_fetch_from(prefill) and pair not in self._meeting:
                     self._meeting.add(pair)
-                    self._spawn(self._meet(*pair, prefill.url))
+                    self._spawn(self._meet(*pair, prefill))
 
-    async def _meet(self, decode: Worker, endpoint: str | None, url: str) -> None:
+    async def _meet(self, decode: Worker, endpoint: str | None, prefill: Worker) -> None:
         meetings = decode.meetings  # replaced if the worker restarts meanwhile
         try:
             await self._admin(decode, "/peers/meet", {"endpoint": endpoint}, _MEET_TIMEOUT_S)
             meetings[endpoint] = None
-            self._on_change()
+            self._changed()
         except WorkerRefusal as refusal:
-            cause = "its key is not the router's" if refusal.status == 401 else refusal.message
-            reason = f"cannot fetch from {url}: {cause}"
+            await self._check(prefill)
+            if not prefill.is_up or prefill.status.endpoint != endpoint:
+                return  # The prefill worker left in mid-meeting, which is no fault of decode's.
+            cause = _WRONG_KEY if refusal.status == 401 else refusal.message
+            reason = f"cannot fetch from {prefill.url}: {cause}"
             if meetings.get(endpoint) != reason:
                 log.warning("the decode worker %s %s", decode.url, reason)
             meetings[endpoint] = reason

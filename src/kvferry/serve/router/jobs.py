@@ -78,6 +78,21 @@ def split_request(path: str, body: dict[str, Any], authorization: str | None) ->
     ]
 
 
+def name_ticket_version(params: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite a vLLM server's `kv_transfer_params` so that only its own version uses the ticket.
+
+    The router cannot ask vLLM which hand-off protocol its kvferry connector speaks, and by default
+    vLLM fails a request whose hand-off is refused. A connector of version 2 or later compares
+    `handoff_protocol` with its own. One of version 1 does not, so a newer ticket travels under a
+    name that it does not read. Either way, a decode server of another version computes the prompt.
+    """
+    if not isinstance(params.get("ticket"), str):
+        return params  # These are another connector's.
+    if params.get("handoff_protocol", 1) == 1:
+        return params | {"handoff_protocol": 1}
+    return _without(params, "ticket") | {"versioned_ticket": params["ticket"]}
+
+
 def _sketch(prompt: str | list[int], salt: str) -> Sketch:
     if isinstance(prompt, str):
         return Sketch.of_text(prompt.encode(), salt)

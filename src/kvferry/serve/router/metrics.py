@@ -24,6 +24,11 @@ class RouterMetrics:
             ["prefill"],
             registry=registry,
         )
+        self.version_fallbacks = Counter(
+            "kvferry_router_version_fallbacks",
+            "Prompts that decode computes because no ready prefill worker speaks its version.",
+            registry=registry,
+        )
         self.errors = Counter(
             "kvferry_router_errors",
             "Requests that ended in an error, by HTTP status.",

@@ -15,7 +15,7 @@ from kvferry.serve.api import ApiError
 from kvferry.serve.router.admission import Admission, Route
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
-from kvferry.serve.router.jobs import Job
+from kvferry.serve.router.jobs import Job, name_ticket_version
 from kvferry.serve.router.metrics import RouterMetrics
 from kvferry.serve.router.replies import from_first_token
 from kvferry.serve.router.worker import Worker, WorkerLost
@@ -61,6 +61,8 @@ class Relay:
         async with self._admission.route(job, is_retry=is_retry) as route:
             self._metrics.queue_time.observe(time.monotonic() - queued_at)
             self._metrics.prompts.labels("remote" if route.prefill else "local").inc()
+            if route.is_fallback:
+                self._metrics.version_fallbacks.inc()
             # Unlike a ticket, a label is known even if prefill's reply never gets here.
             label, is_delivered = secrets.token_hex(16), False
             try:
@@ -89,9 +91,10 @@ class Relay:
         if not is_early:
             route.release(worker)
         try:
-            return msgspec.json.decode(reply, type=_Prefilled).kv_transfer_params
+            params = msgspec.json.decode(reply, type=_Prefilled).kv_transfer_params
         except ValueError as error:
             raise ApiError(502, f"{worker.url} did not answer with a completion: {error}") from None
+        return name_ticket_version(params) if params and worker.is_foreign else params
 
     @contextlib.contextmanager
     def _watching_prefill(self, job: Job, route: Route, label: str) -> Iterator[None]:

@@ -80,12 +80,21 @@ class Worker:
         self.load = Load(PrefixIndex(_FOREIGN_CAPACITY_TOKENS))
         self.meetings: dict[str | None, str | None] = {}
         """By a prefill worker's endpoint: None if this worker can fetch from it, else why not."""
+        self.has_our_key: bool | None = None
+        """Whether this decode worker takes the router's admin token. None until it is asked."""
+        self.is_falling_back = False
+        """Whether it has had to prefill for itself, and has not had a prefill worker since."""
         self._session = _new_session()
         self._replies: set[aiohttp.ClientResponse] = set()
 
     @property
     def is_up(self) -> bool:
         return self.problem is None and not self.is_leaving
+
+    @property
+    def handoff_protocol(self) -> int | None:
+        """The version that it last reported. None if it is foreign, or has never answered."""
+        return (self.status.handoff_protocol or 1) if self.status.pid else None
 
     def can_fetch_from(self, prefill: "Worker") -> bool:
         if self.is_foreign or prefill.is_foreign:
@@ -126,7 +135,7 @@ class Worker:
 
     def update(self, status: WorkerStatus) -> None:
         if (status.pid, status.endpoint) != (self.status.pid, self.status.endpoint):
-            self.meetings = {}
+            self.meetings, self.has_our_key, self.is_falling_back = {}, None, False
             self.load.prefixes = PrefixIndex(status.capacity_tokens or _FOREIGN_CAPACITY_TOKENS)
         elif status.capacity_tokens:
             self.load.prefixes.capacity_tokens = status.capacity_tokens

@@ -18,6 +18,7 @@ from kvferry.serve.api import ApiError, Handoffs, IndexSlots, Pages, WorkerStatu
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.loading import LOADING_WEIGHTS, Parts, available_bytes
 from kvferry.serve.worker.metrics import Metrics
+from kvferry.transport.listener import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +157,12 @@ class Worker:
         """It may wait for the engine's lock, so call it off the event loop."""
         config = self.config
         status = WorkerStatus(
-            role=config.role, url=self._url, pid=os.getpid(), stage=self.stage, model=config.name
+            role=config.role,
+            url=self._url,
+            pid=os.getpid(),
+            stage=self.stage,
+            model=config.name,
+            handoff_protocol=PROTOCOL_VERSION,
         )
         if self._parts is None:
             return status
