@@ -4,20 +4,29 @@ import mmap
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import cuda
+from kvferry.memory.arguments import as_int, as_size
 from kvferry.memory.device import HOST, Device
+from kvferry.memory.host_pool import HostPool
 from kvferry.memory.pool import Pool
 
 
-def granularity(device: Device) -> int:
+def granularity(device: Device | str) -> int:
     """What every chunk size on the device must be a multiple of."""
+    device = Device.parse(device)
     return cuda.granularity(device.index) if device.is_cuda else mmap.PAGESIZE
 
 
-def make_pool(device: Device, reserved_bytes: int, chunk_size: int, pinned: bool = False) -> Pool:
+def make_pool(
+    device: Device | str, reserved_bytes: int, chunk_size: int, pinned: bool = False
+) -> Pool:
     """An empty pool that can grow to `reserved_bytes`, rounded up to whole chunks.
 
-    The chunks of a `pinned` host pool are page-locked, so that GPU kernels can reach them.
+    The chunks of a `pinned` host pool are page-locked, so that GPU kernels can reach them. That is
+    done through the GPU that is torch's current device in this call.
     """
+    device = Device.parse(device)
+    reserved_bytes = as_size(reserved_bytes, "reserved_bytes")
+    chunk_size = as_int(chunk_size, "chunk_size")
     unit = granularity(device)
     if chunk_size <= 0 or chunk_size % unit:
         raise ValueError(f"chunk_size must be a multiple of {unit} on {device}, not {chunk_size}")
@@ -28,9 +37,15 @@ def make_pool(device: Device, reserved_bytes: int, chunk_size: int, pinned: bool
         from kvferry.memory.cuda_pool import CudaPool
 
         return CudaPool(device, reserved_bytes, chunk_size)
-    from kvferry.memory.host_pool import HostPool
+    return HostPool(reserved_bytes, chunk_size, _current_gpu() if pinned else None)
 
-    return HostPool(reserved_bytes, chunk_size, pinned)
+
+def _current_gpu() -> int:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise cuda.CudaError("a pinned pool needs a CUDA GPU, and torch finds none")
+    return torch.cuda.current_device()
 
 
 def pick_device(name: str) -> Device:

@@ -19,13 +19,15 @@ class CudaPool(Pool):
             super().__init__(device, cuda.reserve(reserved_bytes), reserved_bytes, chunk_size)
 
     def tensor(self) -> torch.Tensor:
+        self.check()
         interface = {
             "version": 3,
             "shape": (self.reserved_bytes,),
             "typestr": "|u1",
             "data": (self.base, False),
         }
-        view = SimpleNamespace(__cuda_array_interface__=interface)
+        # The tensor keeps the view alive, so a pool whose tensor is in use is not seen as dropped.
+        view = SimpleNamespace(__cuda_array_interface__=interface, pool=self)
         return torch.as_tensor(view, device=str(self.device))
 
     def _map(self, index: int) -> None:

@@ -3,8 +3,10 @@
 from typing import Literal, Protocol, Self
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from kvferry.errors import KVFerryError
+from kvferry.memory.arguments import set_int
 
 
 class OutOfMemoryError(KVFerryError):
@@ -17,9 +19,19 @@ class Device(Struct, frozen=True):
     kind: Literal["cpu", "cuda"]
     index: int = 0
 
+    def __post_init__(self) -> None:
+        if self.kind not in ("cpu", "cuda"):
+            raise ValueError(
+                f"a device's kind is 'cpu' or 'cuda', not {self.kind!r}: "
+                "Device.parse reads a name such as 'cuda:1'"
+            )
+        if self.index is None:  # as in a torch.device that has no number
+            force_setattr(self, "index", 0)
+        set_int(self, "index", 0)
+
     @classmethod
     def parse(cls, name: object) -> Self:
-        """Read `cpu`, `cuda`, `cuda:N` or a `torch.device`."""
+        """Read `cpu`, `cuda`, `cuda:N` or a `torch.device`. A bare `cuda` is `cuda:0`."""
         kind, colon, index = str(name).partition(":")
         if kind == "cpu":
             return cls("cpu")
@@ -66,5 +78,9 @@ def record_event(device: Device | str) -> Event:
         return EndedEvent()
     import torch
 
-    event: Event = torch.cuda.current_stream(device.index).record_event()
+    from kvferry.memory import cuda
+
+    # On a thread that never chose a device, the CUDA runtime would make a context on GPU 0.
+    with cuda.context(device.index):
+        event: Event = torch.cuda.current_stream(device.index).record_event()
     return event

@@ -10,9 +10,21 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from kvferry.errors import KVFerryError
 from kvferry.memory import cgroups
+from kvferry.memory.device import OutOfMemoryError
 
+# Linux's own numbers, since a Python that was built against old headers lacks their names.
+MADV_REMOVE = 9
+MADV_HUGEPAGE = 14
 _MADV_POPULATE_WRITE = 23
+_MFD_CLOEXEC = 1
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+
+
+class NoSharedMemoryError(KVFerryError, OSError):
+    """The system would not make a file in memory."""
 
 
 @functools.cache
@@ -29,6 +41,51 @@ def last_error() -> OSError:
 def free_host_bytes() -> int:
     """What this process may still take, of the machine's memory and under its container's limit."""
     return int(min(psutil.virtual_memory().available, cgroups.memory_room()))
+
+
+def require_host_bytes(size_bytes: int, user: str) -> None:
+    """Refuse what the host lacks. The kernel would not refuse it: it would kill a process."""
+    if size_bytes > (room := free_host_bytes()):
+        raise OutOfMemoryError(f"{user} needs {size_bytes:,} bytes; the host has {room:,}")
+
+
+def memory_file(name: str) -> int:
+    """A descriptor as from `os.memfd_create`, which some builds of Python lack."""
+    create = getattr(libc(), "memfd_create", None)
+    if create is None:
+        raise NoSharedMemoryError("host pools need memfd_create, which is in glibc 2.27 and later")
+    descriptor: int = create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise NoSharedMemoryError(f"memfd_create failed: {last_error().strerror}")
+    return descriptor
+
+
+def map_file(descriptor: int, size_bytes: int) -> int:
+    """Map a file shared, and return the address. Unlike `mmap.mmap`, it keeps no descriptor."""
+    return _mmap(0, size_bytes, mmap.MAP_SHARED, descriptor)
+
+
+def detach_file(descriptor: int, address: int, size_bytes: int) -> None:
+    """Put empty private memory in the place of a mapped file, where the kernel allows it."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | _MAP_FIXED
+    try:
+        _mmap(address, size_bytes, flags, -1)
+    except OSError:  # Strict overcommit refuses it, and may have unmapped the file by then.
+        _mmap(address, size_bytes, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
+
+
+def _mmap(address: int, size_bytes: int, flags: int, descriptor: int) -> int:
+    call = libc()["mmap"]  # indexing makes a new function object, so its result type is ours alone
+    call.restype = ctypes.c_ssize_t
+    where = ctypes.c_void_p(address), ctypes.c_size_t(size_bytes)
+    mapped: int = call(*where, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, ctypes.c_long())
+    if mapped == -1:
+        raise last_error()
+    return mapped
+
+
+def unmap(address: int, size_bytes: int) -> None:
+    libc().munmap(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes))
 
 
 def host_array(address: int, size_bytes: int) -> NDArray[np.uint8]:

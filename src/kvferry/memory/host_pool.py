@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
+import ctypes
 import os
+import weakref
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
 
@@ -19,35 +20,36 @@ if TYPE_CHECKING:
 class HostPool(Pool):
     """One sparse memfd, mapped whole. Growing fills it in, and shrinking punches its tail out."""
 
-    def __init__(self, reserved_bytes: int, chunk_size: int, pinned: bool = False) -> None:
-        self._pinned = pinned
-        self._fd = os.memfd_create("kvferry-pool")
+    def __init__(self, reserved_bytes: int, chunk_size: int, gpu: int | None = None) -> None:
+        """With a `gpu`, chunks are page-locked in that GPU's context, whichever thread resizes."""
+        self._gpu = gpu
+        self._fd = host.memory_file("kvferry-pool")
         try:
             os.ftruncate(self._fd, reserved_bytes)
-            self._mapping = mmap.mmap(self._fd, reserved_bytes)
+            base = host.map_file(self._fd, reserved_bytes)
         except (OSError, OverflowError) as error:
             os.close(self._fd)
             raise OutOfMemoryError(f"cannot reserve {reserved_bytes:,} bytes: {error}") from error
         with contextlib.suppress(OSError):  # not every kernel has huge pages
-            self._mapping.madvise(mmap.MADV_HUGEPAGE)
-        super().__init__(HOST, host.address_of(self._mapping), reserved_bytes, chunk_size)
+            host.advise(base, reserved_bytes, host.MADV_HUGEPAGE)
+        super().__init__(HOST, base, reserved_bytes, chunk_size)
 
     def tensor(self) -> torch.Tensor:
         import torch
 
-        return torch.frombuffer(memoryview(self._mapping), dtype=torch.uint8)
+        self.check()
+        buffer = (ctypes.c_uint8 * self.reserved_bytes).from_address(self.base)
+        vars(buffer)["pool"] = self  # the tensor keeps the buffer alive, and so the mapping
+        return torch.frombuffer(buffer, dtype=torch.uint8)
 
     def lend(self, borrower: Hashable, chunk_ids: Iterable[int]) -> None:
         with self._lock:
             super().lend(borrower, chunk_ids)
-            if not self._mapping.closed:
+            if self._lifetime.is_open:
                 self._punch(self.num_chunks)  # the peer may have faulted the tail back in
 
     def _grow(self, chunks: range) -> None:
-        # The kernel does not refuse shared memory that it lacks: it kills a process.
-        wanted, room = len(chunks) * self.chunk_size, host.free_host_bytes()
-        if wanted > room:
-            raise OutOfMemoryError(f"the pool needs {wanted:,} bytes; the host has {room:,}")
+        host.require_host_bytes(len(chunks) * self.chunk_size, "the pool")
         super()._grow(chunks)
 
     def _map(self, index: int) -> None:
@@ -56,13 +58,13 @@ class HostPool(Pool):
             host.fault_in(address, self.chunk_size)
         except OSError as error:
             raise OutOfMemoryError(f"cannot grow the host pool: {error}") from error
-        if self._pinned:
-            with cuda.context(_current_gpu()):
+        if self._gpu is not None:
+            with cuda.context(self._gpu):
                 cuda.pin(address, self.chunk_size)
 
     def _unmap(self, chunks: range) -> None:
-        if self._pinned:
-            with cuda.context(_current_gpu()):
+        if self._gpu is not None:
+            with cuda.context(self._gpu):
                 cuda.call("cuCtxSynchronize")
                 for index in chunks:
                     cuda.call("cuMemHostUnregister", self.base + index * self.chunk_size)
@@ -70,18 +72,16 @@ class HostPool(Pool):
 
     def _punch(self, first_chunk: int) -> None:
         offset = first_chunk * self.chunk_size
-        host.advise(self.base + offset, self.reserved_bytes - offset, mmap.MADV_REMOVE)
+        host.advise(self.base + offset, self.reserved_bytes - offset, host.MADV_REMOVE)
 
     def _export(self, index: int) -> int:
         return os.dup(self._fd)
 
     def _release(self) -> None:
-        os.close(self._fd)
-        with contextlib.suppress(BufferError):  # a tensor still holds the addresses, now empty
-            self._mapping.close()
-
-
-def _current_gpu() -> int:
-    import torch
-
-    return torch.cuda.current_device()
+        # The addresses stay valid, though empty, for as long as anything refers to the pool. So a
+        # tensor or a copy that outlives `close` neither crashes nor reaches another pool's pages.
+        try:
+            host.detach_file(self._fd, self.base, self.reserved_bytes)
+        finally:
+            os.close(self._fd)
+        weakref.finalize(self, host.unmap, self.base, self.reserved_bytes).atexit = False

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol, Self
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
+from kvferry.memory.arguments import as_int, set_int, warn, wrong_type
 from kvferry.memory.device import Device
 from kvferry.memory.pool import Pool
-from kvferry.memory.tensors import WatchedTensors
+from kvferry.memory.tensors import WatchedTensors, read_layers, read_windows, warn_if_overlapping
 
 if TYPE_CHECKING:
     import torch
@@ -49,15 +51,19 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
     """The model's number for the first head held here, under tensor parallelism."""
 
     def __post_init__(self) -> None:
-        if self.dtype not in _ELEMENT_BYTES:
+        if not isinstance(self.dtype, str) or self.dtype not in _ELEMENT_BYTES:
             raise ValueError(f"unknown dtype {self.dtype!r}: use one of {list(_ELEMENT_BYTES)}")
+        force_setattr(self, "layers", _as_ints(self.layers, "layers"))
         if not self.layers or min(self.layers) < 0 or len(set(self.layers)) < len(self.layers):
             raise ValueError(f"layers must be distinct layer numbers, not {self.layers}")
-        least = {"num_heads": 1, "head_dim": 1, "window": 1, "sink_tokens": 0, "first_head": 0}
-        for field, minimum in least.items():
-            value = getattr(self, field)
-            if value is not None and value < minimum:
-                raise ValueError(f"{field} must be at least {minimum}, not {value}")
+        for field in ("num_heads", "head_dim", "num_buffers"):
+            set_int(self, field, 1)
+        for field in ("sink_tokens", "first_head"):
+            if getattr(self, field) is None:
+                force_setattr(self, field, 0)
+            set_int(self, field, 0)
+        if self.window is not None:
+            set_int(self, "window", 1)
         if self.num_buffers not in (1, 2):
             raise ValueError(f"num_buffers must be 1 or 2, not {self.num_buffers}")
 
@@ -76,6 +82,7 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
 
     def visible(self, num_tokens: int) -> list[range]:
         """Which of the first `num_tokens` tokens the next one attends to, in ascending order."""
+        num_tokens = as_int(num_tokens, "num_tokens")
         window_start = 0 if self.window is None else num_tokens - self.window + 1
         if window_start <= self.sink_tokens:
             return [range(num_tokens)] if num_tokens else []
@@ -103,17 +110,28 @@ class PageLayout(Struct, frozen=True, kw_only=True):
     """How many pages there are, if that is fixed. None for a pool, which grows and shrinks."""
 
     def __post_init__(self) -> None:
+        _check_group(self.group)
+        force_setattr(self, "bases", _as_ints(self.bases, "bases"))
         num_bases = len(self.group.layers) * self.group.num_buffers
         if len(self.bases) != num_bases:
             raise ValueError(f"expected {num_bases} base addresses, not {len(self.bases)}")
-        if self.tokens_per_page < 1:
-            raise ValueError(f"tokens_per_page must be at least 1, not {self.tokens_per_page}")
-        if min(self.page_stride, self.head_stride, self.token_stride, *self.bases) < 0:
-            raise ValueError("addresses and strides cannot be negative")
+        if min(self.bases) < 0:
+            raise ValueError(f"addresses cannot be negative, as {min(self.bases)} is")
+        set_int(self, "tokens_per_page", 1)
+        for field in ("page_stride", "head_stride", "token_stride"):
+            set_int(self, field, 0)
+        if self.num_pages is not None:
+            set_int(self, "num_pages", 0)
+        if not isinstance(self.opaque, str | None):
+            raise wrong_type("opaque", "the name of a packing, or None", self.opaque)
 
     @classmethod
     def packed(cls, group: LayerGroup, tokens_per_page: int, base: int) -> Self:
         """Our own layout: a page is one piece, `[layer][buffer][head][token][dim]`."""
+        _check_group(group)
+        tokens_per_page, base = as_int(tokens_per_page, "tokens_per_page"), as_int(base, "base")
+        if tokens_per_page < 1:
+            raise ValueError(f"tokens_per_page must be at least 1, not {tokens_per_page}")
         head_stride = tokens_per_page * group.row_bytes
         page_stride = tokens_per_page * group.token_bytes
         return cls(
@@ -136,7 +154,8 @@ class SealedPage(Protocol):
 class KVMemory(Struct, frozen=True):
     """All that a hand-off needs to know of a process's KV: its layouts, and the memory to share.
 
-    Pages are then named by number, in one list per layer group.
+    Pages are then named by number, in one list per layer group. The constructor takes addresses on
+    trust, so prefer `from_pools` and `from_tensors`.
     """
 
     device: Device
@@ -154,6 +173,26 @@ class KVMemory(Struct, frozen=True):
     may be called from any thread.
     """
 
+    def __post_init__(self) -> None:
+        force_setattr(self, "device", Device.parse(self.device))
+        force_setattr(self, "layouts", tuple(self.layouts))
+        for layout in self.layouts:
+            if not isinstance(layout, PageLayout):
+                raise wrong_type("each of layouts", "a PageLayout", layout)
+        force_setattr(self, "extents", tuple(_as_ints(each, "an extent") for each in self.extents))
+        for extent in self.extents:
+            if len(extent) != 2 or min(extent) < 0:
+                raise ValueError(f"an extent must be an address and a length, not {extent}")
+        if not isinstance(self.owners, tuple):
+            owners = tuple(self.owners) if isinstance(self.owners, list) else (self.owners,)
+            force_setattr(self, "owners", owners)
+        if self.sealed_pages is not None and not callable(self.sealed_pages):
+            raise wrong_type("sealed_pages", "a function or None", self.sealed_pages)
+
+    def __deepcopy__(self, _: object) -> Self:
+        """Copies of the owners would lie at other addresses than those in the layouts."""
+        return self
+
     def check(self) -> None:
         """Internal: raise KVFerryError if the memory is no longer where the layouts say."""
         if isinstance(self.owners, WatchedTensors):
@@ -168,6 +207,19 @@ class KVMemory(Struct, frozen=True):
         cls, groups: Sequence[LayerGroup], pools: Sequence[Pool], tokens_per_page: int
     ) -> Self:
         """One pool per layer group, each filled from its base with packed pages."""
+        groups, pools = list(groups), list(pools)
+        if not pools or len(pools) != len(groups):
+            raise ValueError(
+                f"there must be one pool for each layer group, and at least one: "
+                f"got {len(pools)} for {len(groups)}"
+            )
+        for pool in pools:
+            if not isinstance(pool, Pool):
+                raise wrong_type("each of pools", "a Pool", pool)
+            if pool.device != pools[0].device:
+                raise ValueError(f"one pool is on {pools[0].device}, another on {pool.device}")
+        if len(set(pools)) < len(pools):
+            warn("two layer groups have the same pool, so their pages can overwrite each other")
         layouts = tuple(
             PageLayout.packed(group, tokens_per_page, pool.base)
             for group, pool in zip(groups, pools, strict=True)
@@ -193,21 +245,21 @@ class KVMemory(Struct, frozen=True):
         nothing. Layers that are alike form one layer group; groups are numbered in order of their
         first layer.
         """
-        if not layers:
-            raise ValueError("there must be at least one layer of tensors")
-        device = layers[0][0].device
+        first_layer = as_int(first_layer, "first_layer")
+        if first_layer < 0:
+            raise ValueError(f"first_layer must be at least 0, not {first_layer}")
+        layers = read_layers(layers, first_layer)
+        windows = read_windows(windows, len(layers), first_layer)
         alike: dict[object, list[int]] = {}
         for index, buffers in enumerate(layers):
-            _check_layer(first_layer + index, buffers, device)
             first = buffers[0]
-            window = windows[index] if windows else None
-            key = (len(buffers), first.shape, first.stride(), first.dtype, window)
+            key = (len(buffers), first.shape, first.stride(), first.dtype, windows[index])
             alike.setdefault(key, []).append(index)
 
         layouts = []
         for indices in alike.values():
-            first = layers[indices[0]][0]
-            window = windows[indices[0]] if windows else None
+            first, window = layers[indices[0]][0], windows[indices[0]]
+            warn_if_overlapping([tensor for index in indices for tensor in layers[index]])
             page, head, token, _ = (stride * first.element_size() for stride in first.stride())
             group = LayerGroup(
                 layers=tuple(first_layer + index for index in indices),
@@ -232,31 +284,15 @@ class KVMemory(Struct, frozen=True):
                 )
             )
         tensors = WatchedTensors(tensor for buffers in layers for tensor in buffers)
-        return cls(Device.parse(device), tuple(layouts), _extents(tensors), tensors)
+        return cls(Device.parse(tensors[0].device), tuple(layouts), tensors.extents(), tensors)
 
 
-def _check_layer(layer: int, buffers: Sequence[torch.Tensor], device: torch.device) -> None:
-    for tensor in buffers:
-        if tensor.dim() != 4 or tensor.stride(3) != 1 or tensor.numel() == 0:
-            raise ValueError(
-                f"layer {layer}: expected [page, head, token, dim] with dim contiguous, "
-                f"not shape {tuple(tensor.shape)} with strides {tensor.stride()}"
-            )
-        if tensor.device != device:
-            raise ValueError(f"layer {layer} is on {tensor.device}, the first layer on {device}")
-    if len({(tensor.shape, tensor.stride(), tensor.dtype) for tensor in buffers}) != 1:
-        raise ValueError(f"layer {layer}: K and V must have one shape, strides and dtype")
+def _check_group(group: object) -> None:
+    if not isinstance(group, LayerGroup):
+        raise wrong_type("a layer group", "a LayerGroup", group)
 
 
-def _extents(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, int], ...]:
-    """For each allocation, the span that the tensors cover in it."""
-    spans: dict[int, tuple[int, int]] = {}
-    for tensor in tensors:
-        last = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        start, end = tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-        allocation = tensor.untyped_storage().data_ptr()
-        known_start, known_end = spans.get(allocation, (start, end))
-        spans[allocation] = (min(start, known_start), max(end, known_end))
-    return tuple((start, end - start) for start, end in sorted(spans.values()))
+def _as_ints(values: Iterable[object], name: str) -> tuple[int, ...]:
+    if not isinstance(values, Iterable):
+        raise wrong_type(name, "a list of whole numbers", values)
+    return tuple(as_int(value, f"each of {name}") for value in values)
