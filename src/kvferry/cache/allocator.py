@@ -5,8 +5,12 @@ from typing import Protocol
 
 from kvferry.cache.eviction import EvictionQueue
 from kvferry.cache.page import Page
+from kvferry.memory.host import require_host_bytes
 
 _NOBODY = Page(0)
+_FREE_PAGE_BYTES = 48
+"""What a free page takes in the books: an integer, and an entry in each of two lists."""
+_MANY_PAGES = 1 << 20
 
 
 class Backing(Protocol):
@@ -15,7 +19,7 @@ class Backing(Protocol):
     @property
     def retired_bytes(self) -> int: ...
 
-    def resize(self, num_chunks: int) -> None: ...
+    def claim(self, num_chunks: int) -> None: ...
 
 
 class PageAllocator:
@@ -73,9 +77,11 @@ class PageAllocator:
 
     def grow(self, num_chunks: int) -> None:
         """All or nothing: the backing may raise OutOfMemoryError."""
-        if self.backing is not None:
-            self.backing.resize(num_chunks)
         capacity = num_chunks * self.chunk_size // self.page_bytes
+        if (added := capacity - self.capacity) > _MANY_PAGES:
+            require_host_bytes(added * _FREE_PAGE_BYTES, f"keeping the books of {added:,} pages")
+        if self.backing is not None:
+            self.backing.claim(num_chunks)
         self.free[:0] = range(capacity - 1, self.capacity - 1, -1)
         self._occupants += [_NOBODY] * (capacity - self.capacity)
         self.num_chunks, self.capacity = num_chunks, capacity
@@ -89,7 +95,7 @@ class PageAllocator:
         del self._occupants[capacity:]
         self.num_chunks, self.capacity = num_chunks, capacity
         if self.backing is not None:
-            self.backing.resize(num_chunks)
+            self.backing.claim(num_chunks)
 
     def _take(self, count: int) -> list[int]:
         keep = len(self.free) - count

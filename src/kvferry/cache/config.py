@@ -1,14 +1,18 @@
 """A cache's settings."""
 
+import os
 from enum import StrEnum
 from typing import Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from kvferry.cache.policy import POLICIES, EvictionPolicy
 from kvferry.errors import KVFerryError
+from kvferry.memory.arguments import as_size, set_int, wrong_type
 
 Reuse = Literal["partial", "pages", "off"]
+_SIZES = ("size_bytes", "num_tokens", "max_size_bytes", "host_size_bytes", "disk_size_bytes")
 
 
 class Tier(StrEnum):
@@ -41,14 +45,19 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if (self.size_bytes is None) == (self.num_tokens is None):
             raise ValueError("give the cache's size as either size_bytes or num_tokens")
-        for field in ("size_bytes", "num_tokens", "host_size_bytes", "disk_size_bytes"):
-            if (getattr(self, field) or 0) < 0:
-                raise ValueError(f"{field} cannot be negative: {getattr(self, field)}")
+        for field in _SIZES:
+            if (value := getattr(self, field)) is not None:
+                if (size := as_size(value, field)) < 0:
+                    raise ValueError(f"{field} cannot be negative: {value}")
+                force_setattr(self, field, size)
         for field in ("tokens_per_page", "index_slots"):
-            if getattr(self, field) < 1:
-                raise ValueError(f"{field} must be at least 1, not {getattr(self, field)}")
-        if self.reuse not in get_args(Reuse):
+            set_int(self, field, 1)
+        if not isinstance(self.reuse, str) or self.reuse not in get_args(Reuse):
             raise ValueError(f"reuse must be one of {get_args(Reuse)}, not {self.reuse!r}")
+        if not isinstance(self.disk_dir, str | bytes | os.PathLike | None):
+            raise wrong_type("disk_dir", "a path", self.disk_dir)
+        if not (isinstance(self.eviction, str) or callable(getattr(self.eviction, "grace", None))):
+            raise wrong_type("eviction", "a policy's name or an EvictionPolicy", self.eviction)
         if isinstance(self.eviction, str) and self.eviction not in POLICIES:
             raise KVFerryError(
                 f"unknown eviction policy {self.eviction!r}: use {' or '.join(POLICIES)}"

@@ -32,7 +32,7 @@ class ScratchFile:
         self._size_bytes = 0
         self._checksums: dict[int, int] = {}
 
-    def resize(self, num_chunks: int) -> None:
+    def claim(self, num_chunks: int) -> None:
         """Claim the blocks now, so that a full disk shows here and not in a later write."""
         size_bytes, descriptor = num_chunks * self._chunk_size, self._file.fileno()
         if size_bytes > self._size_bytes:
@@ -68,4 +68,5 @@ class ScratchFile:
                 self._checksums.pop(target, None)
 
     def close(self) -> None:
-        self._file.close()
+        with self._file, contextlib.suppress(OSError):
+            self._file.truncate(0)  # A forked child's descriptor would keep the blocks in use.

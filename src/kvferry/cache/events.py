@@ -1,6 +1,7 @@
 """What happens to reusable pages, for a router or an index outside the process."""
 
 from array import array
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -45,9 +46,16 @@ CacheEvent = PageStored | PageMoved | PageRemoved | Cleared
 class EventLog:
     """Collects events. Only whole pages in the prefix tree have any."""
 
-    def __init__(self, tokens_per_page: int) -> None:
+    def __init__(self, tokens_per_page: int, listener: Callable[[list[CacheEvent]], None]) -> None:
+        self._listener = listener
         self._tokens_per_page = tokens_per_page
         self.events: list[CacheEvent] = []
+
+    def deliver(self) -> None:
+        """Each event is delivered once, even if the listener raises or calls the manager."""
+        if self.events:
+            events, self.events = self.events, []
+            self._listener(events)
 
     def stored(self, group: int, pages: list[Page], start: int, sequence: Sequence) -> None:
         for index, page in enumerate(pages, start):

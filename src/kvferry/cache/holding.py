@@ -6,6 +6,7 @@ from kvferry.cache.match import Match
 from kvferry.cache.page import GONE, PRIORITY_STEP, Page
 from kvferry.cache.sequence import Sequence
 from kvferry.cache.store import PageStore
+from kvferry.cache.table import page_numbers
 from kvferry.cache.window import count_pages, hidden_pages
 from kvferry.memory import LayerGroup
 
@@ -29,7 +30,7 @@ class Holding:
         """Pages that are only partly written, and so must never be offered for reuse."""
         self.offers_pages = True
         self.fence = 0
-        """The copy between tiers that it is loading until."""
+        """The sequence stays LOADING until the tier copy of this number has ended."""
         self.stale_from: int | None = 0
         """Where its row of the page table starts to be out of date."""
         self._sequence = sequence
@@ -49,6 +50,10 @@ class Holding:
 
     def present(self) -> list[list[Page]]:
         return [list(filter(None, pages)) for pages in self.pages]
+
+    def page_ends(self) -> list[int]:
+        """For each group, the number of pages that its pool must keep for these to stay put."""
+        return [max(page_numbers(pages), default=-1) + 1 for pages in self.pages]
 
     def last_copy(self) -> int:
         """The last copy between tiers that uses any of its pages."""
@@ -150,6 +155,8 @@ class Holding:
         index, num_tokens = divmod(sequence.num_committed, self._tokens_per_page)
         if not self.offers_pages or not num_tokens or sequence.num_committed <= sequence.num_cached:
             return
+        # A probe of another manager may have hashed the chain in pages of another size.
+        sequence.chain.advance(self._tokens_per_page)
         tokens = sequence.chain.slice(sequence.num_committed - num_tokens, sequence.num_committed)
         for group, pages in enumerate(self.pages):
             if (page := pages[index]) and index not in self.torn[group]:

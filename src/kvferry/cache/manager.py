@@ -10,19 +10,22 @@ from kvferry.cache.config import CacheConfig, Tier
 from kvferry.cache.events import CacheEvent, EventLog
 from kvferry.cache.holding import Holding
 from kvferry.cache.match import Match, Matcher
-from kvferry.cache.policy import POLICIES
-from kvferry.cache.sequence import Sequence, SequenceState
+from kvferry.cache.roster import Roster
+from kvferry.cache.sequence import Sequence, SequenceState, check_sequence
 from kvferry.cache.sizing import longest_sequence, plan_tiers
-from kvferry.cache.stats import CacheStats, SlotCounts
+from kvferry.cache.stats import CacheStats
 from kvferry.cache.storage import Storage
 from kvferry.cache.store import PageStore
 from kvferry.cache.table import PageNumbers, PageTable, page_numbers
+from kvferry.cache.usage import Usage
 from kvferry.cache.window import count_pages, torn_pages
 from kvferry.errors import KVFerryError
-from kvferry.memory import Device, KVMemory, LayerGroup, OutOfMemoryError, Pool
+from kvferry.memory import Device, KVMemory, LayerGroup, Pool
+from kvferry.memory.arguments import as_int, as_size, warn, wrong_type
+from kvferry.memory.lifetime import HarmlessLifetime, Lifetime, Unique
 
 
-class KVCacheManager:
+class KVCacheManager(Unique):
     """Pages for sequences, with prefix reuse, under one byte quota per tier.
 
     Without a `device` it keeps the books alone. One thread at a time may call it. On CUDA, call it
@@ -31,6 +34,9 @@ class KVCacheManager:
     A verb that returns False or None for lack of room holds nothing new. Pages that are not pinned
     may change their numbers in `poll`, `resize` and any verb that allocates, so read page tables
     after a step's last allocation.
+
+    After `close`, only the verbs that let go of something or report on the books still work. In a
+    forked child the verbs raise, because the memory is the parent's.
     """
 
     def __init__(
@@ -42,34 +48,26 @@ class KVCacheManager:
         on_events: Callable[[list[CacheEvent]], None] | None = None,
     ) -> None:
         self.groups = tuple(groups)
-        if not self.groups:
-            raise ValueError("a cache needs at least one layer group")
+        _check_arguments(self.groups, config, on_events)
         device = None if device is None else Device.parse(device)
         self.config = config
         self.tokens_per_page = config.tokens_per_page
         self._page_bytes = [group.token_bytes * config.tokens_per_page for group in self.groups]
         self._plans = plan_tiers(config, self._page_bytes, device)
+        table = PageTable(len(self.groups), config.index_slots)
         self._storage = Storage(device, config, self._page_bytes, self._plans) if device else None
-        self._on_events = on_events
-        self._log = EventLog(config.tokens_per_page) if on_events else None
+        self._log = EventLog(config.tokens_per_page, on_events) if callable(on_events) else None
         self._store = PageStore(self._plans, self._page_bytes, self._storage, self._log)
-        self._device = self._store.quotas[0]
         self._matcher = Matcher(self.groups, self._store, config)
-        self._table = PageTable(len(self.groups), config.index_slots)
-        self._table_compactions = 0
-        eviction = config.eviction
-        self._policy = POLICIES[eviction]() if isinstance(eviction, str) else eviction
-        self._holdings: dict[Sequence, Holding] = {}
-        self._loading: dict[Sequence, Holding] = {}
-        self._suspended: dict[Sequence, Holding] = {}
-        self._now = 0
-        self._capacity = self._store.capacity()
-        self._queried_tokens = self._hit_tokens = self._corrupt_pages = 0
+        self._usage = Usage(config.eviction, self._store.capacity())
+        self._roster = Roster(self._store, table, self._usage, config)
+        self._lifetime = (Lifetime if device else HarmlessLifetime)("cache manager")
         try:
             for quota in self._store.quotas:
                 if quota.tier is not Tier.DISK:
                     quota.fill()
             if self._storage is not None:
+                self._storage.belong_to(self.close)
                 self._storage.warm_up()
         except BaseException:
             self.close()
@@ -99,11 +97,16 @@ class KVCacheManager:
 
     def max_tokens(self, step_tokens: int | None = None) -> int:
         """The greatest length for which `can_hold` is true."""
-        plan, quota_bytes = self._plans[0], self._device.size_bytes
+        if step_tokens is not None and (step_tokens := as_int(step_tokens, "step_tokens")) < 1:
+            warn(f"step_tokens is {step_tokens}, so the answer is for a prompt in a single step")
+            step_tokens = None
+        plan, quota_bytes = self._plans[0], self._store.quotas[0].size_bytes
         return longest_sequence(self.groups, self.tokens_per_page, plan, quota_bytes, step_tokens)
 
     def probe(self, sequence: Sequence) -> int:
         """How many of its tokens are cached, in any tier. It holds and changes nothing."""
+        self._lifetime.check_process()
+        check_sequence(sequence)
         return self._matcher.match(sequence.chain, len(sequence) - 1, 0)[0].num_tokens
 
     def prepare_context(
@@ -122,26 +125,29 @@ class KVCacheManager:
         transceiver. Windowed groups get no pages for those that the last token cannot see, and the
         sequence is pinned.
         """
-        self._expect(sequence, SequenceState.WAITING)
+        self._lifetime.check()
+        check_sequence(sequence)
+        if sequence.state is not SequenceState.WAITING:
+            raise ValueError(f"{sequence} must be WAITING for this")
         length = len(sequence)
-        end = length if num_tokens is None else num_tokens
+        end = length if num_tokens is None else as_int(num_tokens, "num_tokens")
+        step_tokens = None if step_tokens is None else as_int(step_tokens, "step_tokens")
         history = length - 1 if handoff else 0
         if end < history or (step_tokens is not None and (step_tokens < 1 or handoff)):
             raise ValueError(
                 f"num_tokens must be at least {history}, and step_tokens positive and not given "
                 f"for a hand-off: got {num_tokens} and {step_tokens}"
             )
-        if not self._table.free_slots:
+        if not self._roster.has_free_slot:
             return False
         for match in self._matcher.match(sequence.chain, min(end, length - 1), history):
             capacity = end if step_tokens is None else min(end, match.num_tokens + step_tokens)
             if holding := self._hold(sequence, match, max(match.num_tokens, history), capacity):
                 holding.offers_pages = self.config.reuse != "off"
-                self._start(sequence, holding)
                 if handoff:
                     span = (match.num_tokens, history, self.tokens_per_page)
                     holding.torn = [torn_pages(group, *span) for group in self.groups]
-                    self.pin(sequence)
+                self._roster.start(sequence, holding, is_pinned=bool(handoff))
                 return True
         return False
 
@@ -154,21 +160,16 @@ class KVCacheManager:
         index, filled = divmod(parent.num_committed, self.tokens_per_page)
         if parent.num_committed < origin.history:
             raise ValueError("commit a hand-off's tokens before forking the sequence")
-        if not self._table.free_slots:
+        if not self._roster.has_free_slot:
             return None
-        child = Sequence(
-            [0], salt=parent.salt, adapter=parent.adapter, priorities=parent.priorities
-        )
-        child.chain.copy_from(parent.chain)
+        child = parent.branch()
         partial = {g: page for g, row in enumerate(origin.pages) if filled and (page := row[index])}
         match = Match(parent.num_committed, [row[:index] for row in origin.pages], partial)
         holding = self._hold(child, match, parent.num_committed, parent.capacity)
         if holding is None:
             return None
         holding.torn, holding.offers_pages = origin.torn, origin.offers_pages
-        self._store.mover.wait(holding.last_copy())
-        child.index_slot = self._table.free_slots.pop()
-        self._activate(child, holding)
+        self._roster.start_fork(child, holding)
         return child
 
     # Running
@@ -176,14 +177,14 @@ class KVCacheManager:
     def resize_context(self, sequence: Sequence, num_tokens: int) -> bool:
         """Give an active sequence room for `num_tokens` in all."""
         holding = self._holding(sequence)
+        num_tokens = as_int(num_tokens, "num_tokens")
         start, end = holding.num_pages, count_pages(num_tokens, self.tokens_per_page)
         if end > start:
             if not holding.grow(end):
                 return False
-            # The prompt's own pages were counted at admission.
-            self._now += max(0, end - max(start, len(sequence.chain.grace)))
-            if sequence in self._device.pins:
-                self.pin(sequence)
+            self._usage.count_growth(sequence, start, end)
+            if self._roster.is_pinned(sequence):
+                self._roster.pin(sequence)
         sequence.capacity = max(sequence.capacity, num_tokens)
         return True
 
@@ -193,6 +194,7 @@ class KVCacheManager:
         Whole pages become reusable at once, and pages behind a window are let go.
         """
         holding = self._holding(sequence)
+        num_tokens = as_int(num_tokens, "num_tokens")
         if not sequence.num_committed <= num_tokens <= min(sequence.capacity, len(sequence)):
             raise ValueError(
                 f"cannot commit {num_tokens} tokens of {sequence}: it has room for "
@@ -203,75 +205,52 @@ class KVCacheManager:
         sequence.num_committed = num_tokens
         if end > start:
             holding.offer_whole_pages(start, end)
-        holding.slide(num_tokens, self._now)
+        holding.slide(num_tokens, self._usage.now)
 
     def rewind(self, sequence: Sequence, num_tokens: int) -> None:
         """Drop the tokens and the room past `num_tokens`: rejected drafts, not yet committed."""
         holding = self._holding(sequence)
+        num_tokens = as_int(num_tokens, "num_tokens")
         if not max(sequence.num_committed, holding.history, 1) <= num_tokens <= len(sequence):
             raise ValueError(f"cannot rewind {sequence} to {num_tokens} tokens")
-        if sequence in self._device.pins:
+        if self._roster.is_pinned(sequence):
             raise ValueError("cannot rewind a pinned sequence")
-        sequence.chain.truncate(num_tokens, self.tokens_per_page)
+        sequence.chain.truncate(num_tokens)
         sequence.capacity = min(sequence.capacity, num_tokens)
         holding.trim(count_pages(sequence.capacity, self.tokens_per_page))
 
     def pages(self, sequence: Sequence) -> list[PageNumbers]:
         """Per layer group, its page numbers by `token // tokens_per_page`; NO_PAGE if hidden."""
         holding = self._holding(sequence)
-        if sequence in self._device.pins:
+        if self._roster.is_pinned(sequence):
             holding.note_sealed_pages()
         return [np.array(page_numbers(row), np.int32) for row in holding.pages]
 
     def page_tables(self, sequences: Iterable[Sequence]) -> list[PageNumbers]:
         """Per layer group, a row as in `pages` for each sequence, padded with NO_PAGE."""
-        if self._table_compactions != self._store.num_compactions:
-            self._table_compactions = self._store.num_compactions
-            for holding in (self._holdings | self._loading).values():
-                holding.changed(0)
-        slots = []
-        for sequence in sequences:
-            holding = self._holding(sequence)
-            if sequence.index_slot is None:
-                raise ValueError(f"{sequence} has released its index slot")
-            if holding.stale_from is not None:
-                self._table.write(sequence.index_slot, holding.pages, holding.stale_from)
-                holding.stale_from = None
-            slots.append(sequence.index_slot)
-        return self._table.gather(slots)
+        self._lifetime.check()
+        return self._roster.page_tables(sequences)
 
     def pin(self, sequence: Sequence) -> None:
         """Keep its pages where they are, for a transfer, until `unpin` or `free_resources`."""
-        holding = self._loading.get(sequence) or self._holding(sequence)
-        ends = [max(page_numbers(pages), default=-1) + 1 for pages in holding.pages]
-        self._device.pins[sequence] = ends
+        self._lifetime.check()
+        self._roster.pin(sequence)
 
     def unpin(self, sequence: Sequence) -> None:
-        self._device.pins.pop(sequence, None)
+        self._lifetime.check_process()
+        self._roster.unpin(sequence)
 
     # Leaving
 
     def release_index_slot(self, sequence: Sequence) -> None:
         """Give up its row of the page table and keep its pages. Idempotent."""
-        if sequence.index_slot is None:
-            return
-        if sequence not in self._holdings and sequence not in self._loading:
-            raise ValueError(f"{sequence} belongs to another manager")
-        self._table.free_slots.append(sequence.index_slot)
-        sequence.index_slot = None
+        self._lifetime.check_process()
+        self._roster.release_index_slot(sequence)
 
     def free_resources(self, sequence: Sequence) -> None:
         """Give up all that it holds, in any state. Committed pages stay cached. Idempotent."""
-        if holding := self._suspended.pop(sequence, None):
-            holding.end_suspension()
-        elif holding := self._holdings.get(sequence) or self._loading.get(sequence):
-            if self.config.reuse == "partial":
-                holding.offer_last_page()
-            self._let_go(sequence, holding)
-        elif sequence.state is not SequenceState.WAITING:
-            raise ValueError(f"{sequence} belongs to another manager")
-        sequence.state = SequenceState.WAITING
-        sequence.num_committed = sequence.capacity = 0
+        self._lifetime.check_process()
+        self._roster.free(sequence)
 
     def suspend(self, sequence: Sequence) -> bool:
         """Free an active sequence's index slot, and let its pages move to lower tiers.
@@ -279,16 +258,8 @@ class KVCacheManager:
         They move only as others need the room, and are the last to leave the cache. False if it is
         pinned, or the lower tiers could not keep it beside the other suspended sequences.
         """
-        holding = self._holding(sequence)
-        kept = [holding, *self._suspended.values()]
-        counts = [sum(each.count(group) for each in kept) for group in range(len(self.groups))]
-        if sequence in self._device.pins or not self._store.can_keep_below(counts):
-            return False
-        holding.suspend()
-        self._let_go(sequence, holding)
-        self._suspended[sequence] = holding
-        sequence.state = SequenceState.SUSPENDED
-        return True
+        self._lifetime.check()
+        return self._roster.suspend(sequence)
 
     def resume(self, sequence: Sequence, num_tokens: int = 0) -> bool:
         """Bring a suspended sequence back, with the room that it had or for `num_tokens`.
@@ -296,17 +267,17 @@ class KVCacheManager:
         False if there is no room yet; or if a page was lost after all, to a shrink or a full disk,
         and then the sequence is WAITING, to be admitted anew.
         """
-        self._expect(sequence, SequenceState.SUSPENDED)
-        holding = self._suspended[sequence]
+        self._lifetime.check()
+        holding = self._roster.suspended(sequence)
+        capacity = max(sequence.capacity, as_int(num_tokens, "num_tokens"))
         if holding.has_lost_pages():
-            self.free_resources(sequence)
+            self._roster.free(sequence)
             return False
-        capacity = max(sequence.capacity, num_tokens)
         num_pages = count_pages(capacity, self.tokens_per_page)
-        if not self._table.free_slots or not holding.resume(num_pages):
+        if not self._roster.has_free_slot or not holding.resume(num_pages):
             return False
         sequence.capacity = capacity
-        self._start(sequence, self._suspended.pop(sequence))
+        self._roster.start(sequence, holding)
         return True
 
     # The whole cache
@@ -314,21 +285,22 @@ class KVCacheManager:
     @property
     def busy(self) -> bool:
         """Whether copies between tiers are under way, so that `poll` will soon have work."""
-        return self._store.mover.busy
+        return self._store.mover.busy or self._roster.is_loading
 
     def poll(self, timeout_s: float = 0.0) -> None:
         """Finish loads, go on with a shrink, and deliver events. Call it once a step.
 
         A scheduler with nothing else to do can wait up to `timeout_s` for the copies under way.
         """
-        if self._store.mover.busy:
+        self._lifetime.check_process()
+        if self.busy:
             self._store.mover.drain(timeout_s)
-            self._finish_loads()
-        for quota in self._store.quotas:
-            quota.settle()
-        if self._on_events and self._log and self._log.events:
-            events, self._log.events = self._log.events, []
-            self._on_events(events)
+            self._roster.finish_loads()
+        if self._storage is None or not self._lifetime.is_closed:
+            for quota in self._store.quotas:
+                quota.settle()
+        if self._log:
+            self._log.deliver()
 
     def resize(self, size_bytes: int, tier: Tier = Tier.DEVICE, *, step_bytes: int = 0) -> bool:
         """Change a tier's quota. Growth is all or nothing.
@@ -338,47 +310,42 @@ class KVCacheManager:
         A shrink evicts cached pages and moves the rest off the pools' tails. What held and pinned
         pages stand in the way of, `poll` returns later; meanwhile the new quota already binds.
         """
+        self._lifetime.check()
+        size_bytes = as_size(size_bytes, "size_bytes")
+        step_bytes = 0 if step_bytes is None else as_size(step_bytes, "step_bytes")
         level = next((at for at, plan in enumerate(self._plans) if plan.tier == tier), None)
         if level is None:
             raise KVFerryError(f"this cache has no {tier} tier: give it a size when it starts")
         self._plans[level].check(size_bytes, self._page_bytes)
-        quota = self._store.quotas[level]
-        old_bytes, quota.size_bytes = quota.size_bytes, size_bytes
-        try:
-            if size_bytes > old_bytes and tier != Tier.DISK:
-                quota.size_bytes = min(size_bytes, old_bytes + (step_bytes or size_bytes))
-                quota.fill()
-        except OutOfMemoryError:
-            quota.size_bytes = old_bytes
-            raise
-        finally:
-            quota.settle()
-        self._capacity = self._store.capacity()
-        return quota.size_bytes == size_bytes
+        is_done = self._store.quotas[level].resize(size_bytes, step_bytes)
+        self._usage.capacity = self._store.capacity()
+        return is_done
 
     def clear(self) -> None:
         """Forget every prefix. Sequences under way go on, and leave nothing behind for reuse."""
+        self._lifetime.check_process()
         self._store.clear()
-        for holding in (self._holdings | self._loading | self._suspended).values():
-            holding.offers_pages = False
+        self._roster.stop_offering_pages()
 
     def stats(self) -> CacheStats:
         tiers = self._store.tier_stats()
-        num_slots = self.config.index_slots
         return CacheStats(
             pages=tiers[Tier.DEVICE].pages,
-            index_slots=SlotCounts(num_slots, num_slots - len(self._table.free_slots)),
+            index_slots=self._roster.slot_counts(),
             tiers=tiers,
-            queried_tokens=self._queried_tokens,
-            hit_tokens=self._hit_tokens,
-            suspended_sequences=len(self._suspended),
-            corrupt_pages=self._corrupt_pages,
+            queried_tokens=self._usage.queried_tokens,
+            hit_tokens=self._usage.hit_tokens,
+            suspended_sequences=self._roster.num_suspended,
+            corrupt_pages=self._roster.corrupt_pages,
         )
 
     def close(self) -> None:
-        """Return the memory and the files. Idempotent."""
-        self._store.mover.close()
-        self._store.sealed.clear()
+        """Return the memory and the files. Idempotent, and in a forked child it does nothing."""
+        if self._lifetime.is_inherited:
+            return
+        self._lifetime.is_closed = True
+        self._store.close()
+        self._roster.abandon_loads()
         if self._storage is not None:
             self._storage.close()
 
@@ -388,15 +355,13 @@ class KVCacheManager:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _expect(self, sequence: Sequence, state: SequenceState) -> None:
-        if sequence.state is not state:
-            raise ValueError(f"{sequence} must be {state.name} for this")
+    def __del__(self) -> None:
+        if lifetime := getattr(self, "_lifetime", None):  # the constructor may have raised
+            lifetime.warn_if_open()
 
     def _holding(self, sequence: Sequence) -> Holding:
-        try:
-            return self._holdings[sequence]
-        except KeyError:
-            raise ValueError(f"{sequence} must be ACTIVE in this manager for this") from None
+        self._lifetime.check()
+        return self._roster.active(sequence)
 
     def _hold(
         self, sequence: Sequence, match: Match, history: int, capacity: int
@@ -408,41 +373,15 @@ class KVCacheManager:
         sequence.capacity = capacity
         return holding
 
-    def _start(self, sequence: Sequence, holding: Holding) -> None:
-        sequence.index_slot = self._table.free_slots.pop()
-        holding.stale_from = 0
-        holding.fence = holding.last_copy()
-        if holding.fence > self._store.mover.reaped:
-            sequence.state = SequenceState.LOADING
-            self._loading[sequence] = holding
-        else:
-            self._activate(sequence, holding)
 
-    def _activate(self, sequence: Sequence, holding: Holding) -> None:
-        sequence.state = SequenceState.ACTIVE
-        self._holdings[sequence] = holding
-        chain = sequence.chain
-        if not chain.counted:
-            chain.counted = True
-            self._queried_tokens += len(sequence)
-            self._hit_tokens += sequence.num_cached
-            chain.grace = self._policy.grace(chain.hashes[1:], self._now, self._capacity)
-            self._now += len(chain.pages)
-
-    def _finish_loads(self) -> None:
-        for group, page in self._store.mover.reap():
-            self._corrupt_pages += 1
-            for sequence, holding in list(self._loading.items()):
-                if page.holders and page in holding.pages[group]:
-                    self.free_resources(sequence)
-            self._store.discard(group, page)
-        for sequence, holding in list(self._loading.items()):
-            if holding.fence <= self._store.mover.reaped:
-                self._activate(sequence, self._loading.pop(sequence))
-
-    def _let_go(self, sequence: Sequence, holding: Holding) -> None:
-        self.unpin(sequence)
-        self.release_index_slot(sequence)
-        del (self._holdings if sequence.state is SequenceState.ACTIVE else self._loading)[sequence]
-        for group in range(len(self.groups)):
-            holding.release(group, 0, holding.num_pages, self._now)
+def _check_arguments(groups: tuple[object, ...], config: object, on_events: object) -> None:
+    if not groups:
+        raise ValueError("a cache needs at least one layer group")
+    for group in groups:
+        if not isinstance(group, LayerGroup):
+            raise wrong_type("each of groups", "a LayerGroup", group)
+    if not isinstance(config, CacheConfig):
+        raise wrong_type("config", "a CacheConfig", config)
+    is_unset = isinstance(on_events, int | str | list | tuple | None) and not on_events
+    if not (is_unset or callable(on_events)):
+        raise wrong_type("on_events", "a function that takes a list of events", on_events)

@@ -1,5 +1,8 @@
 """Copies between tiers, in the background."""
 
+import logging
+import numbers
+import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import repeat
@@ -8,7 +11,10 @@ from msgspec import Struct
 
 from kvferry.cache.page import Page
 from kvferry.cache.storage import Storage
-from kvferry.memory import Event, record_event
+from kvferry.memory import record_event
+from kvferry.memory.arguments import wrong_type
+
+logger = logging.getLogger(__name__)
 
 
 class _Job(Struct, frozen=True):
@@ -46,12 +52,28 @@ class Mover:
             return
         targets = [page.number for page in pages]
 
-        def run(after: Event) -> list[int]:
-            after.synchronize()
-            return storage.transfer(group, source, sources, target, targets)
+        after = record_event(storage.device)
+
+        def run() -> list[int]:
+            try:
+                storage.wait(after)
+                return storage.transfer(group, source, sources, target, targets)
+            except Exception:
+                # The books already say that the pages have moved, so they must be dropped.
+                logger.exception("%d pages were lost in a copy between tiers", len(targets))
+                return list(range(len(targets)))
 
         number = self.reaped + len(self._jobs) + 1
-        future = self._thread.submit(run, record_event(storage.device))
+        try:
+            future = self._thread.submit(run)
+        except RuntimeError:
+            # Once the main thread has ended, executors take no work. The cache may still be in use
+            # on another thread or in an exit handler, so the copy is made here, in its turn.
+            self.wait(number - 1)
+            # If instead its thread failed to start, the executor has queued the copy after all.
+            self._thread.shutdown(cancel_futures=True)
+            future = Future()
+            future.set_result(run())
         self._jobs.append(_Job(number, group, pages.copy(), future))
         if source == 0 or target == 0:
             self._fences[group].update(zip(targets if source else sources, repeat(number)))
@@ -67,8 +89,10 @@ class Mover:
             self._jobs[fence - self.reaped - 1].corrupt.result()
 
     def drain(self, timeout_s: float) -> None:
-        if timeout_s:
-            wait([self._jobs[-1].corrupt], timeout_s)
+        if timeout_s is not None and not isinstance(timeout_s, numbers.Real):
+            raise wrong_type("timeout_s", "a number of seconds", timeout_s)
+        if timeout_s and timeout_s > 0 and self._jobs:
+            wait([self._jobs[-1].corrupt], float(min(timeout_s, threading.TIMEOUT_MAX / 2)))
 
     def copy(self, group: int, source: Page, target: Page) -> None:
         """Copy one device page, in order with the model's work."""
@@ -82,7 +106,7 @@ class Mover:
         if self._storage is None or not sources:
             return
         if event := self._storage.copy(group, level, sources, targets):
-            event.synchronize()
+            self._storage.wait(event)
         if level == 0 and self._jobs:
             # A page that came back corrupt must stay fenced until `reap` has said so.
             fences = self._fences[group]
@@ -101,4 +125,7 @@ class Mover:
         return corrupt
 
     def close(self) -> None:
+        """Wait for the copy that is running, and drop the others."""
         self._thread.shutdown(cancel_futures=True)
+        self.reaped += len(self._jobs)
+        self._jobs.clear()

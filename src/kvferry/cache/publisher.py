@@ -7,8 +7,10 @@ from typing import Any, Self
 import msgspec
 
 from kvferry.cache.config import Tier
-from kvferry.cache.events import CacheEvent, PageMoved, PageRemoved, PageStored
+from kvferry.cache.events import CacheEvent, Cleared, PageMoved, PageRemoved, PageStored
 from kvferry.errors import KVFerryError, import_extra
+from kvferry.memory.arguments import wrong_type
+from kvferry.memory.lifetime import Lifetime, Unique
 
 _MEDIA = {Tier.DEVICE: "GPU", Tier.HOST: "CPU", Tier.DISK: "STORAGE"}
 _MAX_QUEUED_BATCHES = 10_000
@@ -16,7 +18,7 @@ _MAX_QUEUED_BATCHES = 10_000
 _Message = dict[str, Any]
 
 
-class EventPublisher:
+class EventPublisher(Unique):
     """Pass one as a manager's `on_events`. It binds a PUB socket, and never blocks.
 
     A message is three frames: the topic, an 8-byte big-endian sequence number, and the msgpack of
@@ -25,7 +27,11 @@ class EventPublisher:
     """
 
     def __init__(self, endpoint: str, topic: str = "") -> None:
+        for name, value in (("endpoint", endpoint), ("topic", topic)):
+            if not isinstance(value, str):
+                raise wrong_type(name, "a string", value)
         zmq = import_extra("zmq", "events")
+        self._lifetime = Lifetime("event publisher")
         self._topic = topic.encode()
         self._numbers = count()
         self._context = zmq.Context()
@@ -44,6 +50,7 @@ class EventPublisher:
         """The address that was bound, with the port filled in if it was `*`."""
 
     def __call__(self, events: list[CacheEvent]) -> None:
+        self._lifetime.check()
         messages: list[_Message] = []
         for event in events:
             for message in _translate(event):
@@ -53,7 +60,10 @@ class EventPublisher:
         self._socket.send_multipart([self._topic, next(self._numbers).to_bytes(8, "big"), payload])
 
     def close(self) -> None:
-        self._context.destroy(linger=100)
+        """Idempotent, and in a forked child it does nothing."""
+        if self._lifetime.is_open:
+            self._lifetime.is_closed = True
+            self._context.destroy(linger=100)
 
     def __enter__(self) -> Self:
         return self
@@ -67,7 +77,8 @@ def _translate(event: CacheEvent) -> list[_Message]:
         case PageStored():
             salt = event.salt if event.parent is None else None
             # A lone surrogate is legal in JSON, and so in a request, but not in msgpack.
-            keys = [key.encode(errors="replace").decode() for key in (event.adapter, salt) if key]
+            names = (str(key) for key in (event.adapter, salt) if key)
+            keys = [name.encode(errors="replace").decode() for name in names]
             message = _stored(event.group, event.hash, Tier.DEVICE, len(event.tokens))
             message.update(
                 parent_block_hash=event.parent and _short(event.parent),
@@ -84,8 +95,9 @@ def _translate(event: CacheEvent) -> list[_Message]:
             ]
         case PageRemoved():
             return [_removed(event.group, event.hash, event.tier)]
-        case _:
+        case Cleared():
             return [{"type": "AllBlocksCleared"}]
+    raise wrong_type("each of events", "a CacheEvent", event)
 
 
 def _stored(group: int, page_hash: bytes, tier: Tier, block_size: int) -> _Message:

@@ -77,6 +77,24 @@ class Quota:
                 return False
         return True
 
+    def resize(self, size_bytes: int, step_bytes: int) -> bool:
+        """Take a new quota, or one step of growth towards it. True if it is reached."""
+        old_bytes = self.size_bytes
+        maps_more = size_bytes > old_bytes and self.tier is not Tier.DISK
+        if maps_more and step_bytes < 0:
+            raise ValueError(f"step_bytes must be positive, or 0 for no limit, not {step_bytes}")
+        self.size_bytes = size_bytes
+        try:
+            if maps_more:
+                self.size_bytes = min(size_bytes, old_bytes + (step_bytes or size_bytes))
+                self.fill()
+        except BaseException:
+            self.size_bytes = old_bytes
+            raise
+        finally:
+            self.settle()
+        return self.size_bytes == size_bytes
+
     def fill(self) -> None:
         """Map the whole quota, aiming at the same number of pages in every group."""
         counts, num_groups = range(1, self.size_bytes + 1), len(self.allocators)

@@ -1,17 +1,22 @@
 """A sequence: the tokens of one request, and their hash chain."""
 
 import json
+import numbers
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sized
 from enum import Enum, auto
 from hashlib import blake2b, sha256
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from kvferry.memory.arguments import as_int, warn, wrong_type
 
 TOKEN_BYTES = 4
 MAX_PRIORITY = 100
+_UNORDERED = (set, frozenset, dict)
 
 
 class SequenceState(Enum):
@@ -42,6 +47,8 @@ class Priority(Struct, frozen=True):
     level: int
 
     def __post_init__(self) -> None:
+        for field in ("start", "level") if self.end is None else ("start", "end", "level"):
+            force_setattr(self, field, _as_number(getattr(self, field), f"a priority's {field}"))
         if self.start < 0 or (self.end is not None and self.end <= self.start):
             raise ValueError(f"a priority needs 0 <= start < end, not {self.start} to {self.end}")
         if abs(self.level) > MAX_PRIORITY:
@@ -51,7 +58,8 @@ class Priority(Struct, frozen=True):
 class Sequence:
     """The tokens of one request. Only sequences of equal `salt` and `adapter` share pages.
 
-    The other attributes are for reading; the manager sets them.
+    Those two can be changed while it is WAITING, and `priorities` at any time. The other attributes
+    are for reading; the manager sets them.
     """
 
     def __init__(
@@ -62,11 +70,11 @@ class Sequence:
         adapter: str | None = None,
         priorities: Iterable[Priority] = (),
     ) -> None:
+        if not isinstance(tokens, Sized):
+            raise wrong_type("tokens", "a list or an array of token ids", tokens)
         if not len(tokens):
             raise ValueError("a sequence needs at least one token")
-        self.salt = salt
-        self.adapter = adapter
-        self.priorities = tuple(priorities)
+        self.priorities = priorities
         self.state = SequenceState.WAITING
         self.index_slot: int | None = None
         self.num_cached = 0
@@ -78,15 +86,69 @@ class Sequence:
         self.chain = HashChain(salt, adapter)
         self.extend(tokens)
 
+    @property
+    def salt(self) -> str | None:
+        return self.chain.salt
+
+    @salt.setter
+    def salt(self, salt: str | None) -> None:
+        if hasattr(self, "chain"):  # a subclass may set it before it calls our constructor
+            self._rescope(salt, self.adapter)
+
+    @property
+    def adapter(self) -> str | None:
+        return self.chain.adapter
+
+    @adapter.setter
+    def adapter(self, adapter: str | None) -> None:
+        if hasattr(self, "chain"):
+            self._rescope(self.salt, adapter)
+
+    @property
+    def priorities(self) -> tuple[Priority, ...]:
+        return self._priorities
+
+    @priorities.setter
+    def priorities(self, priorities: Iterable[Priority]) -> None:
+        self._priorities = tuple(map(_as_priority, priorities))
+
     def extend(self, tokens: Collection[int]) -> None:
         """Append generated or draft tokens."""
-        if isinstance(tokens, np.ndarray) and tokens.dtype == np.uint32 and tokens.ndim == 1:
-            self.chain.tokens.frombytes(tokens.tobytes())
-            return
+        if not isinstance(tokens, list):
+            if isinstance(tokens, np.ndarray) and tokens.dtype == np.uint32 and tokens.ndim == 1:
+                self.chain.tokens.frombytes(tokens.tobytes())
+                return
+            if isinstance(tokens, _UNORDERED):
+                warn(
+                    f"tokens are a {type(tokens).__name__}, which may not hold the prompt in order"
+                )
         try:
             self.chain.tokens.fromlist(tokens if isinstance(tokens, list) else list(tokens))
-        except (OverflowError, TypeError) as error:
-            raise ValueError(f"token ids must be integers from 0 to 2**32 - 1: {error}") from None
+        except (OverflowError, TypeError, RuntimeError) as error:
+            raise ValueError(
+                f"token ids must be a flat list of integers from 0 to 2**32 - 1: {error}"
+            ) from None
+
+    def branch(self) -> "Sequence":
+        """Internal: a WAITING sequence with the same tokens, scope and priorities."""
+        child = Sequence([0], priorities=self.priorities)
+        child.chain = self.chain.copy()
+        return child
+
+    def __copy__(self) -> Self:
+        """A copy has its own tokens. Whatever its state says, it holds nothing in any manager."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), chain=self.chain.copy())
+        return other
+
+    def _rescope(self, salt: str | None, adapter: str | None) -> None:
+        if (salt, adapter) == (self.salt, self.adapter):
+            return
+        if self.state is not SequenceState.WAITING:
+            raise ValueError(f"{self} has KV of its old salt and adapter: free it to change them")
+        chain = HashChain(salt, adapter)
+        chain.tokens = self.chain.tokens
+        self.chain = chain
 
     def __len__(self) -> int:
         return len(self.chain.tokens)
@@ -105,6 +167,8 @@ class HashChain:
     """
 
     def __init__(self, salt: str | None, adapter: str | None) -> None:
+        self.salt = salt
+        self.adapter = adapter
         self.tokens = array("I")
         self.pages: list[bytes] = []
         """The tokens of each whole page."""
@@ -132,22 +196,58 @@ class HashChain:
     def slice(self, start: int, end: int) -> bytes:
         return self.tokens[start:end].tobytes()
 
-    def truncate(self, num_tokens: int, tokens_per_page: int) -> None:
+    def truncate(self, num_tokens: int) -> None:
         del self.tokens[num_tokens:]
-        if num_tokens // tokens_per_page < len(self.pages):
-            self._keep_pages(num_tokens // tokens_per_page)
+        # The pages' size is that of whichever manager last hashed them.
+        if self.pages and (count := num_tokens * TOKEN_BYTES // len(self.pages[0])) < len(
+            self.pages
+        ):
+            self._keep_pages(count)
 
-    def copy_from(self, other: Self) -> None:
-        self.tokens, self.pages, self.hashes = other.tokens[:], other.pages[:], other.hashes[:]
-        self.grace, self.counted, self._running = other.grace, other.counted, other._running.copy()
+    def copy(self) -> "HashChain":
+        other = object.__new__(HashChain)
+        vars(other).update(vars(self), _running=self._running.copy())
+        other.tokens, other.pages, other.hashes = self.tokens[:], self.pages[:], self.hashes[:]
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A running hash cannot be pickled, so it is taken again from the pages."""
+        return {name: value for name, value in vars(self).items() if name != "_running"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._keep_pages(len(self.pages))
 
     def _keep_pages(self, count: int) -> None:
         del self.pages[count:], self.hashes[count + 1 :]
         self._running = sha256(self.hashes[0] + b"".join(self.pages))
 
 
+def check_sequence(sequence: object) -> None:
+    if not isinstance(sequence, Sequence):
+        raise wrong_type("sequence", "a kvferry.cache.Sequence", sequence)
+
+
+def _as_number(value: Any, name: str) -> float:
+    """Fractions are in order, as these are only compared and scaled. NaN is not."""
+    is_fraction = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+    return float(value) if is_fraction and value == value else as_int(value, name)
+
+
+def _as_priority(value: Any) -> Priority:
+    if isinstance(value, Priority):
+        return value
+    try:
+        return Priority(value.start, value.end, value.level)
+    except AttributeError:
+        raise wrong_type("each of priorities", "a Priority", value) from None
+
+
 def _scope(salt: str | None, adapter: str | None) -> bytes:
-    return blake2b(json.dumps([salt, adapter]).encode()).digest()
+    try:
+        return blake2b(json.dumps([salt, adapter]).encode()).digest()
+    except TypeError:
+        raise wrong_type("salt and adapter", "strings or None", (salt, adapter)) from None
 
 
 _UNSCOPED = _scope(None, None)

@@ -1,5 +1,6 @@
 """From a cache's settings to each tier's quota and chunk size."""
 
+import sys
 from bisect import bisect_left
 from functools import lru_cache
 
@@ -42,6 +43,8 @@ class TierPlan(Struct, frozen=True):
                 f"a {self.tier} cache of {size_bytes:,} bytes is too small for one page: "
                 f"give it at least {least:,} bytes"
             )
+        if size_bytes > sys.maxsize and self.tier is not Tier.DISK:
+            raise KVFerryError(f"no machine has the {size_bytes:,} bytes of this {self.tier} cache")
         if size_bytes > self.max_bytes:
             raise KVFerryError(
                 f"the {self.tier} cache can have at most {self.max_bytes:,} bytes, "

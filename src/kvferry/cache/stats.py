@@ -41,4 +41,4 @@ class CacheStats(Struct, frozen=True):
     hit_tokens: int
     suspended_sequences: int
     corrupt_pages: int
-    """Read from disk with a wrong checksum, and so missed."""
+    """Read from disk with a wrong checksum, or lost in a copy between tiers, and so missed."""

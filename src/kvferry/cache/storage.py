@@ -1,5 +1,6 @@
 """The memory and the files behind a cache, and the copies between them."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy.typing as npt
 from kvferry.cache.config import CacheConfig, Tier
 from kvferry.cache.disk import ScratchFile
 from kvferry.cache.sizing import TierPlan
-from kvferry.memory import HOST, Device, Event, Pool, granularity, make_pool
+from kvferry.memory import HOST, Device, Event, Pool, cuda, granularity, make_pool
 from kvferry.memory.host import host_array
+from kvferry.memory.host_pool import HostPool
 
 _STAGING_BYTES = 8 << 20
 
@@ -23,19 +25,23 @@ class Storage:
         from kvferry.memory.copier import Copier  # not at the top: the books need no compiler
 
         self.device = device
+        self._gpu = device.index if device.is_cuda else None
         self._page_bytes = page_bytes
         self._inline = Copier(device)
         self._background = Copier(device, own_stream=True)
         self.backings: list[list[Pool | ScratchFile]] = []
+        self._pools: list[Pool] = []
         with ExitStack() as stack:
             for plan in plans:
                 self.backings.append([self._open(plan, size, config, stack) for size in page_bytes])
             if plans[-1].tier is Tier.DISK:
                 unit = granularity(HOST)
                 size = -(-max(_STAGING_BYTES, *page_bytes) // unit) * unit
-                pool = stack.enter_context(make_pool(HOST, size, size, pinned=device.is_cuda))
+                pool = stack.enter_context(HostPool(size, size, self._gpu))
                 pool.resize(1)
                 self._staging = pool
+                self._pools.append(pool)
+            self._pools += [each for row in self.backings for each in row if isinstance(each, Pool)]
             self._resources = stack.pop_all()
 
     def _open(
@@ -47,19 +53,27 @@ class Storage:
             return stack.enter_context(closing(file))
         reserved_bytes = max(plan.max_bytes // chunk_size, 1) * chunk_size
         if plan.tier is Tier.HOST:
-            pool = make_pool(HOST, reserved_bytes, chunk_size, pinned=self.device.is_cuda)
-        else:
-            pool = make_pool(self.device, reserved_bytes, chunk_size)
-        return stack.enter_context(pool)
+            return stack.enter_context(HostPool(reserved_bytes, chunk_size, self._gpu))
+        return stack.enter_context(make_pool(self.device, reserved_bytes, chunk_size))
 
     @property
     def device_pools(self) -> list[Pool]:
         return [pool for pool in self.backings[0] if not isinstance(pool, ScratchFile)]
 
+    def belong_to(self, close_manager: Callable[[], None] | None) -> None:
+        """Keep the manager's pools from being shrunk or closed behind its back."""
+        for pool in self._pools:
+            pool.belong_to(close_manager)
+
+    def wait(self, event: Event) -> None:
+        # On a thread that never chose a device, the CUDA runtime would make a context on GPU 0.
+        with cuda.context_for(self.device):
+            event.synchronize()
+
     def warm_up(self) -> None:
         """Compile the copy kernel now, and not in the middle of some request's step."""
         for group, pool in enumerate(self.device_pools):
-            self._launch(group, pool, [0], pool, [0]).synchronize()
+            self.wait(self._launch(group, pool, [0], pool, [0]))
 
     def copy(self, group: int, level: int, sources: list[int], targets: list[int]) -> Event | None:
         """Copy within one pool; on CUDA, behind the current stream's work."""
@@ -75,7 +89,7 @@ class Storage:
         """Copy from one tier to another and wait. Returns the positions of corrupt pages."""
         origin, destination = self.backings[source][group], self.backings[target][group]
         if not isinstance(origin, ScratchFile) and not isinstance(destination, ScratchFile):
-            self._launch(group, origin, sources, destination, targets).synchronize()
+            self.wait(self._launch(group, origin, sources, destination, targets))
             return []
         corrupt: list[int] = []
         batch = self._staging.size_bytes // self._page_bytes[group]
@@ -89,6 +103,7 @@ class Storage:
         return corrupt
 
     def close(self) -> None:
+        self.belong_to(None)
         self._resources.close()
 
     def _read(
@@ -96,13 +111,13 @@ class Storage:
     ) -> list[int]:
         staged = list(range(len(sources)))
         corrupt = [at for at in staged if not file.read(sources[at], self._staged(group, at))]
-        self._launch(group, self._staging, staged, pool, targets).synchronize()
+        self.wait(self._launch(group, self._staging, staged, pool, targets))
         return corrupt
 
     def _write(
         self, group: int, pool: Pool, sources: list[int], file: ScratchFile, targets: list[int]
     ) -> None:
-        self._launch(group, pool, sources, self._staging, list(range(len(sources)))).synchronize()
+        self.wait(self._launch(group, pool, sources, self._staging, list(range(len(sources)))))
         for at, number in enumerate(targets):
             file.write(number, self._staged(group, at))
 

@@ -155,6 +155,10 @@ class PageStore:
         if self._log:
             self._log.events.append(Cleared())
 
+    def close(self) -> None:
+        self.mover.close()
+        self.sealed.clear()
+
     def capacity(self) -> int:
         """Pages per layer group that the quotas of all tiers come to."""
         page_bytes = sum(allocator.page_bytes for allocator in self.quotas[0].allocators)

@@ -5,8 +5,11 @@ import numpy.typing as npt
 
 from kvferry.cache.page import Page
 from kvferry.memory import NO_PAGE
+from kvferry.memory.host import require_host_bytes
 
 PageNumbers = npt.NDArray[np.int32]
+_FREE_SLOT_BYTES = 48
+_MANY_SLOTS = 1 << 20
 
 
 def page_numbers(pages: list[Page | None]) -> list[int]:
@@ -17,6 +20,8 @@ class PageTable:
     """Only what has changed in a row is written, so a batch is one gather. It widens on demand."""
 
     def __init__(self, num_groups: int, num_slots: int) -> None:
+        if num_slots > _MANY_SLOTS:
+            require_host_bytes(num_slots * _FREE_SLOT_BYTES, f"index_slots={num_slots:,}")
         self._rows = np.full((num_groups, num_slots, 0), NO_PAGE, np.int32)
         self._lengths = [0] * num_slots
         self.free_slots = list(reversed(range(num_slots)))

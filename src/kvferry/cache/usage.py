@@ -1,0 +1,72 @@
+"""What sequences have asked of a cache: its hit counts, and the clock that ranks its pages."""
+
+import math
+import reprlib
+from itertools import islice
+from typing import Any
+
+from kvferry.cache.page import SUSPENDED_RANK
+from kvferry.cache.policy import POLICIES, EvictionPolicy
+from kvferry.cache.sequence import Sequence
+from kvferry.errors import KVFerryError
+from kvferry.memory.arguments import warn
+
+_MAX_GRACE = SUSPENDED_RANK // 2
+"""A page that ranked above those of suspended sequences could never be evicted."""
+
+
+class Usage:
+    def __init__(self, eviction: str | EvictionPolicy, capacity: int) -> None:
+        self.now = 0
+        """The number of pages that sequences have asked for."""
+        self.capacity = capacity
+        """Pages per layer group in all tiers, as the policy is told."""
+        self.queried_tokens = self.hit_tokens = 0
+        self._policy = POLICIES[eviction]() if isinstance(eviction, str) else _Checked(eviction)
+
+    def count_prompt(self, sequence: Sequence) -> None:
+        """Count a prompt once, however often it is admitted. If the policy raises, nothing is."""
+        chain = sequence.chain
+        if not chain.counted:
+            chain.grace = self._policy.grace(chain.hashes[1:], self.now, self.capacity)
+            chain.counted = True
+            self.queried_tokens += len(sequence)
+            self.hit_tokens += sequence.num_cached
+            self.now += len(chain.pages)
+
+    def count_growth(self, sequence: Sequence, start: int, end: int) -> None:
+        """Count its new pages `[start, end)`, but not the prompt's own, which already are."""
+        self.now += max(0, end - max(start, len(sequence.chain.grace)))
+
+
+class _Checked:
+    """A user's policy. Its answers become ranks much later, when an error could not be undone."""
+
+    def __init__(self, policy: EvictionPolicy) -> None:
+        self._policy = policy
+
+    def grace(self, hashes: list[bytes], now: int, capacity: int) -> list[int]:
+        name, num_pages = f"{type(self._policy).__name__}.grace", len(hashes)
+        answer = self._policy.grace(hashes, now, capacity)
+        try:
+            grace = _as_grace(answer)
+        except (TypeError, ValueError, OverflowError):
+            raise KVFerryError(
+                f"{name} must return a number for each hash, not {reprlib.repr(answer)}"
+            ) from None
+        if len(grace) != num_pages:
+            warn(f"{name} did not return one number for each hash")
+        return grace
+
+
+def _as_grace(answer: Any) -> list[Any]:
+    """Python numbers that ranks can hold. Fractions order pages as well as integers do."""
+    grace = list(islice(answer, len(answer)))  # `len` refuses a generator, which might never end
+    if set(map(type, grace)) <= {int} and max(map(abs, grace), default=0) <= _MAX_GRACE:
+        return grace
+    if any(map(math.isnan, grace)):  # which also refuses what is no number
+        raise ValueError("NaN")
+    plain = (
+        int(each) if math.isfinite(each) and each == int(each) else float(each) for each in grace
+    )
+    return [min(max(each, -_MAX_GRACE), _MAX_GRACE) for each in plain]
