@@ -158,6 +158,12 @@ class Rank:
         self.receive(handoff, start, **options)
         return handoff
 
+    def is_granted(self, handoff):
+        """Whether every source has summed and granted all that it owes."""
+        with self.tx._ledger:
+            intake = self.tx._receiver._intakes[handoff]
+            return all(leg.granted == intake.ticket.num_tokens for leg in intake.legs)
+
     def cancel(self, handoff):
         self.tx.cancel(handoff)
 
@@ -208,9 +214,5 @@ class Gate:
     """An event that ends when the test says so."""
 
     def __init__(self):
-        self.reached, self._opened = threading.Event(), threading.Event()
-        self.open, self.query = self._opened.set, self._opened.is_set
-
-    def synchronize(self):
-        self.reached.set()
-        self._opened.wait(60)
+        opened = threading.Event()
+        self.open, self.query, self.synchronize = opened.set, opened.is_set, opened.wait

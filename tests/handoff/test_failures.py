@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Cause, Payload, Prompt, Receipt, issue_ticket
-from kvferry.handoff.messages import Commit, Grant
-from kvferry.handoff.sockets import SocketFabric, _ReceiverConnection
+from kvferry.handoff.messages import Abort, Commit, Grant
+from kvferry.handoff.network import Network
 from kvferry.handoff.ticket import Endpoint
 from kvferry.transport import Address, load_key
 from kvferry.transport.geometry import TransferError
+from tests.handoff.faults import held_copy, tamper
 from tests.handoff.ranks import Gate, prompt
 from tests.handoff.test_layouts import hand_off, shard
 from tests.remote import eventually
@@ -25,12 +26,6 @@ from tests.transport.owner import BACKENDS, needs_nixl
 
 def ticket_for(sources, num_tokens):
     return issue_ticket(load_key(), "model", prompt(num_tokens), [s.endpoint() for s in sources])
-
-
-def tamper(monkeypatch, change):
-    """Have sources send `change(message)` in place of each message."""
-    send = _ReceiverConnection.send
-    monkeypatch.setattr(_ReceiverConnection, "send", lambda self, m: send(self, change(m)))
 
 
 def test_generation_first_copies_each_chunk_as_it_is_published(rank):
@@ -76,10 +71,12 @@ def test_a_copy_waits_for_the_last_write_on_either_side(rank):
     pages, written, cleared = source.sequences[offer][0], Gate(), Gate()
     source.tx.publish(offer, pages, 40, after=written)
     intake = receiver.fetch(ticket, 40, after=cleared)
-    assert written.reached.wait(30)
+    eventually(receiver.tx.links)
+    assert not receiver.is_granted(intake)
     source.write(pages, 40)
     written.open()
-    assert cleared.reached.wait(30)
+    eventually(lambda: receiver.is_granted(intake))
+    time.sleep(0.1)
     assert receiver.written_bytes() == 0
     cleared.open()
     assert isinstance(receiver.outcome(intake), Receipt)
@@ -129,9 +126,9 @@ def test_a_queued_receiver_keeps_the_lease_and_an_absent_one_loses_it(rank):
 def test_clocks_need_not_agree(rank, skew_s, monkeypatch):
     receiver = rank()
     monkeypatch.setattr(
-        SocketFabric,
+        Network,
         "now",
-        lambda self: time.monotonic() + skew_s * (self is not receiver.tx._sockets),
+        lambda self: time.monotonic() + skew_s * (self is not receiver.tx._network),
     )
     source = rank(lease_s=5)
     ticket, _ = source.offer(20)
@@ -144,14 +141,21 @@ def test_clocks_need_not_agree(rank, skew_s, monkeypatch):
     assert receiver.holds(intake)
 
 
-def test_pages_taken_back_in_mid_copy_are_never_committed_even_unchecked(rank):
-    source, receiver, gate = rank(checksum=False), rank(checksum=False), Gate()
+@pytest.mark.parametrize("transport", ["local", "tcp"])
+def test_pages_taken_back_in_mid_copy_are_never_committed_even_unchecked(
+    rank, transport, monkeypatch
+):
+    source, receiver = (rank(checksum=False, transport=transport) for _ in "ab")
     ticket, offer = source.offer(40)
-    intake = receiver.fetch(ticket, 40, after=gate)
-    assert gate.reached.wait(30)
-    source.cancel(offer)
-    source.write(source.sequences[offer][0], 40, seed=1)
-    gate.open()
+    late = []  # the news of the cancel is still on its way when the copy ends
+    tamper(monkeypatch, lambda m: late.append(m) if isinstance(m, Abort) and not late else m)
+    with held_copy(halfway=True) as hold:
+        intake = receiver.fetch(ticket, 40)
+        hold.wait()
+        source.cancel(offer)
+        source.write(source.sequences[offer][0], 40, seed=1)
+    assert not receiver.poll()
+    next(iter(source.tx._source._readers)).send(late[0])
     assert receiver.outcome(intake).cause is Cause.CANCELLED
 
 
@@ -161,7 +165,7 @@ def test_one_changed_bit_fails_the_hand_off_on_both_sides(rank, device, transpor
     source, receiver, gate = rank(**options), rank(tokens_per_page=24, **options), Gate()
     ticket, offer = source.offer(40)
     intake = receiver.fetch(ticket, 40, after=gate)
-    assert gate.reached.wait(30)
+    eventually(lambda: receiver.is_granted(intake))
     word = source.tensors[3][1].view(torch.int32)[source.sequences[offer][0][0][2], 1, 7]
     word[5] ^= 1 << 30
     word.cpu()
@@ -178,8 +182,8 @@ def test_a_receiver_that_checks_refuses_a_source_that_does_not(rank):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda grant: replace(grant, pages=(grant.pages[0][:-4],)),
-        lambda grant: replace(grant, pages=(grant.pages[0][:-4] + b"\xff" * 4,)),
+        lambda grant: replace(grant, pages=(grant.pages[0][:-8],)),
+        lambda grant: replace(grant, pages=(grant.pages[0][:-8] + b"\xff" * 8,)),
         lambda grant: replace(grant, pages=()),
         lambda grant: replace(grant, end=grant.end + 1),
         lambda grant: Commit(grant.claim, None),
@@ -242,32 +246,35 @@ def test_a_ticket_that_we_did_not_sign_is_never_dialled(rank):
 @pytest.mark.parametrize("state", ["claimed", "waiting for prefill", "copying"])
 def test_a_cancel_in_any_state_ends_it_on_every_rank(rank, who, state):
     sources, receivers = ([rank(**each) for each in shard(2, 2)] for _ in "ab")
-    ticket, gate = ticket_for(sources, 40), Gate()
+    ticket = ticket_for(sources, 40)
     written = 40 if state == "copying" else 0
     offers = [source.offer(40, ticket=ticket, written=written)[1] for source in sources]
     intakes = [receiver.expect(ticket, 40) for receiver in receivers]
-    if state != "claimed":
-        receivers[0].receive(intakes[0])
-        receivers[1].receive(intakes[1], after=gate)
-    if state == "copying":
-        assert gate.reached.wait(30)
-        eventually(lambda: receivers[0].holds(intakes[0]))
+    with held_copy() as hold:
+        if state != "claimed":
+            receivers[1].receive(intakes[1])
+            if state == "copying":
+                hold.wait()
+            receivers[0].receive(intakes[0])
+        if state == "copying":
+            eventually(lambda: receivers[0].holds(intakes[0]))
 
-    for _ in range(2):
-        if who == "bystander":
-            rank().tx.decline(ticket)
-        else:
-            (sources[0].cancel(offers[0]) if who == "source" else receivers[0].cancel(intakes[0]))
-    assert receivers[1].outcome(intakes[1], released=False).cause is Cause.CANCELLED
-    assert (intakes[1] in receivers[1].poll().released) == (state != "copying")
-    gate.open()
+        for _ in range(2):
+            if who == "bystander":
+                rank().tx.decline(ticket)
+            elif who == "source":
+                sources[0].cancel(offers[0])
+            else:
+                receivers[0].cancel(intakes[0])
+        assert receivers[1].outcome(intakes[1], released=False).cause is Cause.CANCELLED
+        assert (intakes[1] in receivers[1].poll().released) == (state != "copying")
     for each, handoff in zip(sources + receivers, offers + intakes, strict=True):
         assert each.outcome(handoff).cause is Cause.CANCELLED
 
 
 def test_one_source_rank_failing_in_its_second_chunk_fails_all(rank):
     class Broken:
-        def synchronize(self):
+        def query(self):
             raise RuntimeError("the device fell off the bus")
 
     sources, receiver = [rank(**each) for each in shard(2, 2)], rank(timeout_s=600)
@@ -281,16 +288,17 @@ def test_one_source_rank_failing_in_its_second_chunk_fails_all(rank):
 
 
 def test_a_stalled_copy_quarantines_one_hand_off_and_gets_no_more_reads(rank):
-    source, receiver, gate = rank(), rank(timeout_s=1.5), Gate()
-    stalled = receiver.fetch(source.offer(20)[0], 20, after=gate)
-    assert gate.reached.wait(30)
-    later = receiver.fetch(source.offer(20, seed=1)[0], 20, seed=1)
-    assert receiver.outcome(later).cause is Cause.TIMEOUT
-    assert receiver.outcome(stalled, released=False).cause is Cause.TIMEOUT
-    assert stalled not in receiver.poll().released
-    gate.open()
+    source, receiver = rank(), rank(timeout_s=1.5)
+    with held_copy() as hold:
+        stalled = receiver.fetch(source.offer(20)[0], 20)
+        hold.wait()
+        later = receiver.fetch(source.offer(20, seed=1)[0], 20, seed=1)
+        assert receiver.outcome(later).cause is Cause.TIMEOUT
+        assert "the source at" in receiver.outcome(stalled, released=False).detail
+        assert stalled not in receiver.poll().released
+        assert receiver.written_bytes() == 0
     receiver.outcome(stalled)
-    assert receiver.written_bytes() == 0
+    receiver.reset()
     hand_off([source], [receiver], 20)
 
 
@@ -342,7 +350,8 @@ def test_auto_says_why_it_passed_over_a_faster_transport(rank):
     source = rank(transport="tcp")
     link = rank().tx.meet(source.endpoint())
     assert link.transport == "tcp"
-    assert "local cannot be used: at the source, it was started with --transport tcp" in link.reason
+    assert link.reason.startswith("local cannot be used")
+    assert "it was started with --transport tcp" in link.reason
     assert eventually(source.tx.links) == [link]
     with pytest.raises(KVFerryError, match="local cannot be used"):
         rank(transport="local").tx.meet(source.endpoint())
@@ -354,7 +363,7 @@ def test_between_hosts_auto_times_nixl_and_tcp(rank, monkeypatch):
     def fail(*_):
         raise OSError("no shared memory")
 
-    monkeypatch.setattr("kvferry.transport.local.LocalAgent._listen", fail)
+    monkeypatch.setattr("kvferry.transport.local.lender.Board", fail)
     source, receiver = rank(), rank()
     link = receiver.tx.meet(source.endpoint())
     assert all(words in link.reason for words in ("no shared memory", "nixl copied", "tcp copied"))

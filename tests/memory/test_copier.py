@@ -1,7 +1,7 @@
 """Each test runs on the host loops, on the Triton kernels in Triton's interpreter, and on CUDA."""
 
 import os
-from contextlib import contextmanager
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from msgspec.structs import replace
 
 from kvferry.memory import HOST, Device, checksum, cuda_kernels, make_pool
-from kvferry.memory.checksum import Sums
 from kvferry.memory.copier import Copier
 from kvferry.memory.device import EndedEvent
 from kvferry.memory.spans import Pieces, Rows, as_pieces
@@ -19,13 +18,16 @@ from kvferry.memory.spans import Pieces, Rows, as_pieces
 class InterpretedQueue:
     """Stands in for a GPU: Triton's interpreter runs the kernels on host memory."""
 
+    context = nullcontext()
     record = EndedEvent
 
-    @contextmanager
-    def table(self, size):
+    def take_table(self, size):
         tensor = torch.full((size,), -1)
         at = tensor.data_ptr()
-        yield SimpleNamespace(address=at, host_address=at, numbers=tensor.numpy())
+        return SimpleNamespace(address=at, host_address=at, numbers=tensor.numpy())
+
+    def give_back(self, table):
+        return EndedEvent()
 
     def upload(self, table, size):
         return table.address
@@ -33,14 +35,8 @@ class InterpretedQueue:
     def launch(self, kernel, programs, *args, **constants):
         kernel[programs,](*args, **constants)
 
-    def scratch(self, *shape):
-        return torch.empty(shape, dtype=torch.int32)
-
-    def download_first(self, table):
-        return Sums(EndedEvent(), table.numbers.view(np.uint32)[:1])
-
-    def download_running(self, sums):
-        return Sums(EndedEvent(), sums.cumsum(1, dtype=torch.int32).numpy().view(np.uint32))
+    def download(self, table, address, count):
+        return table.numbers.view(np.uint32)[(address - table.address) // 4 :][:count]
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -164,7 +160,8 @@ def test_rows_change_layout_and_keep_their_checksum(copier, row_bytes, token_maj
     assert copier.copy_span(to, source).wait()[0] == sums.sum() % 2**32
     assert np.array_equal(dst.cpu().numpy(), expected)
     assert copier.checksum(to) == sums.sum() % 2**32
-    assert np.array_equal(copier.running_sums(source).wait(), sums.cumsum(1) % 2**32)
+    by_run = np.add.reduceat(sums, np.cumsum(source.num_tokens) - source.num_tokens, axis=1)
+    assert np.array_equal(copier.run_sums(source).wait(), by_run.T % 2**32)
 
 
 def test_the_checksum_tells_apart_the_same_bytes_in_other_places():

@@ -8,7 +8,7 @@ import torch
 
 from kvferry.memory import HOST, Device, make_pool
 from kvferry.transport import AgentDesc, MemoryDescs, make_transfer_agent
-from kvferry.transport.nixl import NixlAgent
+from kvferry.transport.nixl.initiator import NixlPeer
 
 MIB = 1 << 20
 GPU = Device("cuda")
@@ -24,10 +24,26 @@ BACKENDS = [
 POOLS = ["host-pool", pytest.param("cuda-pool", marks=pytest.mark.gpu)]
 
 
+class AlwaysStages(NixlPeer):
+    def _must_stage(self, copy):
+        return True
+
+
+class NeverStages(NixlPeer):
+    def _must_stage(self, copy):
+        return False
+
+    def _min_direct_bytes(self, copy):
+        return 0
+
+
 def make_agent(backend, name, **options):
-    if backend.startswith("nixl-"):
-        return NixlAgent(name, staging=backend.removeprefix("nixl-"), **options)
-    return make_transfer_agent(backend, name, **options)
+    """`nixl-always` and `nixl-never` are `nixl` agents that are held to one of its two paths."""
+    transport, _, staging = backend.partition("-")
+    agent = make_transfer_agent(transport, name, **options)
+    if staging:
+        agent._backend.peer_type = {"always": AlwaysStages, "never": NeverStages}[staging]
+    return agent
 
 
 def pattern(size, seed):

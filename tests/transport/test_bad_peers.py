@@ -21,16 +21,17 @@ from kvferry.transport import (
     TransferOp,
     TransferRequest,
     TransferState,
-    listener,
+    handshake,
     load_key,
     make_transfer_agent,
     messages,
 )
-from kvferry.transport.channel import ChannelError
-from kvferry.transport.messages import Card, Hello, Ok, Refused, Stage, Stream
+from kvferry.transport.messages import Borrow, Describe, Ok, Refused, Return, Stream
+from kvferry.transport.nixl.staging import NUM_SLOTS
 from tests.fuzz import damaged
 from tests.remote import Remote, eventually
 from tests.transport.owner import BACKENDS, MIB, Owner, needs_nixl, pattern
+from tests.transport.wire import LINK, STREAM, Wire, framed
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -40,18 +41,9 @@ class Victim(Owner):
         super().__init__(backend, "victim")
         self.backend = backend
         _, self.base = self.allocate("host-pool", 2 * MIB)
-        self.card = msgspec.msgpack.decode(
-            self.agent.get_local_agent_desc().backend_agent_desc, type=Card
-        )
 
-    def dial(self, watching=False):
-        card = self.card
-        target = card.host if card.port is None else (card.host, card.port)
-        channel = listener.dial(target, card.life, load_key(), 30)
-        channel.send(Hello("broken", "borrower", watching))
-        if watching:
-            channel.receive(messages.REPLIES)
-        return channel
+    def dial(self, purpose=LINK):
+        return Wire(self.agent).shake_hands(purpose)
 
     def still_serves(self):
         self.fill(self.base, MIB, seed=5)
@@ -80,54 +72,51 @@ def span(address, length):
 @pytest.mark.parametrize(
     ("data", "named"),
     [
-        (struct.pack("<I", 2**32 - 1), "oversized frame"),
-        (struct.pack("<I", 30 * MIB) + b"short", "truncated frame"),
-        (struct.pack("<I", 5) + b"\xdd\xff\xff\xff\xff", "malformed frame"),
+        (struct.pack("<IiH", 2**32 - 1, 0, 0), "oversized frame"),
+        (struct.pack("<IiH", 30 * MIB, 0, 0) + b"short", "truncated frame"),
+        (framed(b"\xdd\xff\xff\xff\xff"), "malformed frame"),
     ],
 )
-def test_a_bad_frame_is_refused_by_name(victim, data, named):
-    with victim.dial() as channel:
-        channel.write(data)
-        channel.socket.shutdown(socket.SHUT_WR)
-        assert named in channel.receive(messages.REPLIES).reason
+@pytest.mark.parametrize("purpose", [LINK, STREAM])
+def test_a_bad_frame_is_refused_by_name(victim, purpose, data, named):
+    with victim.dial(purpose) as wire:
+        wire.socket.sendall(data)
+        wire.socket.shutdown(socket.SHUT_WR)
+        assert named in wire.receive().reason
 
 
 def test_the_owner_checks_addresses_itself(victim):
-    with victim.dial(watching=True), victim.dial() as channel:
-        if victim.backend == "nixl":
-            channel.send(messages.Borrow(False, HOST))
-            assert isinstance(channel.receive(messages.REPLIES), Ok)
+    is_nixl = victim.backend == "nixl"
+    with victim.dial(LINK if is_nixl else STREAM) as wire:
         for address, length in [(victim.base + 2 * MIB - 1, 2), (0, 1), (2**63 - 1, 8), (-8, 16)]:
-            wire = span(address, length)
-            channel.send(
-                Stage(0, wire) if victim.backend == "nixl" else Stream(False, HOST, wire, MIB)
-            )
-            assert "outside registered memory" in channel.receive(messages.REPLIES).reason
+            outside = span(address, length)
+            for write in (False, True):
+                if is_nixl and write:
+                    assert isinstance(wire.ask(Borrow(0, HOST, None)), Ok)
+                staged = Return(0, outside) if write else Borrow(0, HOST, outside)
+                refusal = wire.ask(staged if is_nixl else Stream(write, HOST, outside, MIB))
+                assert "outside registered memory" in refusal.reason
 
 
 @needs_nixl
-def test_an_interrupted_writer_keeps_its_staging_lane_only_until_it_moves_on():
-    def borrow_and_hang_up():
-        with victim.dial() as channel:
-            channel.send(messages.Borrow(True, HOST))
-            return channel.receive(messages.REPLIES).address
-
+def test_an_interrupted_writer_keeps_its_staging_slots_only_until_it_hangs_up():
     with closing(Victim("nixl")) as victim:
+        lent = []
         for _ in range(3):
-            with victim.dial(watching=True):
-                lanes = {borrow_and_hang_up() for _ in range(4)}
-                assert 0 < len(lanes) <= 2
-            eventually(lambda: not victim.agent._service._has_moved_on)
+            with victim.dial() as wire:
+                lent.append({wire.ask(Borrow(n, HOST, None)).address for n in range(NUM_SLOTS)})
+        assert len(lent[0]) == NUM_SLOTS
+        assert lent[0] == lent[1] == lent[2]
 
 
 def test_damaged_replies_never_harm_the_asker(victim, monkeypatch):
     with closing(Owner(victim.backend, "asker")) as asker:
         asker.allocate("host-pool", MIB)
-        service = victim.agent._service
+        service = victim.agent._backend
         honest = service._described
         for body in damaged(msgspec.msgpack.encode(honest), 150):
             try:
-                reply = messages.REPLIES.decode(body)
+                reply = msgspec.msgpack.decode(body, type=messages.OnLink)
             except (ValueError, RecursionError, msgspec.MsgspecError):
                 continue
             if isinstance(reply, messages.Described) and reply.geometry is not None:
@@ -146,36 +135,38 @@ def test_an_agent_closes_twice_and_leaves_the_environment_alone(victim):
     assert os.environ == before
 
 
-def test_an_unknown_protocol_version_is_refused_by_name(victim, monkeypatch):
+def test_an_unknown_protocol_version_is_refused_by_name(victim, monkeypatch, caplog):
     blob = msgspec.msgpack.encode({"version": 99, "shape": "unheard of"})
-    with pytest.raises(ValueError, match="unknown protocol version 99"):
+    with pytest.raises(ValueError, match="unknown AgentDesc version 99"):
         victim.agent.load_remote_agent("future", AgentDesc(blob))
 
     class Newer:
-        size, unpack = listener._PREFIX.size, listener._PREFIX.unpack
+        size, unpack = handshake._PREFIX.size, handshake._PREFIX.unpack
 
         def pack(magic, _):
             return magic + struct.pack("<H", 99)
 
-    monkeypatch.setattr(listener, "_PREFIX", Newer)
-    with pytest.raises(KVFerryError, match="unknown protocol version"):
-        victim.dial()
+    monkeypatch.setattr(handshake, "_PREFIX", Newer)
+    with pytest.raises(KVFerryError, match="speaks protocol version"):
+        victim.load("itself", victim.desc())
+    eventually(lambda: "speaks protocol version 99 and this side speaks version 2" in caplog.text)
 
 
 def test_damaged_requests_never_harm_the_agent(victim):
     rows = messages.WireRows(*(np.array([n]).tobytes() for n in (victim.base, 64, 4)), 256, 256)
     requests = [
-        messages.Describe(0),
+        Describe(victim.backend, 0),
         messages.Export(victim.base, (1,)),
-        messages.Borrow(False, HOST),
+        Borrow(0, HOST, rows),
+        Return(0, rows),
     ]
     requests += [Stream(False, HOST, wire, MIB) for wire in (span(victim.base, 64), rows)]
     refusals = 0
     for request in requests:
         for body in damaged(msgspec.msgpack.encode(request), 60):
-            with victim.dial() as channel, suppress(ChannelError):
-                channel.write(struct.pack("<I", len(body)) + body)
-                refusals += isinstance(channel.receive(messages.REPLIES), Refused)
+            purpose = STREAM if isinstance(request, Stream) else LINK
+            with victim.dial(purpose) as wire, suppress(ConnectionError):
+                refusals += isinstance(wire.ask(body), Refused)
     assert refusals > 100
 
 
@@ -205,7 +196,7 @@ def test_the_local_agent_refuses_another_user_who_has_the_key():
         with pytest.raises(RuntimeError, match="another user"):
             other.load("ours", ours.desc())
         with pytest.MonkeyPatch.context() as patch:  # the listener refuses by itself, too
-            patch.setattr(listener, "_is_stranger", lambda sock: bool(sock.getsockname()))
+            patch.setattr(handshake, "_is_stranger", lambda sock: bool(sock.getsockname()))
             with pytest.raises(KVFerryError, match="another user"):
                 ours.load("ours", ours.desc())
 

@@ -312,14 +312,17 @@ def test_a_dead_peer_leaves_no_mapping_or_descriptor(backend, kind, stack):
             local, remote = (MemoryDescs.on(device, [(at, SIZE)]) for at in (base, far))
             request = TransferRequest(READ, local, remote, "them")
             assert ours.agent.submit_transfer_requests(request).wait() is TransferState.SUCCESS
-            peer, while_alive = ours.agent._peers["them"], holdings()
-        peer.join(5)
+            peer, while_alive = ours.agent._remotes["them"].peer, holdings()
+        eventually(lambda: peer._closing and peer._closing.done() and not ours.agent._node._links)  # noqa: B023
         baseline = baseline or holdings()
         eventually(lambda: all(a <= b for a, b in zip(holdings(), baseline, strict=True)), 5)  # noqa: B023
         assert holdings()[0] < while_alive[0]
         assert holdings()[1] == while_alive[1] - (backend == "local") * (1 + (device == HOST))
         status = ours.agent.submit_transfer_requests(request)
-        assert (status.wait(0), "them is gone" in status.error) == (TransferState.FAILURE, True)
+        assert (status.wait(0), "them: the peer is gone" in status.error) == (
+            TransferState.FAILURE,
+            True,
+        )
 
 
 @pytest.mark.parametrize("kind", POOLS)
@@ -348,7 +351,9 @@ def test_a_pool_does_not_shrink_under_a_copy_that_is_being_issued(kind, stack):
     device, base = ours.allocate(kind, SIZE)
     ours.fill(base, SIZE, seed=1)
     shrinking = threading.Thread(target=ours.resize, args=(base, 1))
-    with ours.agent._registry.using(device, MemoryDescs.on(device, [(base, SIZE)]).pieces(), ""):
+    with ours.agent._home.registry.using(
+        device, MemoryDescs.on(device, [(base, SIZE)]).pieces(), ""
+    ):
         shrinking.start()
         shrinking.join(0.2)
         assert shrinking.is_alive()

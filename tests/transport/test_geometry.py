@@ -9,7 +9,6 @@ import pytest
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST
-from kvferry.memory.host import host_array
 from kvferry.transport import MemoryDescs, TransferOp, TransferRequest, TransferState, messages
 from tests.remote import Remote
 from tests.transport.owner import MIB, POOLS, Owner, pattern
@@ -24,46 +23,45 @@ def misdescriptions(geometry):
         first, *rest = plain[name]
         yield {**plain, name: [first, first, *rest]}
         for at, value in enumerate(first[1:], 1):
-            if isinstance(value, list):
+            if isinstance(value, str):
+                wrong = {"pool", "vmm", "allocation"} - {value}
+            elif isinstance(value, list):
                 wrong = [[], value[1:], value * 2, value * 4096]
+                wrong += [[number + by for number in value] for by in (-1, 1, 2**21, 2**32)]
             else:
                 wrong = [0, 1, value // 2, value - 1, value + 1, value * 2, value + 2**32, 2**60]
-            for each in wrong:
+            for each in sorted(wrong):
                 yield {**plain, name: [[*first[:at], each, *first[at + 1 :]], *rest]}
-    device, base, size, chunk_size, ids, reserved = plain["backings"][0]
+    device, kind, base, reserved, ids, sizes = plain["backings"][0]
     for factor in (2, 4096):  # wrong, but in agreement with itself
-        extents = [[device, base, base + size * factor]]
-        for sizes in (
-            (size * factor, chunk_size * factor, ids, reserved * factor),
-            (size * factor, 0, ids, 0),
-            (size * factor, chunk_size, ids * factor, reserved * factor),
+        extents = [[device, base, base + sum(sizes) * factor]]
+        for other_kind, *chunks in (
+            (kind, ids, [size * factor for size in sizes]),
+            ("allocation", ids[:1], [sum(sizes) * factor]),
+            (kind, ids * factor, sizes * factor),
         ):
-            yield {"extents": extents, "backings": [[device, base, *sizes]]}
+            backing = [device, other_kind, base, reserved * factor, *chunks]
+            yield {"extents": extents, "backings": [backing]}
 
 
 class Misdescriber(Owner):
     def __init__(self):
         super().__init__("local", "theirs")
         self._generations = itertools.count(100)
-        self._service = service = self.agent._service
-        honest_answer = service._answer
 
-        def answer(request, channel, hello):
-            if isinstance(request, messages.Describe):
-                channel.send(["Described", self._said])
-            else:
-                honest_answer(request, channel, hello)
+        async def describe(link, request):
+            return ["Described", self._said]
 
-        service._answer = answer
+        self.agent._backend.describe = describe
 
     def count(self):
-        return len(list(misdescriptions(self.agent._registry.geometry)))
+        return len(list(misdescriptions(self.agent._home.registry.geometry)))
 
     def describe(self, index):
-        geometry = self.agent._registry.geometry
+        geometry = self.agent._home.registry.geometry
         told = [*misdescriptions(geometry), msgspec.to_builtins(geometry)]
         self._said = {**told[-1 if index is None else index], "generation": next(self._generations)}
-        host_array(self._service._page.base, 8).view(np.int64)[0] = self._said["generation"]
+        self.agent._backend.board.show_generation(self._said["generation"])
 
 
 @pytest.mark.parametrize("kind", [*POOLS, pytest.param("cuda-tensor", marks=pytest.mark.gpu)])
@@ -96,13 +94,15 @@ def test_a_peer_that_misdescribes_its_memory_never_makes_us_touch_what_is_not_th
 @pytest.mark.parametrize(
     ("backings", "named"),
     [
-        ([[4096, 8192, 8192, [1, 2], 16384]], "2 chunks of 8192 bytes do not make 8192"),
-        ([[4096, 8192, 4096, [1, 2], 4096]], "8192 bytes do not fit"),
-        ([[4096, 8192, 4096, [1, 2], 0]], "is no pool"),
-        ([[4096, 8192, 4096, [1, 2], 8192], [8192, 4096, 4096, [3], 4096]], "overlap"),
+        ([["pool", 4096, 16384, [1, 2], [8192]]], "2 chunks have 1 sizes"),
+        ([["pool", 4096, 4096, [1, 2], [4096, 4096]]], "8192 bytes do not fit"),
+        ([["vmm", 4096, 8192, [1, 2], [4096, 4096]]], "is no pool"),
+        ([["pool", 4096, 8192, [1], [8192]], ["pool", 8192, 4096, [3], [4096]]], "overlap"),
     ],
 )
 def test_a_geometry_that_contradicts_itself_is_refused_by_name(backings, named):
     geometry = {"backings": [[HOST, *backing] for backing in backings]}
     with pytest.raises(msgspec.ValidationError, match=named):
-        messages.REPLIES.decode(msgspec.msgpack.encode(["Described", geometry]))
+        msgspec.msgpack.decode(
+            msgspec.msgpack.encode(["Described", geometry]), type=messages.OnLink
+        )

@@ -2,25 +2,63 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from operator import index
 
-import msgspec
-
-from kvferry.handoff.fabric import Fabric
-from kvferry.handoff.ledger import Ledger
-from kvferry.handoff.messages import Profile
+from kvferry.handoff import messages
+from kvferry.handoff.fabric import Connection, Fabric
+from kvferry.handoff.ledger import Ledger, Side
+from kvferry.handoff.messages import OnLink, Profile, Standing, ToReceiver
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload, Progress
+from kvferry.handoff.pages import Pages, PagesInUse
 from kvferry.handoff.receiver import Receiver
-from kvferry.handoff.rows import Pages, make_grids
 from kvferry.handoff.source import Source
-from kvferry.handoff.ticket import MAX_RANKS, Prompt, Ticket, issue_ticket
+from kvferry.handoff.ticket import MAX_RANKS, Prompt, Ticket, model_digest, prompt_digest
 from kvferry.memory import Event, KVMemory
+from kvferry.memory.arguments import as_int, warn, wrong_type
+from kvferry.memory.grid import make_grids
+from kvferry.memory.lifetime import Unique
 
 _CLOSED = Failure(Cause.CANCELLED, "the transceiver is closed")
+_DECLINED = Failure(Cause.CANCELLED, "the ticket was declined")
 
 
-class HandoffCore:
-    """Every verb is thread-safe, and none waits on a peer. What goes wrong comes out of `poll`."""
+class _Switchboard:
+    """Passes the fabric's events on. Either end of a link may be a source, a receiver, or both."""
+
+    profile: Profile
+    source: Source
+    receiver: Receiver
+
+    def opened(self, connection: Connection) -> None:
+        connection.send(self.profile)
+
+    def heard(self, connection: Connection, message: OnLink) -> None:
+        if isinstance(message, ToReceiver):
+            self.receiver.heard(connection, message)
+        elif isinstance(message, Profile):
+            self.source.introduced(connection, message)
+            self.receiver.sources.introduced(connection, message)
+        else:
+            self.source.heard(connection, message)
+            if isinstance(message, messages.Linked):
+                self.receiver.sources.share(connection)
+
+    def lost(self, connection: Connection, reason: str) -> None:
+        self.source.lost(connection, reason)
+        self.receiver.lost(connection, reason)
+
+    def told(self, standing: Standing) -> None:
+        self.source.told(standing)
+
+    def tick(self) -> None:
+        self.source.tick()
+        self.receiver.tick()
+
+
+class HandoffCore(Unique):
+    """Every verb is thread-safe, and none waits on a peer.
+
+    A wrong argument raises, and changes nothing. All else that goes wrong comes out of `poll`.
+    """
 
     def __init__(
         self,
@@ -36,36 +74,42 @@ class HandoffCore:
         checksum: bool = True,
         on_progress: Callable[[], None] | None = None,
     ) -> None:
+        if not isinstance(memory, KVMemory):
+            raise wrong_type("memory", "a KVMemory, such as `cache.memory`", memory)
+        if on_progress is not None and not callable(on_progress):
+            raise wrong_type("on_progress", "a function or None", on_progress)
+        rank, num_ranks = as_int(rank, "rank"), as_int(num_ranks, "num_ranks")
         if not 0 <= rank < num_ranks <= MAX_RANKS:
             raise ValueError(f"rank {rank} of {num_ranks}: there can be 1 to {MAX_RANKS} ranks")
-        if not (lease_s > 0 and timeout_s > 0):
+        if not (float(lease_s) > 0 and float(timeout_s) > 0):
             raise ValueError(f"lease_s and timeout_s must be positive: {lease_s}, {timeout_s}")
-        grids = make_grids(memory.layouts)
-        self._profile = Profile(
-            model_id, index(rank), index(num_ranks), memory.device, memory.layouts, float(lease_s)
-        )
-        try:
-            msgspec.msgpack.encode(self._profile)
-        except TypeError as error:
-            raise ValueError(f"layouts must be made of plain ints: {error}") from None
+        memory.check()
+        model_digest(model_id)  # raises unless it is text
+        grids = [grid.with_num_pages() for grid in make_grids(memory.layouts)]
         self._fabric = fabric
         self._key = key
         self._is_closed = False
-        self._ledger = ledger = Ledger(on_progress)
-        self._source = Source(self._profile, grids, fabric, ledger, checksum)
-        self._receiver = Receiver(self._profile, grids, fabric, ledger, checksum, timeout_s)
-        fabric.start(ledger, self._source, self._receiver)
+        self._ledger = ledger = Ledger(PagesInUse(grids), on_progress)
+        with ledger:  # no event is delivered until there is somebody to take it
+            endpoint, probe = fabric.start(ledger, board := _Switchboard())
+            layouts = tuple(grid.layout for grid in grids)
+            self._profile = board.profile = profile = Profile(
+                model_id, rank, num_ranks, endpoint, memory.device, layouts, float(lease_s), probe
+            )
+            parts = profile, memory, grids, fabric, ledger, bool(checksum)
+            self._source = board.source = Source(*parts)
+            self._receiver = board.receiver = Receiver(*parts, float(timeout_s))
 
     @property
     def endpoint(self) -> str:
         """Where this transceiver is, in this life of its process."""
-        return str(self._fabric.endpoint)
+        return str(self._profile.endpoint)
 
     def issue(self, prompt: Prompt) -> str:
         """A new ticket to `offer`. With several ranks, make one for all with `issue_ticket`."""
         if self._profile.num_ranks > 1:
             raise ValueError("with several ranks, call issue_ticket with every rank's endpoint")
-        return issue_ticket(self._key, self._profile.model_id, prompt, [self.endpoint])
+        return Ticket.new(self._profile.model_id, prompt, (self._profile.endpoint,)).seal(self._key)
 
     def offer(self, ticket: str) -> HandoffId:
         """Start the ticket's lease, on every source rank.
@@ -77,11 +121,11 @@ class HandoffCore:
             opened = Ticket.open(ticket, self._key)
         except HandoffError as error:
             raise ValueError(str(error)) from None
-        if self._fabric.endpoint not in opened.sources:
+        if self._profile.endpoint not in opened.sources:
             raise ValueError("the ticket does not name this transceiver as a source")
         with self._ledger:
             if self._is_closed:
-                return self._ledger.refuse(_CLOSED)
+                return self._ledger.refuse(Side.SOURCE, _CLOSED)
             return self._source.offer(opened)
 
     def publish(
@@ -96,22 +140,29 @@ class HandoffCore:
 
         Call it once when prefill ends, or after each chunk so that copying overlaps prefill.
         """
+        handoff = self._check_call(handoff, Side.SOURCE, after)
+        if (num_tokens := as_int(num_tokens, "num_tokens")) < 0:
+            raise ValueError(f"num_tokens must be at least 0, not {num_tokens}")
+        if not isinstance(payload, Payload | None):
+            raise wrong_type("payload", "a Payload or None", payload)
+        lists = self._ledger.pages.read_lists(pages)
         with self._ledger:
-            self._source.publish(handoff, pages, index(num_tokens), after, payload)
+            self._source.publish(handoff, lists, num_tokens, after, payload)
 
     def expect(self, ticket: str, prompt: Prompt) -> HandoffId:
         """Claim a ticket, on every receiving rank, and keep its lease renewed from now on."""
+        digest = prompt_digest(prompt)
         try:
             opened = Ticket.open(ticket, self._key)
-            if opened.prompt_digest != prompt.digest():
+            if opened.prompt_digest != digest or opened.num_tokens != len(prompt.tokens):
                 self.decline(ticket)
                 raise HandoffError(Cause.BAD_TICKET, "the ticket is for another prompt")
         except HandoffError as error:
             with self._ledger:
-                return self._ledger.refuse(error.failure)
+                return self._ledger.refuse(Side.RECEIVER, error.failure)
         with self._ledger:
             if self._is_closed:
-                return self._ledger.refuse(_CLOSED)
+                return self._ledger.refuse(Side.RECEIVER, _CLOSED)
             return self._receiver.expect(opened)
 
     def receive(
@@ -121,11 +172,17 @@ class HandoffCore:
 
         Call it even if nothing is missing: that is what frees the source's pages.
         """
+        handoff = self._check_call(handoff, Side.RECEIVER, after)
+        lists, start = self._ledger.pages.read_lists(pages), as_int(start, "start")
         with self._ledger:
-            self._receiver.receive(handoff, pages, index(start), after)
+            self._receiver.receive(handoff, lists, start, after)
 
     def cancel(self, handoff: HandoffId) -> None:
         """Fail a hand-off on both sides and all ranks, unless it has ended already."""
+        if self._ledger.side_of(as_int(handoff, "handoff")) is None:
+            warn(f"hand-off {handoff} is not this transceiver's, so nothing is cancelled")
+        self._ledger.lifetime.check_process()
+        self._fabric.catch_up()  # a receiver that saw our lease may have reported success
         with self._ledger:
             self._source.cancel(handoff)
             self._receiver.cancel(handoff)
@@ -136,16 +193,26 @@ class HandoffCore:
             opened = Ticket.open(ticket, self._key)
             with self._ledger:
                 for endpoint in () if self._is_closed else opened.sources:
-                    if endpoint == self._fabric.endpoint:
-                        self._source.decline(opened.id)
+                    if endpoint == self._profile.endpoint:
+                        self._source.decline(opened.id, _DECLINED)
                     else:
-                        self._receiver.decline(opened.id, endpoint)
+                        source = self._receiver.sources.get(endpoint)
+                        source.connection.send(messages.Decline(opened.id, _DECLINED))
 
     def poll(self) -> Progress:
-        with self._ledger:
-            return self._ledger.take()
+        """The news since the last call. It looks for itself, so it waits for no other thread."""
+        return self._ledger.poll(self._fabric.catch_up)
 
     def links(self) -> list[Link]:
         """To the sources that we read from, then from the receivers that read from us."""
         with self._ledger:
             return self._receiver.links + self._source.links
+
+    def _check_call(self, handoff: HandoffId, side: Side, after: object) -> HandoffId:
+        handoff = HandoffId(as_int(handoff, "handoff"))
+        if self._ledger.side_of(handoff) is not side:
+            verb = "offer" if side is Side.SOURCE else "expect"
+            raise ValueError(f"hand-off {handoff} did not come from this transceiver's `{verb}`")
+        if after is not None and not callable(getattr(after, "query", None)):
+            raise wrong_type("after", "an event with `query`, such as `record_event` gives", after)
+        return handoff

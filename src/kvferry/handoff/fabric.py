@@ -1,89 +1,102 @@
-"""All that the hand-off's logic asks of the world: a clock, connections, and work on memory.
+"""All that the hand-off's logic asks of the world: a clock, links, and work on memory.
 
 No call here blocks, and none calls back before it returns. Results come later, from any thread,
-as callbacks and events made inside the `turn` given to `start`.
+as callbacks and events that are made with the `lock` given to `start` held.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Protocol, TypeAlias
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry.handoff.messages import ToReceiver, ToSource
+from kvferry.handoff.messages import OnLink, Probe, Profile, Standing
 from kvferry.handoff.outcome import Failure, Link
 from kvferry.handoff.ticket import Endpoint
 from kvferry.memory import Event
 from kvferry.memory.spans import Rows
 from kvferry.transport.transfer import Copy
 
-Turn: TypeAlias = AbstractContextManager[object]
-RunningSums: TypeAlias = NDArray[np.uint32]
+Words: TypeAlias = NDArray[np.uint32]
+Stop: TypeAlias = Callable[[], object]
 
 
-class Inbound(Protocol):
-    """A receiver's connection, at the source."""
+class Connection(Protocol):
+    """Our end of a link. It may be used at once: messages wait until it is up."""
 
-    def send(self, message: ToReceiver) -> None: ...
+    def send(self, message: OnLink) -> None: ...
 
-
-class Outbound(Protocol):
-    """A connection to a source. It may be used at once: messages wait until it is up."""
-
-    def send(self, message: ToSource) -> None: ...
-
-    def choose_transport(self) -> None:
-        """Leads to `linked`, or to `lost`."""
-
-    def copy(
-        self, plan: Sequence[Copy], after: Event | None, ended: Callable[[int | Failure], None]
-    ) -> Callable[[], None]:
-        """Read a plan once `after` has ended. Returns a function that asks it to stop.
-
-        `ended` gets the checksum or the failure, exactly once, even after `close`, and only when
-        nothing can write to the local side any more.
-        """
-
-    def close(self) -> None: ...
+    def close(self, reason: str) -> None: ...
 
 
-class SourceEvents(Protocol):
-    def accepted(self, connection: Inbound) -> None: ...
+class Events(Protocol):
+    def opened(self, connection: Connection) -> None:
+        """A peer has dialled us."""
 
-    def heard(self, connection: Inbound, message: ToSource) -> None: ...
+    def heard(self, connection: Connection, message: OnLink) -> None: ...
 
-    def lost(self, connection: Inbound) -> None: ...
+    def lost(self, connection: Connection, reason: str) -> None: ...
 
-    def tick(self) -> None: ...
+    def told(self, standing: Standing) -> None: ...
 
-
-class ReceiverEvents(Protocol):
-    def heard(self, connection: Outbound, message: ToReceiver) -> None: ...
-
-    def linked(self, connection: Outbound, link: Link) -> None: ...
-
-    def lost(self, connection: Outbound, failure: Failure) -> None: ...
-
-    def tick(self) -> None: ...
+    def tick(self) -> None:
+        """Comes many times a lease."""
 
 
 class Fabric(Protocol):
-    @property
-    def endpoint(self) -> Endpoint: ...
-
-    def start(self, turn: Turn, source: SourceEvents, receiver: ReceiverEvents) -> None:
-        """Begin to report events, and to `tick` both sides many times a lease."""
+    def start(
+        self, lock: AbstractContextManager[Any], events: Events
+    ) -> tuple[Endpoint, Probe]: ...
 
     def now(self) -> float:
         """Seconds on a clock that never steps. No peer ever sees its readings."""
 
-    def dial(self, endpoint: Endpoint) -> Outbound: ...
+    def catch_up(self) -> None:
+        """Deliver on this thread what has happened already. Call it without the lock."""
+
+    def dial(self, endpoint: Endpoint) -> Connection: ...
+
+    def tell(self, endpoint: Endpoint, standing: Standing) -> None:
+        """Send a datagram, which may be lost."""
+
+    def choose_transport(
+        self, connection: Any, peer: Profile, chosen: Callable[[Link | Failure], None]
+    ) -> None: ...
+
+    def watch(self, event: Event, ended: Callable[[Exception | None], None]) -> Stop: ...
 
     def take_sums(
-        self,
-        rows: Sequence[Rows],
-        after: Event | None,
-        ended: Callable[[list[RunningSums] | Failure], None],
+        self, rows: Sequence[Rows], ended: Callable[[list[Words] | Exception], None]
     ) -> None:
-        """Once `after` has ended, take `Copier.running_sums` of each. Calls end in order."""
+        """Take `Copier.run_sums` of each."""
+
+    def copy(
+        self, connection: Any, plan: Sequence[Copy], ended: Callable[[int | Exception], None]
+    ) -> Stop:
+        """Read a plan. Returns a function that asks it to stop.
+
+        `ended` gets the checksum or the error, exactly once, even if the link is lost, and only
+        when nothing can write to the local side any more.
+        """
+
+    def show_lease(self) -> int:
+        """Put a new number where the peers on this host can read it. Returns 0 if we cannot."""
+
+    def end_lease(self, lease: int) -> None: ...
+
+    def has_lease(self, connection: Any, lease: int) -> bool:
+        """Whether the peer can be seen to show that number still."""
+
+
+def when_ended(
+    fabric: Fabric, event: Event | None, ended: Callable[[Exception | None], None]
+) -> Stop | None:
+    """Call `ended` now if the event has ended. If not, return a function that gives up on it."""
+    has_ended = False
+    with suppress(Exception):  # an event that raises will do so again, and that is reported
+        has_ended = event is None or event.query()
+    if event is not None and not has_ended:
+        return fabric.watch(event, ended)
+    ended(None)
+    return None

@@ -3,18 +3,20 @@
 import enum
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from kvferry.handoff.fabric import Outbound
-from kvferry.handoff.messages import Grant, Planes, Profile, Want
-from kvferry.handoff.outcome import Cause, HandoffError, HandoffId, Link, Payload
+from kvferry.handoff.fabric import Connection, Stop, Words
+from kvferry.handoff.messages import Grant, Profile
+from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload
 from kvferry.handoff.routes import Route
-from kvferry.handoff.rows import Grid, Runs
 from kvferry.handoff.ticket import Endpoint, Ticket
-from kvferry.memory import Device, Event
+from kvferry.memory import Device
 from kvferry.memory.checksum import MASK
+from kvferry.memory.grid import Grid, NoSuchPageError, Runs
 from kvferry.memory.spans import Ints, Rows
 from kvferry.transport.transfer import Copy
 
@@ -22,24 +24,30 @@ from kvferry.transport.transfer import Copy
 class State(enum.Enum):
     """In this order, except that any state can end at once in a failure."""
 
+    MEETING = enum.auto()
+    """Waits for every source rank's layout, to know which of them have our planes."""
     CLAIMED = enum.auto()
-    """Waits for pages from the engine, and for a link to every source rank."""
+    """Waits for pages from the engine, for their event, and for a transport to each source."""
     COPYING = enum.auto()
     CONFIRMING = enum.auto()
-    """All has landed and is verified. Waits for `Commit` from every source rank."""
+    """All has landed and is verified. Waits for `Commit` from each source."""
     ENDED = enum.auto()
 
 
 @dataclass(eq=False)
 class SourceRank:
-    """One connection to a source, and the hand-offs that depend on it."""
+    """The other end of a link as the receiver sees it, and the hand-offs that depend on it."""
 
     endpoint: Endpoint
-    connection: Outbound
+    connection: Connection
     profile: Profile | None = None
     grids: Sequence[Grid] = ()
-    wants_link: bool = False
+    mismatch: Failure | None = None
+    is_kept: bool = False
+    """If not, the link is closed as soon as nothing waits on it."""
+    is_choosing: bool = False
     link: Link | None = None
+    meetings: list[Future[Link]] = field(default_factory=list)
     best_bytes_per_s: float = 0.0
     """The link's trial copy is too short to show what a GPU can do."""
     legs: "dict[int, Leg]" = field(default_factory=dict)
@@ -54,12 +62,22 @@ class Intake:
     handoff: HandoffId
     ticket: Ticket
     legs: "list[Leg]" = field(default_factory=list)
-    state: State = State.CLAIMED
+    state: State = State.MEETING
     pages: list[Ints] | None = None
     start: int = 0
-    after: Event | None = None
+    stop_waiting: Stop | None = None
+    is_writable: bool = False
+    """Whether the engine has given its pages, and their event has ended."""
     started_at: float = 0.0
     payload: Payload | None = None
+
+
+class _Granted(NamedTuple):
+    route: Route
+    start: int
+    end: int
+    pages: Ints
+    sums: Words | None
 
 
 @dataclass(eq=False)
@@ -69,79 +87,88 @@ class Leg:
     intake: Intake
     source: SourceRank
     routes: Sequence[Route] = ()
-    granted: int = 0
+    granted: int | None = None
+    lease: int = 0
+    unplanned: list[_Granted] = field(default_factory=list)
     copies: deque[Copy] = field(default_factory=deque)
     is_copying: bool = False
     size_bytes: int = 0
-    owed_checksum: int | None = 0
+    owed_checksum: int = 0
     landed_checksum: int = 0
     is_committed: bool = False
-    _our_sides: dict[tuple[Route, range], tuple[Runs, Rows]] = field(default_factory=dict)
 
     @property
     def has_landed(self) -> bool:
-        return self.granted == self.intake.ticket.num_tokens and not (
-            self.copies or self.is_copying
-        )
+        is_granted = self.granted == self.intake.ticket.num_tokens
+        return is_granted and not (self.unplanned or self.copies or self.is_copying)
 
-    def want(self, routes: Sequence[Route]) -> Want:
-        intake = self.intake
-        self.routes = routes
-        self.granted = intake.start if routes else intake.ticket.num_tokens
-        planes = (Planes(r.their_group, r.their_planes.astype("<u4").tobytes()) for r in routes)
-        return Want(intake.handoff, intake.start, tuple(planes))
+    def accept(self, grant: Grant, checksum: bool) -> None:
+        """Check a grant. Pages are found by token position, and all must be there."""
+        start, total, place = self.granted or 0, self.intake.ticket.num_tokens, self._place
+        if checksum and grant.sums is None:
+            raise HandoffError(
+                Cause.MISMATCH, f"checksum is on at the receiver, but off at {place}"
+            )
+        try:
+            if not self.routes or not start <= grant.end <= total:
+                raise ValueError(f"it is for tokens {start} to {grant.end} of {total}")
+            for index, route in enumerate(self.routes if start < grant.end else ()):
+                pages = np.frombuffer(grant.pages[index], "<i8")
+                parts = route.ours.needed(total, start, grant.end)
+                route.theirs.check_pages(pages, parts, route.theirs.page_span(start, total).start)
+                sums = np.frombuffer((grant.sums or ())[index], "<u4") if checksum else None
+                self.unplanned.append(_Granted(route, start, grant.end, pages, sums))
+        except (ValueError, IndexError, NoSuchPageError) as error:
+            raise HandoffError(Cause.CORRUPT, f"the grant from {place} is wrong: {error}") from None
+        self.granted, self.lease = grant.end, grant.lease
+        self.intake.payload = grant.payload or self.intake.payload
 
-    def prepare(self) -> None:
-        """While the source answers, work out our side of the likeliest grant: all that is left."""
-        total = self.intake.ticket.num_tokens
-        for route in self.routes:
-            for part in route.ours.needed(total, self.granted, total):
-                self._our_sides[route, part] = self._our_side(route, part)
-
-    def _our_side(self, route: Route, part: range) -> tuple[Runs, Rows]:
-        assert self.intake.pages is not None
-        runs = Runs.of(part, route.ours, route.theirs)
-        return runs, route.ours.rows(route.our_planes, runs, self.intake.pages[route.our_group])
-
-    def accept(self, grant: Grant, device: Device, slice_bytes: int) -> None:
-        """Turn a grant into copies. Pages are found by token position, and all must be there."""
-        intake, start, total = self.intake, self.granted, self.intake.ticket.num_tokens
-        if intake.state is not State.COPYING or not start < grant.end <= total:
-            raise HandoffError(Cause.CORRUPT, f"the source granted tokens {start} to {grant.end}")
+    def plan(self, device: Device, slice_bytes: int) -> None:
+        """Turn the grants so far into copies of the tokens that we lack."""
+        intake, total = self.intake, self.intake.ticket.num_tokens
+        assert intake.pages is not None
         assert self.source.profile is not None
-        for route in self.routes:
-            parts = route.ours.needed(total, start, grant.end)
-            first_page = route.theirs.page_span(start, grant.end).start
-            try:
-                pages = np.frombuffer(grant.pages[route.their_group], "<i4").astype(np.int64)
-                route.theirs.check_pages(pages, parts, first_page)
-            except (ValueError, IndexError) as error:
-                raise HandoffError(Cause.CORRUPT, f"the source's grant is short: {error}") from None
-            for part in parts:
-                prepared = self._our_sides.pop((route, part), None)
-                runs, ours = prepared or self._our_side(route, part)
-                theirs = route.theirs.rows(route.their_planes, runs, pages, first_page)
-                self.size_bytes += ours.size_bytes
-                for local, remote in zip(
-                    ours.parts(slice_bytes), theirs.parts(slice_bytes), strict=True
-                ):
-                    self.copies.append(Copy(device, local, self.source.profile.device, remote))
-        self.granted = grant.end
-        if grant.checksum is None or self.owed_checksum is None:
-            self.owed_checksum = None
-        else:
-            self.owed_checksum += grant.checksum
+        their_device = self.source.profile.device
+        for granted in self.unplanned:
+            route, start, end, _, sums = granted
+            if not (parts := route.ours.needed(total, max(start, intake.start), end)):
+                continue
+            runs = Runs.of(parts, route.ours, route.theirs)
+            ours = route.ours.rows(route.our_planes, runs, intake.pages[route.our_group])
+            copy = Copy(device, ours, their_device, _their_rows(granted, runs))
+            self.size_bytes += ours.size_bytes
+            self.copies += copy.parts(slice_bytes) if ours.size_bytes > slice_bytes else [copy]
+            if sums is not None and start < intake.start:
+                # Sums are of whole pages. We read the rest of the first page, and only sum it.
+                edges = Runs.of(route.ours.needed(total, start, end), route.theirs).first_tokens
+                first = int(edges.searchsorted(parts[0].start, "right")) - 1
+                sums = sums[first:]
+                if head := range(edges[first], parts[0].start):
+                    theirs = _their_rows(granted, Runs.of([head], route.theirs))
+                    self.copies += Copy(device, None, their_device, theirs).parts(slice_bytes)
+            self.owed_checksum += 0 if sums is None else sum(sums.tolist())
+        self.unplanned.clear()
 
     def next_slice(self, slice_bytes: int) -> list[Copy]:
         plan = [self.copies.popleft()]
-        room = slice_bytes - plan[0].local.size_bytes
-        while self.copies and (room := room - self.copies[0].local.size_bytes) >= 0:
+        while self.copies and _size_bytes(plan) + self.copies[0].remote.size_bytes <= slice_bytes:
             plan.append(self.copies.popleft())
         return plan
 
     def verify(self) -> None:
-        place = self.source.endpoint.place
-        if self.owed_checksum is None:
-            raise HandoffError(Cause.MISMATCH, f"checksum is on here, but off at {place}")
         if (self.owed_checksum - self.landed_checksum) & MASK:
-            raise HandoffError(Cause.CORRUPT, f"the checksum of the KV from {place} does not agree")
+            detail = f"the checksum of the KV from {self._place} does not agree"
+            raise HandoffError(Cause.CORRUPT, detail)
+
+    @property
+    def _place(self) -> str:
+        return f"the source at {self.source.endpoint.place}"
+
+
+def _their_rows(granted: _Granted, runs: Runs) -> Rows:
+    route, first_page = granted.route, granted.start // granted.route.theirs.layout.tokens_per_page
+    return route.theirs.rows(route.their_planes, runs, granted.pages, first_page)
+
+
+def _size_bytes(plan: Sequence[Copy]) -> int:
+    return sum(copy.remote.size_bytes for copy in plan)

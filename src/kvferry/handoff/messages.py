@@ -1,134 +1,134 @@
-"""The control protocol. The receiver dials, and `claim` is its own id for the hand-off."""
+"""The hand-off's messages. `claim` is the receiver's own id for a hand-off."""
 
 from typing import Annotated, TypeAlias
 
-import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.handoff.outcome import Failure, Link, Payload
-from kvferry.handoff.ticket import MAX_RANKS, Id
+from kvferry.handoff.ticket import MAX_RANKS, Endpoint, Id
 from kvferry.memory import Device, PageLayout
-from kvferry.transport.messages import MAX_ROW_BYTES
+from kvferry.transport.messages import MAX_ROW_BYTES, Message
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 60)]
 Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 NumRanks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 
 
-class _Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
+class Probe(Struct, frozen=True, array_like=True):
+    """Memory with a known checksum, which a peer reads to try a transport."""
+
+    address: Count
+    row_bytes: Annotated[int, Meta(gt=0, le=MAX_ROW_BYTES, multiple_of=4)]
+    checksum: Count
 
 
-class Profile(_Message, frozen=True):
-    """Who a transceiver is, and how its KV lies. It is the source's first word on a connection."""
+class Profile(Message, frozen=True):
+    """Who a transceiver is, and how its KV lies. Both ends of a link send it first."""
 
     model_id: str
     rank: Rank
     num_ranks: NumRanks
+    endpoint: Endpoint
     device: Device
     layouts: tuple[PageLayout, ...]
     lease_s: Annotated[float, Meta(gt=0)]
+    probe: Probe
 
 
-class Claim(_Message, frozen=True):
+class Claim(Message, frozen=True):
     """Pins a ticket to this receiving rank. From now on `Renew` extends its lease."""
 
     claim: Count
     ticket: Id
-    rank: Rank
-    num_ranks: NumRanks
+    planes: tuple[tuple[Count, bytes], ...]
+    """Some of the source's layer groups, each with the indices of the planes wanted, as u32."""
+    is_partial: bool
+    """Whether this rank leaves out some source ranks, which then hear of it from the others."""
 
 
-class Planes(Struct, frozen=True, array_like=True):
-    """Some planes of one of the source's layer groups, by index, as little-endian int32."""
-
-    group: Count
-    indices: bytes
-
-
-class Want(_Message, frozen=True):
-    """The receiver has pages for these planes, from token `start` on."""
-
-    claim: Count
-    start: Count
-    planes: tuple[Planes, ...]
-
-
-class Grant(_Message, frozen=True):
-    """Tokens from the last grant's end up to `end` may be copied."""
+class Grant(Message, frozen=True):
+    """Tokens from the last grant's end up to `end` may be copied. Lists follow the claim's."""
 
     claim: Count
     end: Count
-    pages: tuple[bytes, ...]
-    """For each layer group, the pages that hold those tokens, as little-endian int32."""
-    checksum: Count | None
+    pages: tuple[bytearray, ...]
+    """The pages that hold those tokens, as i64."""
+    sums: tuple[bytearray, ...] | None
+    """The checksum of the claimed planes in each of those pages that decode attends to, as u32."""
+    payload: Payload | None
+    lease: Count
+    """Unless 0, the source shows this number in shared memory while it holds the ticket."""
 
 
-class Done(_Message, frozen=True):
+class Done(Message, frozen=True):
     """This rank has all that it wanted, from every source rank, and the checksums agree."""
 
     claim: Count
+    start: Count
     size_bytes: Count
+    seconds: float
 
 
-class Commit(_Message, frozen=True):
+class Commit(Message, frozen=True):
     """Every receiving rank was done while the ticket was still held."""
 
     claim: Count
     payload: Payload | None
 
 
-class Abort(_Message, frozen=True):
-    """In either direction."""
+class Abort(Message, frozen=True):
+    """The hand-off has failed at the source."""
 
     claim: Count
     failure: Failure
 
 
-class Decline(_Message, frozen=True):
-    """Nobody will fetch this ticket."""
+class Withdraw(Message, frozen=True):
+    """The hand-off has failed at the receiver."""
+
+    claim: Count
+    failure: Failure
+
+
+class Decline(Message, frozen=True):
+    """Nobody will fetch this ticket. It needs no claim."""
 
     ticket: Id
+    failure: Failure
 
 
-class Renew(_Message, frozen=True):
-    """Extends the lease of every claim on the connection."""
+class Renew(Message, frozen=True):
+    """Extends the lease of every claim on the link."""
 
 
-class Renewed(_Message, frozen=True):
+class Renewed(Message, frozen=True):
     pass
 
 
-class Linked(_Message, frozen=True):
-    """The transport that the receiver has chosen."""
+class Linked(Message, frozen=True):
+    """The receiver has chosen a transport, and will keep the link open."""
 
     link: Link
 
 
-class Try(_Message, frozen=True):
-    """Asks for a transfer agent to try. It travels on a connection of its own."""
+class Standing(Message, frozen=True):
+    """What one source rank knows of a ticket. It goes to the others in a datagram.
 
-    transport: Annotated[str, Meta(max_length=32)]
+    Each repeats all that came before, so it does not matter if some are lost, late or doubled.
+    """
 
-
-class Invitation(_Message, frozen=True):
-    """The agent, and a probe with a known checksum to read from it."""
-
-    agent_desc: bytes
-    device: Device
-    address: Count
-    row_bytes: Annotated[int, Meta(gt=0, le=MAX_ROW_BYTES, multiple_of=4)]
-    checksum: Count
-
-
-class Unavailable(_Message, frozen=True):
-    reason: str
+    ticket: Id
+    sender: Endpoint
+    num_receivers: NumRanks | None = None
+    claimed: frozenset[Rank] = frozenset()
+    done: frozenset[Rank] = frozenset()
+    is_prepared: bool = False
+    """The sender held the ticket until every receiver was done, and will no longer fail it."""
+    payload: Payload | None = None
+    failure: Failure | None = None
+    has_ended: bool = False
 
 
-ToSource: TypeAlias = Claim | Want | Done | Abort | Decline | Renew | Linked
-ToReceiver: TypeAlias = Profile | Grant | Commit | Abort | Renewed
-
-TO_SOURCE: "msgspec.msgpack.Decoder[ToSource | Try]" = msgspec.msgpack.Decoder(ToSource | Try)
-TO_RECEIVER: "msgspec.msgpack.Decoder[ToReceiver | Invitation | Unavailable]" = (
-    msgspec.msgpack.Decoder(ToReceiver | Invitation | Unavailable)
-)
+ToSource: TypeAlias = Claim | Done | Withdraw | Decline | Renew | Linked
+ToReceiver: TypeAlias = Grant | Commit | Abort | Renewed
+OnLink: TypeAlias = Profile | ToSource | ToReceiver

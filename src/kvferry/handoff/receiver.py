@@ -1,211 +1,129 @@
-"""The receiver's side of the protocol. It drives: it claims, renews, copies and verifies.
+"""The receiver's side of the protocol. It drives: it claims, copies and verifies.
 
-    expect: Claim ─► receive: Want ─► Grant, copy … ─► Done ─► Commit from all: received
-      └─ cancel, Abort, a lost or silent source, a bad copy ─► Abort to all: failed
+    expect: Claim ─► Grant ─► receive: copy … ─► Done ─► confirmed by each source: received
+      └─ cancel, Abort, a lost or silent source, a bad copy ─► Withdraw from all: failed
 
 A failure is reported at once, but its pages are released only when its last copy has ended.
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
+from kvferry.errors import KVFerryError
 from kvferry.handoff import messages
-from kvferry.handoff.fabric import Fabric, Outbound
+from kvferry.handoff.fabric import Connection, Fabric, Stop, when_ended
 from kvferry.handoff.intake import Intake, Leg, SourceRank, State
-from kvferry.handoff.ledger import Ledger
-from kvferry.handoff.messages import Abort, Claim, Commit, Done, Grant, Profile, ToReceiver
+from kvferry.handoff.ledger import Ledger, Side
+from kvferry.handoff.messages import Abort, Claim, Done, Grant, Profile, ToReceiver
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Receipt
-from kvferry.handoff.routes import Route, compare, find_routes
-from kvferry.handoff.rows import Grid, Pages, make_grids, read_pages, whole_pages
+from kvferry.handoff.routes import Route
+from kvferry.handoff.sources import Sources
 from kvferry.handoff.ticket import Endpoint, Ticket, model_digest
-from kvferry.memory import Event
+from kvferry.memory import Event, KVMemory
+from kvferry.memory.arguments import warn
+from kvferry.memory.grid import Grid, NoSuchPageError, whole_pages
+from kvferry.memory.spans import Ints
 
-RENEWALS_PER_LEASE = 4
 _SLICE_S = 0.1
 _MIN_SLICE_BYTES = 4 << 20
 _MAX_SLICE_BYTES = 2 << 30
 
 
-@dataclass(eq=False)
-class _Flight:
+class _Flight(NamedTuple):
     leg: Leg
     started_at: float
     size_bytes: int
-    stop: Callable[[], None]
+    stop: Stop
 
 
 class Receiver:
     def __init__(
         self,
         profile: Profile,
+        memory: KVMemory,
         grids: Sequence[Grid],
         fabric: Fabric,
         ledger: Ledger,
         checksum: bool,
         timeout_s: float,
     ) -> None:
-        self._profile = profile
-        self._grids = grids
+        self.sources = Sources(profile, grids, fabric, timeout_s, self._source_changed)
+        self._model_digest = model_digest(profile.model_id)
+        self._memory = memory
+        self._start_unit = whole_pages(grids)
         self._fabric = fabric
         self._ledger = ledger
         self._checksum = checksum
         self._timeout_s = timeout_s
         self._intakes: dict[HandoffId, Intake] = {}
-        self._sources: dict[Endpoint, SourceRank] = {}
-        self._connections: dict[Outbound, SourceRank] = {}
-        self._meetings: dict[SourceRank, Future[Link]] = {}
-        self._routes: dict[tuple[Endpoint, ...], list[list[Route]]] = {}
         # One copy at a time for each source, across reconnections: a stalled source can keep one
         # hand-off's pages in quarantine, and no more.
         self._flights: dict[Endpoint, _Flight] = {}
 
     @property
     def links(self) -> list[Link]:
-        return [source.link for source in self._sources.values() if source.link]
+        return [
+            each.link for each in self.sources.by_endpoint.values() if each.link and each.is_kept
+        ]
 
     def expect(self, ticket: Ticket) -> HandoffId:
-        intake = Intake(self._ledger.mint(), ticket)
+        intake = Intake(self._ledger.mint(Side.RECEIVER), ticket)
         self._intakes[intake.handoff] = intake
-        claim = Claim(intake.handoff, ticket.id, self._profile.rank, self._profile.num_ranks)
-        for endpoint in ticket.sources:
-            source = self._linking(endpoint)
+        for endpoint in self.sources.routes.get(ticket.sources) or ticket.sources:
+            source = self.sources.get(endpoint)
             if not source.legs:
                 source.renewed_at = self._fabric.now()
             intake.legs.append(source.legs.setdefault(intake.handoff, Leg(intake, source)))
-            source.connection.send(claim)
+        self._advance(intake)
         return intake.handoff
 
-    def receive(self, handoff: HandoffId, pages: Pages, start: int, after: Event | None) -> None:
+    def receive(
+        self, handoff: HandoffId, pages: list[Ints], start: int, after: Event | None
+    ) -> None:
         if (intake := self._intakes.get(handoff)) is None:
-            return  # it has failed, which the engine may not have heard yet
+            if (
+                handoff in self._ledger.recently_received
+                or handoff in self._ledger.progress.received
+            ):
+                warn("this hand-off has been received already, so nothing more is copied")
+            return  # or else it has failed, which the engine may not have heard yet
         if intake.pages is not None:
             raise ValueError("this hand-off is being received already")
-        total, unit = intake.ticket.num_tokens, whole_pages(self._grids)
+        total, unit = intake.ticket.num_tokens, self._start_unit
         if not 0 <= start <= total or (start < total and start % unit):
             raise ValueError(f"start must be a multiple of {unit} from 0 to {total}, not {start}")
-        lists = read_pages(pages, self._grids)
-        for grid, group_pages in zip(self._grids, lists, strict=True):
-            grid.check_pages(group_pages, grid.needed(total, start, total))
-        intake.pages, intake.start, intake.after = lists, start, after
-        intake.started_at = self._fabric.now()
-        self._advance(intake)
+        try:
+            self._ledger.pages.take(handoff, pages, total, range(start, total), is_written=True)
+        except NoSuchPageError as error:
+            self._fail(intake, Failure(Cause.COPY_FAILED, f"at the receiver, {error}"))
+            return
+        intake.pages, intake.start, intake.started_at = pages, start, self._fabric.now()
+        intake.stop_waiting = when_ended(self._fabric, after, partial(self._writable, intake))
 
     def cancel(self, handoff: HandoffId) -> None:
         if intake := self._intakes.get(handoff):
             self._fail(intake, Failure(Cause.CANCELLED, "the receiver cancelled"))
 
-    def decline(self, ticket_id: bytes, endpoint: Endpoint) -> None:
-        self._source(endpoint).connection.send(messages.Decline(ticket_id))
-
-    def meet(self, endpoint: Endpoint) -> Future[Link]:
-        source = self._linking(endpoint)
-        meeting = self._meetings.setdefault(source, Future())
-        self._met(source)
-        return meeting
-
     def close(self) -> None:
-        for connection in list(self._connections):
-            self.lost(connection, Failure(Cause.CANCELLED, "the receiver is shutting down"))
+        failure = Failure(Cause.CANCELLED, "the receiver is shutting down")
+        for source in list(self.sources.by_connection.values()):
+            self.sources.drop(source, failure)
 
-    def heard(self, connection: Outbound, message: ToReceiver) -> None:
-        if (source := self._connections.get(connection)) is None:
+    def heard(self, connection: Connection, message: ToReceiver) -> None:
+        if (source := self.sources.by_connection.get(connection)) is None:
             return
         source.answer_due_since = None
-        if isinstance(message, Profile):
-            self._introduced(source, message)
-        elif not isinstance(message, messages.Renewed) and (leg := source.legs.get(message.claim)):
-            self._followed_up(leg, message)
-
-    def linked(self, connection: Outbound, link: Link) -> None:
-        if source := self._connections.get(connection):
-            source.link, source.best_bytes_per_s = link, link.bytes_per_s
-            connection.send(messages.Linked(link))
-            self._met(source)
-
-    def lost(self, connection: Outbound, failure: Failure) -> None:
-        if (source := self._connections.pop(connection, None)) is None:
+        if isinstance(message, messages.Renewed) or not (leg := source.legs.get(message.claim)):
             return
-        del self._sources[source.endpoint]
-        self._routes = {
-            to: routes for to, routes in self._routes.items() if source.endpoint not in to
-        }
-        self._fail_all(source, failure)
-        if meeting := self._meetings.pop(source, None):
-            meeting.set_exception(HandoffError(failure.cause, failure.detail))
-        connection.close()
-
-    def tick(self) -> None:
-        now = self._fabric.now()
-        for source in list(self._sources.values()):
-            place, due_since = source.endpoint.place, source.answer_due_since
-            if due_since is not None and now - due_since > self._timeout_s:
-                detail = f"{place} has not answered for {self._timeout_s:g} s"
-                self.lost(source.connection, Failure(Cause.TIMEOUT, detail))
-                continue
-            flight = self._flights.get(source.endpoint)
-            if flight is not None and now - flight.started_at > self._timeout_s:
-                failure = Failure(Cause.TIMEOUT, f"a copy from {place} has stalled")
-                for leg in (flight.leg, *source.waiting):
-                    self._fail(leg.intake, failure)
-            lease_s = source.profile.lease_s if source.profile else self._profile.lease_s
-            is_due = now - source.renewed_at >= min(lease_s, self._timeout_s) / RENEWALS_PER_LEASE
-            if is_due and (source.legs or source in self._meetings):
-                source.connection.send(messages.Renew())
-                source.renewed_at = now
-                source.answer_due_since = now if due_since is None else due_since
-
-    def _source(self, endpoint: Endpoint) -> SourceRank:
-        if endpoint not in self._sources:
-            source = SourceRank(endpoint, self._fabric.dial(endpoint))
-            source.answer_due_since = self._fabric.now()
-            self._sources[endpoint] = self._connections[source.connection] = source
-        return self._sources[endpoint]
-
-    def _linking(self, endpoint: Endpoint) -> SourceRank:
-        source = self._source(endpoint)
-        if source.profile is not None and not source.wants_link:
-            source.connection.choose_transport()
-        source.wants_link = True
-        return source
-
-    def _introduced(self, source: SourceRank, profile: Profile) -> None:
-        try:
-            if source.profile is not None:
-                raise ValueError("it came twice")
-            source.grids = make_grids(profile.layouts)
-            compare(self._profile, profile)
-        except HandoffError as error:
-            self.lost(source.connection, error.failure)
-        except ValueError as error:
-            self.lost(source.connection, Failure(Cause.MISMATCH, f"the source's layout: {error}"))
-        else:
-            source.profile = profile
-            if source.wants_link:
-                source.connection.choose_transport()
-
-    def _met(self, source: SourceRank) -> None:
-        if source.link is None:
-            return
-        if meeting := self._meetings.pop(source, None):
-            meeting.set_result(source.link)
-        for leg in list(source.legs.values()):
-            self._advance(leg.intake)
-
-    def _followed_up(self, leg: Leg, message: Grant | Commit | Abort) -> None:
         intake = leg.intake
         try:
             if isinstance(message, Abort):
-                raise HandoffError(message.failure.cause, message.failure.detail)
-            if isinstance(message, Grant):
-                if not any(other.size_bytes for other in intake.legs):
+                self._fail(intake, message.failure, is_known_to_a_source=True)
+            elif isinstance(message, Grant):
+                if intake.is_writable and all(each.granted is None for each in intake.legs):
                     intake.started_at = self._fabric.now()  # until now the KV was being computed
-                is_idle = not leg.copies and not leg.is_copying
-                leg.accept(message, self._profile.device, self._slice_bytes(leg.source))
-                if is_idle and leg.copies:
-                    leg.source.waiting.append(leg)
-                    self._fly(leg.source.endpoint)
+                leg.accept(message, self._checksum)
             elif intake.state is State.CONFIRMING:
                 leg.is_committed, intake.payload = True, message.payload or intake.payload
             else:
@@ -214,46 +132,105 @@ class Receiver:
             self._fail(intake, error.failure)
         self._advance(intake)
 
+    def lost(self, connection: Connection, reason: str) -> None:
+        if source := self.sources.by_connection.get(connection):
+            detail = f"the source at {source.endpoint.place} was lost: {reason}"
+            self.sources.drop(source, Failure(Cause.PEER_LOST, detail))
+
+    def tick(self) -> None:
+        self.sources.tick()
+        too_early = self._fabric.now() - self._timeout_s
+        for endpoint, flight in list(self._flights.items()):
+            if flight.started_at < too_early:
+                detail = f"a copy from the source at {endpoint.place} has stalled"
+                source = self.sources.by_endpoint.get(endpoint)
+                for leg in (flight.leg, *(source.waiting if source else ())):
+                    self._fail(leg.intake, Failure(Cause.TIMEOUT, detail))
+        for intake in list(self._intakes.values()):
+            if intake.stop_waiting is not None and intake.started_at < too_early:
+                detail = f"the receiver's own `after` event has not ended in {self._timeout_s:g} s"
+                self._fail(intake, Failure(Cause.TIMEOUT, detail))
+
+    def _source_changed(self, source: SourceRank, failure: Failure | None) -> None:
+        for leg in list(source.legs.values()):
+            if failure is None:
+                self._advance(leg.intake)
+            elif not leg.is_committed:
+                self._fail(leg.intake, failure)
+
+    def _writable(self, intake: Intake, error: Exception | None) -> None:
+        intake.stop_waiting, intake.is_writable = None, error is None
+        if error is not None:
+            detail = f"the receiver's own `after` event raised: {error}"
+            self._fail(intake, Failure(Cause.COPY_FAILED, detail))
+        self._advance(intake)
+
     def _advance(self, intake: Intake) -> None:
         """Every forward transition of a hand-off."""
-        legs = intake.legs
         try:
+            if intake.state is State.MEETING:
+                known = self.sources.routes.get(intake.ticket.sources)
+                if routes := known or self.sources.find_routes([leg.source for leg in intake.legs]):
+                    self._claim(intake, routes)
+            legs = intake.legs
             is_linked = all(leg.source.link for leg in legs)
-            if intake.state is State.CLAIMED and intake.pages is not None and is_linked:
-                for leg, routes in zip(legs, self._routes_for(intake), strict=True):
-                    leg.source.connection.send(leg.want(routes))
-                for leg in legs:
-                    leg.prepare()
+            if intake.state is State.CLAIMED and intake.is_writable and is_linked:
                 intake.state = State.COPYING
-            if intake.state is State.COPYING and all(leg.has_landed for leg in legs):
-                for leg in legs if self._checksum else ():
-                    leg.verify()
+            if intake.state is State.COPYING:
+                self._memory.check()
                 for leg in legs:
-                    leg.source.connection.send(Done(intake.handoff, leg.size_bytes))
-                intake.state = State.CONFIRMING
+                    if leg.unplanned:
+                        self._plan(leg)
+                if all(leg.has_landed for leg in legs):
+                    self._finish(intake)
+            if intake.state is State.CONFIRMING and all(leg.is_committed for leg in legs):
+                self._ledger.progress.received[intake.handoff] = Receipt(
+                    num_tokens=intake.ticket.num_tokens - intake.start,
+                    size_bytes=sum(leg.size_bytes for leg in legs),
+                    seconds=self._fabric.now() - intake.started_at,
+                    transport="+".join(
+                        sorted({x.source.link.transport for x in legs if x.source.link})
+                    ),
+                    payload=intake.payload,
+                )
+                self._end(intake)
         except HandoffError as error:
             self._fail(intake, error.failure)
-        if intake.state is State.CONFIRMING and all(leg.is_committed for leg in legs):
-            transports = {leg.source.link.transport for leg in legs if leg.source.link}
-            self._ledger.progress.received[intake.handoff] = Receipt(
-                num_tokens=intake.ticket.num_tokens - intake.start,
-                size_bytes=sum(leg.size_bytes for leg in legs),
-                seconds=self._fabric.now() - intake.started_at,
-                transport="+".join(sorted(transports)),
-                payload=intake.payload,
-            )
-            self._end(intake)
+        except KVFerryError as error:
+            self._fail(intake, Failure(Cause.COPY_FAILED, f"at the receiver, {error}"))
 
-    def _routes_for(self, intake: Intake) -> list[list[Route]]:
-        ticket, sources = intake.ticket, [leg.source for leg in intake.legs]
-        if ticket.model_digest != model_digest(self._profile.model_id):
-            raise HandoffError(Cause.MISMATCH, "model_id differs from the ticket's")
-        if ticket.sources not in self._routes:
-            if any(s.profile and s.profile.num_ranks != len(sources) for s in sources):
-                raise HandoffError(Cause.BAD_TICKET, "the ticket does not name every source rank")
-            grids = [source.grids for source in sources]
-            self._routes[ticket.sources] = find_routes(self._grids, grids, self._profile.rank)
-        return self._routes[ticket.sources]
+    def _claim(self, intake: Intake, routes: dict[Endpoint, list[Route]]) -> None:
+        """Ask the source ranks that have our planes for them, and let go of the others."""
+        ticket = intake.ticket
+        if ticket.model_digest != self._model_digest:
+            raise HandoffError(Cause.MISMATCH, "the receiver's model_id differs from the ticket's")
+        for leg in intake.legs:
+            leg.routes = routes.get(leg.source.endpoint, ())
+            if leg.routes:
+                planes = tuple((route.their_group, route.claimed_planes) for route in leg.routes)
+                is_partial = len(routes) < len(ticket.sources)
+                leg.source.connection.send(Claim(intake.handoff, ticket.id, planes, is_partial))
+                self.sources.advance(leg.source)
+            else:
+                del leg.source.legs[intake.handoff]
+        intake.legs, intake.state = [leg for leg in intake.legs if leg.routes], State.CLAIMED
+
+    def _plan(self, leg: Leg) -> None:
+        is_idle = not leg.copies and not leg.is_copying
+        leg.plan(self._memory.device, self._slice_bytes(leg.source))
+        if is_idle and leg.copies:
+            leg.source.waiting.append(leg)
+            self._fly(leg.source.endpoint)
+
+    def _finish(self, intake: Intake) -> None:
+        for leg in intake.legs if self._checksum else ():
+            leg.verify()
+        seconds = self._fabric.now() - intake.started_at
+        for leg in intake.legs:
+            # The last byte has been read, so a lease that still shows was held throughout.
+            leg.is_committed = self._fabric.has_lease(leg.source.connection, leg.lease)
+            leg.source.connection.send(Done(intake.handoff, intake.start, leg.size_bytes, seconds))
+        intake.state = State.CONFIRMING
 
     def _slice_bytes(self, source: SourceRank) -> int:
         """A slice is the unit of progress, and of fairness between hand-offs."""
@@ -261,58 +238,62 @@ class Receiver:
         return max(_MIN_SLICE_BYTES, min(size, _MAX_SLICE_BYTES))
 
     def _fly(self, endpoint: Endpoint) -> None:
-        source = self._sources.get(endpoint)
+        source = self.sources.by_endpoint.get(endpoint)
         if source is None or not source.waiting or endpoint in self._flights:
             return
         leg = source.waiting.popleft()
         leg.is_copying = True
         plan, started_at = leg.next_slice(self._slice_bytes(source)), self._fabric.now()
-        stop = source.connection.copy(plan, leg.intake.after, partial(self._landed, leg))
-        size_bytes = sum(copy.local.size_bytes for copy in plan)
+        stop = self._fabric.copy(source.connection, plan, partial(self._landed, leg))
+        size_bytes = sum(copy.remote.size_bytes for copy in plan)
         self._flights[endpoint] = _Flight(leg, started_at, size_bytes, stop)
 
-    def _landed(self, leg: Leg, result: int | Failure) -> None:
-        intake = leg.intake
-        flight = self._flights.pop(leg.source.endpoint)
+    def _landed(self, leg: Leg, result: int | Exception) -> None:
+        intake, source = leg.intake, leg.source
+        flight = self._flights.pop(source.endpoint)
         leg.is_copying = False
         if intake.state is State.ENDED:
             self._release(intake)
-        elif isinstance(result, Failure):
-            self._fail(intake, result)
+        elif isinstance(result, Exception):
+            detail = f"a copy from the source at {source.endpoint.place} failed: {result}"
+            self._fail(intake, Failure(Cause.COPY_FAILED, detail))
         else:
             leg.landed_checksum += result
             if (seconds := self._fabric.now() - flight.started_at) > 0:
-                rate = flight.size_bytes / seconds
-                leg.source.best_bytes_per_s = max(leg.source.best_bytes_per_s, rate)
+                source.best_bytes_per_s = max(source.best_bytes_per_s, flight.size_bytes / seconds)
             if leg.copies:
-                leg.source.waiting.append(leg)
+                source.waiting.append(leg)
             self._advance(intake)
-        self._fly(leg.source.endpoint)
+        self._fly(source.endpoint)
 
-    def _fail_all(self, source: SourceRank, failure: Failure) -> None:
-        for leg in list(source.legs.values()):
-            if not leg.is_committed:
-                self._fail(leg.intake, failure)
-
-    def _fail(self, intake: Intake, failure: Failure) -> None:
+    def _fail(self, intake: Intake, failure: Failure, is_known_to_a_source: bool = False) -> None:
         if intake.state is State.ENDED:
             return
+        withdraw = messages.Withdraw(intake.handoff, failure)
+        decline = messages.Decline(intake.ticket.id, failure)
         for leg in intake.legs:
-            leg.source.connection.send(Abort(intake.handoff, failure))
+            leg.source.connection.send(decline if intake.state is State.MEETING else withdraw)
             if leg.is_copying:
                 self._flights[leg.source.endpoint].stop()
             elif leg in leg.source.waiting:
                 leg.source.waiting.remove(leg)
+        # Source ranks tell each other of a failure, but one that is dead or stalled cannot.
+        if failure.cause in (Cause.PEER_LOST, Cause.TIMEOUT) and not is_known_to_a_source:
+            linked = {leg.source.endpoint for leg in intake.legs}
+            for endpoint in (each for each in intake.ticket.sources if each not in linked):
+                self.sources.get(endpoint).connection.send(decline)
         self._ledger.progress.failed[intake.handoff] = failure
         self._end(intake)
 
     def _end(self, intake: Intake) -> None:
         intake.state = State.ENDED
         del self._intakes[intake.handoff]
+        if intake.stop_waiting is not None:
+            intake.stop_waiting()
         for leg in intake.legs:
-            leg.source.legs.pop(intake.handoff, None)
+            del leg.source.legs[intake.handoff]
         self._release(intake)
 
     def _release(self, intake: Intake) -> None:
         if not any(leg.is_copying for leg in intake.legs):
-            self._ledger.progress.released.append(intake.handoff)
+            self._ledger.release(intake.handoff)

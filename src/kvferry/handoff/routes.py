@@ -1,18 +1,19 @@
 """Compares two sides' layouts, and decides which source rank gives a receiver each plane."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from msgspec import Struct
 
 from kvferry.handoff.messages import Profile
 from kvferry.handoff.outcome import Cause, HandoffError
-from kvferry.handoff.rows import Grid
 from kvferry.memory import PageLayout
+from kvferry.memory.grid import Grid
 from kvferry.memory.spans import Ints
 
 
-class Route(Struct, frozen=True, eq=False):
+class Route(Struct, frozen=True, eq=False, dict=True):
     """Planes that one of a source's layer groups gives to one of ours, paired by their keys."""
 
     our_group: int
@@ -21,6 +22,10 @@ class Route(Struct, frozen=True, eq=False):
     their_group: int
     theirs: Grid
     their_planes: Ints
+
+    @cached_property
+    def claimed_planes(self) -> bytes:
+        return self.their_planes.astype("<u4").tobytes()
 
 
 def compare(ours: Profile, theirs: Profile) -> None:
@@ -38,6 +43,10 @@ def compare(ours: Profile, theirs: Profile) -> None:
         for layer, heads in our_heads.items():
             _require(f"num_heads of layer {layer}", len(heads), len(their_heads.get(layer, ())))
     _require("model_id (the model, or its weights)", ours.model_id, theirs.model_id)
+
+
+def shares_planes(ours: Sequence[Grid], theirs: Sequence[Grid]) -> bool:
+    return any(np.isin(our.keys, their.keys).any() for our in ours for their in theirs)
 
 
 def find_routes(
@@ -85,6 +94,5 @@ def _compare_layouts(ours: PageLayout, theirs: PageLayout) -> None:
 
 def _require(field: str, ours: object, theirs: object) -> None:
     if ours != theirs:
-        raise HandoffError(
-            Cause.MISMATCH, f"{field} differs: {ours!r} here, {theirs!r} at the source"
-        )
+        detail = f"{field} differs: {ours!r} at the receiver, {theirs!r} at the source"
+        raise HandoffError(Cause.MISMATCH, detail)

@@ -1,126 +1,90 @@
 """The source's side of the protocol: it holds pages under a lease, and grants them as written.
 
-    offer ─► publish … ─► every rank is Done ─► Commit: sent
-      └─ cancel, Decline, Abort, a lost receiver, the end of a lease ─► Abort to all: failed
+    offer ─► publish … ─► every receiving rank is Done ─► Commit: sent
+      └─ cancel, Decline, Withdraw, a lost receiver, the end of a lease ─► Abort to all: failed
 
-A source may take its pages back from a reader at any time: that reader then never gets `Commit`.
+A source may take its pages back from a reader at any time: that reader then is never confirmed.
+Where some receiver has no link to some source rank, the source ranks commit in two phases. They
+pool what they hear in `Standing`s, and each commits once all are prepared.
 """
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from kvferry.errors import KVFerryError
 from kvferry.handoff import messages
-from kvferry.handoff.fabric import Fabric, Inbound, RunningSums
-from kvferry.handoff.ledger import Ledger
-from kvferry.handoff.messages import Abort, Commit, Grant, Profile, ToSource
-from kvferry.handoff.outcome import Cause, Failure, HandoffId, Link, Payload, Receipt
-from kvferry.handoff.rows import Grid, Pages, Runs, read_pages, whole_pages
+from kvferry.handoff.chunk import Chunk, PageSums
+from kvferry.handoff.fabric import Connection, Fabric, Words, when_ended
+from kvferry.handoff.ledger import Ledger, Side
+from kvferry.handoff.messages import Abort, Claim, Commit, Grant, Profile, Standing, ToSource
+from kvferry.handoff.offer import Offer, Pin, Reader
+from kvferry.handoff.outcome import Cause, Failure, HandoffId, Link, Payload
 from kvferry.handoff.ticket import Ticket
-from kvferry.memory import Event
-from kvferry.memory.checksum import MASK
+from kvferry.memory import Event, KVMemory
+from kvferry.memory.grid import Grid, NoSuchPageError, whole_pages
 from kvferry.memory.spans import Ints
 
 MAX_REMEMBERED_TICKETS = 16384
 PREFILL_PATIENCE = 10
-"""For this many leases an engine may publish nothing, while it has offers that are incomplete."""
+"""For this many leases an engine may publish nothing, or leave a publish's event unfinished."""
 
 _USED = Failure(Cause.BAD_TICKET, "the ticket has been used already")
-
-
-class _Summed(NamedTuple):
-    group: int
-    tokens: range
-    running: RunningSums
-    totals: RunningSums
-    """The last column, copied ahead of a claim: its cells lie a memory page or more apart."""
-
-
-@dataclass(eq=False)
-class _Reader:
-    connection: Inbound
-    claims: "dict[int, _Claim]" = field(default_factory=dict)
-    link: Link | None = None
-
-
-@dataclass(eq=False)
-class _Claim:
-    id: int
-    receiver: _Reader
-    offer: "_Offer"
-    lease_end: float
-    planes: list[tuple[int, Ints]] | None = None
-    start: int = 0
-    granted: int = 0
-    started_at: float = 0.0
-    done_bytes: int | None = None
-
-
-@dataclass(eq=False)
-class _Offer:
-    ticket_id: bytes
-    lease_end: float
-    """For the receiving ranks that have yet to claim."""
-    handoff: HandoffId | None = None
-    """None while a claim has outrun the engine's own `offer`."""
-    num_tokens: int = 0
-    num_ranks: int | None = None
-    claims: dict[int, _Claim] = field(default_factory=dict)
-    pages: list[Ints] = field(default_factory=list)
-    payload: Payload | None = None
-    published: int = 0
-    ready: int = 0
-    """Tokens that are written and summed."""
-    sums: list[_Summed] = field(default_factory=list)
-    num_summing: int = 0
-    has_ended: bool = False
+_TAKEN = Failure(Cause.BAD_TICKET, "another receiver has claimed the ticket")
+_REPEAT_S, _URGENT_REPEAT_S = 1.0, 0.1
+"""Between two `Standing`s. It is urgent once a receiver is waiting for its `Commit`."""
 
 
 class Source:
     def __init__(
         self,
         profile: Profile,
+        memory: KVMemory,
         grids: Sequence[Grid],
         fabric: Fabric,
         ledger: Ledger,
         checksum: bool,
     ) -> None:
         self._profile = profile
+        self._memory = memory
         self._grids = grids
         self._fabric = fabric
         self._ledger = ledger
         self._checksum = checksum
-        self._offers: dict[bytes, _Offer] = {}
-        self._by_handoff: dict[HandoffId, _Offer] = {}
-        self._ended: OrderedDict[bytes, Failure] = OrderedDict()
-        self._receivers: dict[Inbound, _Reader] = {}
+        self._offers: dict[bytes, Offer] = {}
+        self._by_handoff: dict[HandoffId, Offer] = {}
+        self._ended: OrderedDict[bytes, Standing] = OrderedDict()
+        self._readers: dict[Connection, Reader] = {}
         self._engine_seen_at = fabric.now()
 
     @property
     def links(self) -> list[Link]:
-        return [receiver.link for receiver in self._receivers.values() if receiver.link]
+        return [reader.link for reader in self._readers.values() if reader.link]
 
     def offer(self, ticket: Ticket) -> HandoffId:
-        offer = self._offers.get(ticket.id)
-        if offer is not None and offer.handoff is not None:
+        siblings = tuple(each for each in ticket.sources if each != self._profile.endpoint)
+        if ending := self._ended.get(ticket.id):
+            for sibling in siblings:
+                self._fabric.tell(sibling, ending)
+            return self._ledger.refuse(Side.SOURCE, ending.failure or _USED)
+        offer = self._open(ticket.id)
+        if offer.handoff is not None:
             raise ValueError("this ticket is on offer already")
-        if ticket.id in self._ended:
-            return self._ledger.refuse(self._ended[ticket.id])
-        handoff = self._ledger.mint()
-        self._by_handoff[handoff] = offer = offer or self._open(ticket.id)
-        offer.handoff, offer.num_tokens, offer.lease_end = handoff, ticket.num_tokens, self._lease()
-        self._engine_seen_at = self._fabric.now()
-        self._advance(offer)
+        offer.handoff = handoff = self._ledger.mint(Side.SOURCE)
+        offer.num_tokens, offer.siblings = ticket.num_tokens, siblings
+        offer.claimed_at = self._engine_seen_at = self._fabric.now()
+        self._by_handoff[handoff] = offer
+        if not ticket.num_tokens:
+            self._add_chunk(offer, [np.empty(0, np.int64) for _ in self._grids], 0, None)
         return handoff
 
     def publish(
         self,
         handoff: HandoffId,
-        pages: Pages,
+        pages: list[Ints],
         num_tokens: int,
         after: Event | None,
         payload: Payload | None,
@@ -128,217 +92,242 @@ class Source:
         self._engine_seen_at = self._fabric.now()
         if (offer := self._by_handoff.get(handoff)) is None:
             return  # it has failed, which the engine may not have heard yet
-        end = min(num_tokens, offer.num_tokens)
-        if end < offer.num_tokens:
-            end -= end % whole_pages(self._grids)
-        lists = read_pages(pages, self._grids)
-        parts = []
-        for group, grid in enumerate(self._grids):
-            grid.check_pages(lists[group], grid.needed(offer.num_tokens, 0, end))
-            parts += [(group, part) for part in grid.needed(offer.num_tokens, offer.published, end)]
+        total, start = offer.num_tokens, offer.published
+        end = total if num_tokens >= total else num_tokens - num_tokens % whole_pages(self._grids)
+        if end > start:
+            for grid, before, now in zip(self._grids, offer.pages, pages, strict=False):
+                for part in grid.needed(total, 0, start):
+                    span = grid.page_span(part.start, part.stop)
+                    if not np.array_equal(before[span], now[span]):
+                        raise ValueError(f"the pages of the first {start} tokens have changed")
+            try:
+                self._ledger.pages.take(handoff, pages, total, range(end), is_written=False)
+            except NoSuchPageError as error:
+                self._fail(offer, Failure(Cause.COPY_FAILED, f"at the source, {error}"))
+                return
         offer.payload = payload or offer.payload
-        if end <= offer.published:
-            return
-        offer.pages, offer.published = lists, end
-        offer.num_summing += 1
-        if not self._checksum:
-            parts = []
-        rows = [
-            self._grids[group].rows(slice(None), Runs.of(part, self._grids[group]), lists[group])
-            for group, part in parts
-        ]
-        self._fabric.take_sums(rows, after, partial(self._summed, offer, parts, end))
+        if end > start:
+            self._add_chunk(offer, pages, end, after)
+        elif payload is not None and offer.chunks:  # a grant of no tokens carries it
+            self._add_chunk(offer, offer.pages, start, None)
 
     def cancel(self, handoff: HandoffId) -> None:
         if offer := self._by_handoff.get(handoff):
             self._fail(offer, Failure(Cause.CANCELLED, "the source cancelled"))
 
-    def decline(self, ticket_id: bytes) -> None:
-        failure = Failure(Cause.CANCELLED, "the ticket was declined")
-        if offer := self._offers.get(ticket_id):
-            self._fail(offer, failure)
-        elif ticket_id not in self._ended:
-            self._remember(ticket_id, failure)
+    def decline(self, ticket_id: bytes, failure: Failure) -> None:
+        if ticket_id not in self._ended:
+            self._fail(self._open(ticket_id), failure)
 
     def close(self) -> None:
         for offer in list(self._offers.values()):
-            self._fail(offer, Failure(Cause.PEER_LOST, "the source is shutting down"))
+            self._end(offer, Failure(Cause.PEER_LOST, "the source is shutting down"))
 
-    def accepted(self, connection: Inbound) -> None:
-        self._receivers[connection] = _Reader(connection)
-        connection.send(self._profile)
+    def introduced(self, connection: Connection, profile: Profile) -> None:
+        self._readers.setdefault(connection, Reader(connection, profile))
 
-    def heard(self, connection: Inbound, message: ToSource) -> None:
-        receiver = self._receivers[connection]
-        match message:
-            case messages.Claim():
-                self._claimed(receiver, message)
-            case messages.Renew():
-                for each in receiver.claims.values():
-                    each.lease_end = self._lease()
-                connection.send(messages.Renewed())
-            case messages.Decline():
-                self.decline(message.ticket)
-            case messages.Linked():
-                receiver.link = message.link
-            case _ if claim := receiver.claims.get(message.claim):
-                self._followed_up(claim, message)
+    def heard(self, connection: Connection, message: ToSource) -> None:
+        if (reader := self._readers.get(connection)) is None:
+            connection.close(f"the peer sent {type(message).__name__} before its profile")
+        elif isinstance(message, Claim):
+            self._claimed(reader, message)
+        elif isinstance(message, messages.Renew):
+            for each in reader.pins.values():
+                each.renewed_at = self._fabric.now()
+            connection.send(messages.Renewed())
+        elif isinstance(message, messages.Decline):
+            self.decline(message.ticket, message.failure)
+        elif isinstance(message, messages.Linked):
+            reader.link = message.link
+        elif (pin := reader.pins.get(message.claim)) is None:
+            return  # the hand-off has ended here
+        elif isinstance(message, messages.Withdraw):
+            self._fail(pin.offer, message.failure)
+        else:
+            pin.done = message
+            pin.offer.done.add(reader.profile.rank)
+            self._advance(pin.offer, has_news=True)
 
-    def lost(self, connection: Inbound) -> None:
-        for claim in list(self._receivers.pop(connection).claims.values()):
-            self._fail(claim.offer, Failure(Cause.PEER_LOST, "a receiver's connection was lost"))
+    def told(self, standing: Standing) -> None:
+        if ending := self._ended.get(standing.ticket):
+            if not standing.has_ended:
+                self._fabric.tell(standing.sender, ending)
+            return
+        offer = self._open(standing.ticket)
+        if standing.failure is not None:
+            self._end(offer, standing.failure)
+        elif standing.num_receivers and offer.num_receivers not in (None, standing.num_receivers):
+            self._fail(offer, _TAKEN)
+        else:
+            offer.merge(standing, self._fabric.now())
+            self._advance(offer)
+
+    def lost(self, connection: Connection, reason: str) -> None:
+        if reader := self._readers.pop(connection, None):
+            detail = f"the receiver at {reader.profile.endpoint.place} was lost: {reason}"
+            for pin in list(reader.pins.values()):
+                self._fail(pin.offer, Failure(Cause.PEER_LOST, detail))
 
     def tick(self) -> None:
         now, lease_s = self._fabric.now(), self._profile.lease_s
-        is_engine_stuck = now - self._engine_seen_at > PREFILL_PATIENCE * lease_s
+        too_early = now - PREFILL_PATIENCE * lease_s
         for offer in list(self._offers.values()):
-            lease_ends = [claim.lease_end for claim in offer.claims.values()]
-            if offer.handoff is None or len(offer.claims) != offer.num_ranks:
-                lease_ends.append(offer.lease_end)
-            if now > min(lease_ends):
-                self._fail(offer, Failure(Cause.LEASE_EXPIRED, f"the {lease_s:g} s lease ran out"))
-            elif is_engine_stuck and offer.ready < offer.num_tokens:
-                self._fail(offer, Failure(Cause.TIMEOUT, "the source's prefill made no progress"))
+            repeat_s = min(_URGENT_REPEAT_S if offer.done else _REPEAT_S, lease_s / 4)
+            if late := offer.who_is_late(now, lease_s):
+                detail = f"the {lease_s:g} s lease ran out: {late}"
+                self._end(offer, Failure(Cause.LEASE_EXPIRED, detail))
+            elif offer.published < offer.num_tokens and self._engine_seen_at < too_early:
+                self._end(offer, Failure(Cause.TIMEOUT, "the source's prefill made no progress"))
+            elif any(not c.is_ready and c.published_at < too_early for c in offer.chunks):
+                self._end(offer, Failure(Cause.TIMEOUT, "the source's `after` event never ended"))
+            elif offer.is_conferring and now - offer.told_at >= repeat_s:
+                self._tell(offer, offer.standing(self._profile.endpoint))
 
-    def _lease(self) -> float:
-        return self._fabric.now() + self._profile.lease_s
+    def _open(self, ticket_id: bytes) -> Offer:
+        if ticket_id not in self._offers:
+            self._offers[ticket_id] = Offer(ticket_id, self._fabric.now())
+        return self._offers[ticket_id]
 
-    def _open(self, ticket_id: bytes) -> _Offer:
-        self._offers[ticket_id] = offer = _Offer(ticket_id, self._lease())
-        return offer
-
-    def _claimed(self, receiver: _Reader, message: messages.Claim) -> None:
+    def _claimed(self, reader: Reader, claim: Claim) -> None:
         """Check and pin in one step, once for each receiving rank."""
-        offer, refusal = self._offers.get(message.ticket), self._ended.get(message.ticket)
-        if offer is None and len(receiver.claims) >= MAX_REMEMBERED_TICKETS:
+        rank, num_ranks = reader.profile.rank, reader.profile.num_ranks
+        offer, refusal = self._offers.get(claim.ticket), None
+        planes = self._read_planes(claim)
+        if ending := self._ended.get(claim.ticket):
+            refusal = ending.failure or _USED
+        elif offer is None and len(reader.pins) >= MAX_REMEMBERED_TICKETS:
             refusal = Failure(Cause.BAD_TICKET, "the source knows no such ticket")
-        if message.rank >= message.num_ranks or message.claim in receiver.claims:
-            refusal = Failure(Cause.CORRUPT, "the claim is malformed")
-        if offer and (
-            message.rank in offer.claims or offer.num_ranks not in (None, message.num_ranks)
+        elif not planes or rank >= num_ranks or claim.claim in reader.pins:
+            refusal = Failure(Cause.CORRUPT, "the receiver's claim is malformed")
+        elif offer and (
+            offer.num_receivers not in (None, num_ranks)
+            or any(pin.reader.profile.rank == rank for pin in offer.pins)
+            or rank in offer.done
         ):
-            refusal = Failure(Cause.BAD_TICKET, "another receiver has claimed the ticket")
+            refusal = _TAKEN
         if refusal is not None:
-            receiver.connection.send(Abort(message.claim, refusal))
+            reader.connection.send(Abort(claim.claim, refusal))
             return
-        offer = offer or self._open(message.ticket)
-        offer.num_ranks, offer.lease_end = message.num_ranks, self._lease()
-        claim = _Claim(message.claim, receiver, offer, self._lease())
-        offer.claims[message.rank] = receiver.claims[message.claim] = claim
+        offer, now = offer or self._open(claim.ticket), self._fabric.now()
+        # A receiver that has nobody to agree with needs no `Commit` if it can see our lease.
+        lease = self._fabric.show_lease() if num_ranks == 1 and not claim.is_partial else 0
+        reader.pins[claim.claim] = pin = Pin(claim.claim, reader, offer, planes, now, lease)
+        offer.pins.append(pin)
+        offer.claimed.add(rank)
+        offer.num_receivers, offer.claimed_at = num_ranks, now
+        offer.is_conferring |= claim.is_partial
+        self._advance(offer)
 
-    def _followed_up(self, claim: _Claim, message: messages.Want | messages.Done | Abort) -> None:
-        if isinstance(message, Abort):
-            self._fail(claim.offer, message.failure)
+    def _read_planes(self, claim: Claim) -> list[tuple[int, Words]]:
+        """None of them, unless we have them all."""
+        try:
+            planes = [(group, np.frombuffer(indices, "<u4")) for group, indices in claim.planes]
+            is_ours = all(each.max() < len(self._grids[group].keys) for group, each in planes)
+        except (ValueError, IndexError):
+            return []
+        return planes if is_ours else []
+
+    def _add_chunk(self, offer: Offer, pages: list[Ints], end: int, after: Event | None) -> None:
+        start, grids = offer.published, self._grids
+        sums = [
+            PageSums(self._memory, n, grid, pages[n], grid.needed(offer.num_tokens, start, end))
+            for n, grid in enumerate(grids if self._checksum else ())
+        ]
+        spans = [each[grid.page_span(start, end)] for grid, each in zip(grids, pages, strict=True)]
+        offer.chunks.append(chunk := Chunk(end, spans, sums, self._fabric.now()))
+        offer.pages = pages
+        chunk.stop_waiting = when_ended(self._fabric, after, partial(self._written, offer, chunk))
+
+    def _written(self, offer: Offer, chunk: Chunk, error: Exception | None) -> None:
+        chunk.stop_waiting = None
+        if offer.has_ended:
             return
-        if isinstance(message, messages.Done):
-            claim.done_bytes = message.size_bytes
+        offer.num_summing += 1
+        try:
+            self._memory.check()
+        except KVFerryError as moved:
+            error = moved
+        rows = [sums.rows for sums in chunk.sums if len(sums.rows.runs)]
+        if error is not None or not rows:
+            self._summed(offer, chunk, error or [])
         else:
-            try:
-                claim.planes = [self._read_planes(planes) for planes in message.planes]
-            except (ValueError, IndexError):
-                self._fail(claim.offer, Failure(Cause.CORRUPT, "the source has no such planes"))
-                return
-            claim.start = claim.granted = message.start
-            claim.started_at = self._fabric.now()
-        self._advance(claim.offer)
+            self._fabric.take_sums(rows, partial(self._summed, offer, chunk))
 
-    def _read_planes(self, planes: messages.Planes) -> tuple[int, Ints]:
-        indices = np.frombuffer(planes.indices, "<u4").astype(np.int64)
-        if indices.max() >= len(self._grids[planes.group].keys):
-            raise IndexError
-        return planes.group, indices
-
-    def _summed(
-        self,
-        offer: _Offer,
-        parts: list[tuple[int, range]],
-        end: int,
-        result: list[RunningSums] | Failure,
-    ) -> None:
+    def _summed(self, offer: Offer, chunk: Chunk, result: list[Words] | Exception) -> None:
         offer.num_summing -= 1
         if offer.has_ended:
             self._release(offer)
-        elif isinstance(result, Failure):
-            self._fail(offer, result)
+        elif isinstance(result, Exception):
+            detail = f"the source cannot read its pages: {result}"
+            self._fail(offer, Failure(Cause.COPY_FAILED, detail))
         else:
-            for where, sums in zip(parts, result, strict=True):
-                offer.sums.append(_Summed(*where, sums, sums[:, -1].copy()))
-            offer.ready = end
+            for sums in chunk.sums:
+                sums.fill(result.pop(0) if len(sums.rows.runs) else None)
+            chunk.is_ready = True
             self._advance(offer)
 
-    def _advance(self, offer: _Offer) -> None:
-        claims = offer.claims.values()
-        for claim in claims:
-            if claim.planes and claim.granted < offer.ready:
-                self._grant(claim, claim.planes)
-        is_complete = offer.handoff is not None and offer.ready == offer.num_tokens
-        if is_complete and sum(c.done_bytes is not None for c in claims) == offer.num_ranks:
-            self._commit(offer)
+    def _advance(self, offer: Offer, has_news: bool = False) -> None:
+        """Every forward transition of an offer."""
+        for pin in offer.pins:
+            while pin.num_granted < len(offer.chunks) and offer.chunks[pin.num_granted].is_ready:
+                self._grant(pin, offer.chunks[pin.num_granted])
+        if not offer.is_prepared and offer.is_complete:
+            offer.is_prepared = has_news = True
+        awaited = offer.siblings if offer.is_conferring else ()
+        if offer.is_prepared and offer.prepared.issuperset(awaited):
+            self._end(offer, None)
+        elif has_news and offer.is_conferring:
+            self._tell(offer, offer.standing(self._profile.endpoint))
 
-    def _grant(self, claim: _Claim, planes: list[tuple[int, Ints]]) -> None:
-        offer, start, end = claim.offer, claim.granted, claim.offer.ready
-        pages = tuple(
-            group_pages[grid.page_span(start, end)].astype("<i4").tobytes()
-            for grid, group_pages in zip(self._grids, offer.pages, strict=True)
-        )
-        checksum = _checksum_from(start, planes, offer.sums) if self._checksum else None
-        if start == claim.start:
-            claim.started_at = self._fabric.now()  # until now the KV was being computed
-        claim.granted = end
-        claim.receiver.connection.send(Grant(claim.id, end, pages, checksum))
+    def _grant(self, pin: Pin, chunk: Chunk) -> None:
+        pages = tuple(bytearray(chunk.pages[group].data) for group, _ in pin.planes)
+        sums = None
+        if self._checksum:
+            sums = tuple(chunk.sums[group].of_planes(planes) for group, planes in pin.planes)
+        pin.num_granted += 1
+        grant = Grant(pin.claim, chunk.end, pages, sums, pin.offer.payload, pin.lease)
+        pin.reader.connection.send(grant)
 
-    def _commit(self, offer: _Offer) -> None:
-        claims = list(offer.claims.values())
-        for claim in claims:
-            claim.receiver.connection.send(Commit(claim.id, offer.payload))
-        link = claims[0].receiver.link
-        assert offer.handoff is not None
-        self._ledger.progress.sent[offer.handoff] = Receipt(
-            num_tokens=max(offer.num_tokens - min(claim.start for claim in claims), 0),
-            size_bytes=sum(claim.done_bytes or 0 for claim in claims),
-            seconds=self._fabric.now() - min(claim.started_at for claim in claims),
-            transport=link.transport if link else "",
-        )
-        self._end(offer, _USED)
+    def _tell(self, offer: Offer, standing: Standing) -> None:
+        offer.told_at = self._fabric.now()
+        for sibling in offer.siblings:
+            self._fabric.tell(sibling, standing)
 
-    def _fail(self, offer: _Offer, failure: Failure) -> None:
-        if offer.has_ended:
-            return
-        for claim in offer.claims.values():
-            claim.receiver.connection.send(Abort(claim.id, failure))
-        if offer.handoff is not None:
-            self._ledger.progress.failed[offer.handoff] = failure
-        self._end(offer, failure)
+    def _fail(self, offer: Offer, failure: Failure) -> None:
+        """Once this rank is prepared another may have committed, so it is too late to fail."""
+        if not (offer.has_ended or offer.is_prepared):
+            self._end(offer, failure)
 
-    def _end(self, offer: _Offer, answer_to_latecomers: Failure) -> None:
+    def _end(self, offer: Offer, failure: Failure | None) -> None:
         offer.has_ended = True
-        for claim in offer.claims.values():
-            del claim.receiver.claims[claim.id]
-        offer.claims.clear()  # they point back at it, and would keep its sums until a collection
-        del self._offers[offer.ticket_id]
-        self._remember(offer.ticket_id, answer_to_latecomers)
-        if offer.handoff is not None:
-            del self._by_handoff[offer.handoff]
-        self._release(offer)
-
-    def _release(self, offer: _Offer) -> None:
-        if offer.handoff is not None and not offer.num_summing:
-            self._ledger.progress.released.append(offer.handoff)
-
-    def _remember(self, ticket_id: bytes, answer: Failure) -> None:
-        """A claim for a ticket that we have forgotten waits for an offer, until its lease ends."""
-        self._ended[ticket_id] = answer
+        for pin in offer.pins:
+            if pin.lease:
+                self._fabric.end_lease(pin.lease)
+            del pin.reader.pins[pin.claim]
+            last = Abort(pin.claim, failure) if failure else Commit(pin.claim, offer.payload)
+            pin.reader.connection.send(last)
+        # A claim for a ticket that we have forgotten waits for an offer, until its lease ends.
+        ending = replace(offer.standing(self._profile.endpoint), failure=failure, has_ended=True)
+        self._ended[offer.ticket_id] = ending
         if len(self._ended) > MAX_REMEMBERED_TICKETS:
             self._ended.popitem(last=False)
+        if failure or offer.is_conferring:
+            self._tell(offer, ending)
+        del self._offers[offer.ticket_id]
+        if offer.handoff is not None:
+            del self._by_handoff[offer.handoff]
+            if failure:
+                self._ledger.progress.failed[offer.handoff] = failure
+            else:
+                self._ledger.progress.sent[offer.handoff] = offer.receipt()
+        for chunk in offer.chunks:
+            if chunk.stop_waiting is not None:
+                chunk.stop_waiting()
+            for sums in () if failure else chunk.sums:
+                sums.keep()
+        offer.pins.clear()  # they point back at it, and would keep its sums until a collection
+        self._release(offer)
 
-
-def _checksum_from(start: int, planes: list[tuple[int, Ints]], sums: list[_Summed]) -> int:
-    """The checksum of some planes, from a token to the end of what is summed. Launches nothing."""
-    total = 0
-    for wanted_group, indices in planes:
-        for group, part, running, totals in sums:
-            if group == wanted_group and part.stop > start:
-                total += int(totals[indices].sum())
-                if start > part.start:
-                    total -= int(running[indices, start - part.start - 1].sum())
-    return total & MASK
+    def _release(self, offer: Offer) -> None:
+        if offer.handoff is not None and not offer.num_summing:
+            self._ledger.release(offer.handoff)

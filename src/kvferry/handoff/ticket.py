@@ -4,19 +4,20 @@ import base64
 import hashlib
 import hmac
 import secrets
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Annotated, Self
 
 import msgspec
-import numpy as np
 from msgspec import Meta, Struct
 
 from kvferry.handoff.outcome import Cause, HandoffError
-from kvferry.transport.key import sign
+from kvferry.memory.arguments import as_int_array, wrong_type
+from kvferry.transport.key import sign, use_key
 
 TICKET_VERSION = 1
 MAX_RANKS = 256
 MAX_TICKET_CHARS = 1 << 17
+MAX_TOKENS = 1 << 28
 
 _SIGNATURE_BYTES = 32
 
@@ -32,9 +33,17 @@ class Prompt(Struct, frozen=True):
 
     def digest(self) -> bytes:
         """Internal: what a ticket holds of the prompt."""
+        if isinstance(self.tokens, Sized) and len(self.tokens) >= MAX_TOKENS:
+            raise ValueError(f"a prompt has fewer than {MAX_TOKENS} tokens, not {len(self.tokens)}")
         scope = (str(part).encode(errors="surrogatepass") for part in (self.salt, self.adapter))
         header = msgspec.msgpack.encode((self.salt is None, self.adapter is None, *scope))
-        return hashlib.sha256(header + np.asarray(self.tokens, "<i8").tobytes()).digest()
+        return hashlib.sha256(header + as_int_array(self.tokens, "a prompt's tokens").data).digest()
+
+
+def prompt_digest(prompt: Prompt) -> bytes:
+    if not isinstance(prompt, Prompt):
+        raise wrong_type("prompt", "a Prompt", prompt)
+    return prompt.digest()
 
 
 class Endpoint(Struct, frozen=True, array_like=True):
@@ -46,13 +55,20 @@ class Endpoint(Struct, frozen=True, array_like=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if not isinstance(text, str):
+            raise wrong_type("an endpoint", "the text of a transceiver's `endpoint`", text)
         place, _, life = text.rpartition("/")
         host, _, port = place.rpartition(":")
         try:
             endpoint = cls(host.strip("[]"), int(port), bytes.fromhex(life))
         except ValueError:
             endpoint = None
-        if endpoint is None or not host or not 0 < endpoint.port < 65536 or len(life) != 32:
+        if (
+            endpoint is None
+            or not host
+            or not 0 < endpoint.port < 65536
+            or len(endpoint.life) != 16
+        ):
             raise ValueError(f"{text[:100]!r} is not a transceiver's endpoint, host:port/life")
         return endpoint
 
@@ -70,8 +86,13 @@ class Ticket(Struct, frozen=True, array_like=True):
     id: Id
     model_digest: Id
     prompt_digest: bytes
-    num_tokens: Annotated[int, Meta(ge=0, lt=1 << 28)]
+    num_tokens: Annotated[int, Meta(ge=0, lt=MAX_TOKENS)]
     sources: Annotated[tuple[Endpoint, ...], Meta(min_length=1, max_length=MAX_RANKS)]
+
+    @classmethod
+    def new(cls, model_id: str, prompt: Prompt, sources: tuple[Endpoint, ...]) -> Self:
+        identity = secrets.token_bytes(16), model_digest(model_id), prompt_digest(prompt)
+        return cls(*identity, len(prompt.tokens), sources)
 
     def seal(self, key: bytes) -> str:
         body = bytes([TICKET_VERSION]) + msgspec.msgpack.encode(self)
@@ -98,6 +119,8 @@ class Ticket(Struct, frozen=True, array_like=True):
 
 
 def model_digest(model_id: str) -> bytes:
+    if not isinstance(model_id, str):
+        raise wrong_type("model_id", "text", model_id)
     return hashlib.sha256(model_id.encode()).digest()[:16]
 
 
@@ -106,11 +129,12 @@ def issue_ticket(key: bytes, model_id: str, prompt: Prompt, endpoints: Sequence[
 
     This needs no transceiver, so a scheduler may run in a process that has none.
     """
-    if not 0 < len(endpoints) <= MAX_RANKS or len(set(endpoints)) < len(endpoints):
-        raise ValueError(f"a ticket needs 1 to {MAX_RANKS} distinct endpoints")
+    if isinstance(endpoints, str):
+        raise wrong_type("endpoints", "a list with one endpoint for each source rank", endpoints)
     sources = tuple(map(Endpoint.parse, endpoints))
-    identity = secrets.token_bytes(16), model_digest(model_id), prompt.digest()
-    return Ticket(*identity, len(prompt.tokens), sources).seal(key)
+    if not 0 < len(sources) <= MAX_RANKS or len({each.life for each in sources}) < len(sources):
+        raise ValueError(f"a ticket needs 1 to {MAX_RANKS} distinct endpoints")
+    return Ticket.new(model_id, prompt, sources).seal(use_key(key))
 
 
 def _bad(detail: str) -> HandoffError:

@@ -5,11 +5,13 @@ from typing import Self
 
 from kvferry.errors import KVFerryError
 from kvferry.handoff.core import HandoffCore
+from kvferry.handoff.network import Network
 from kvferry.handoff.outcome import Link
-from kvferry.handoff.sockets import SocketFabric
 from kvferry.handoff.ticket import Endpoint
 from kvferry.memory import KVMemory
-from kvferry.transport import Address, load_key
+from kvferry.transport import Address
+from kvferry.transport.key import use_key
+from kvferry.transport.node import warn_if_dropped
 
 
 class Transceiver(HandoffCore):
@@ -17,7 +19,7 @@ class Transceiver(HandoffCore):
 
     `model_id` is any text that differs whenever the weights do. A source holds pages for `lease_s`
     after it last heard from a receiver; a receiver gives up on a source that makes no progress for
-    `timeout_s`. `on_progress` is called, from any thread, when `poll` has news.
+    `timeout_s`. `on_progress` is called, from any thread, when `poll` has news. It must not block.
     """
 
     def __init__(
@@ -35,12 +37,12 @@ class Transceiver(HandoffCore):
         checksum: bool = True,
         on_progress: Callable[[], None] | None = None,
     ) -> None:
-        key = key or load_key()
-        self._sockets = SocketFabric(memory, transport, address or Address(), key, timeout_s)
+        key, address = use_key(key), Address.or_default(address)
+        self._network = Network(memory, transport, address, key, timeout_s, num_ranks != 1)
         super().__init__(
             memory,
             model_id,
-            self._sockets,
+            self._network,
             key,
             rank=rank,
             num_ranks=num_ranks,
@@ -49,6 +51,7 @@ class Transceiver(HandoffCore):
             checksum=checksum,
             on_progress=on_progress,
         )
+        warn_if_dropped(self, self._network.node)
 
     def meet(self, endpoint: str) -> Link:
         """Do now what the first hand-off from a source would: compare layouts, pick a transport.
@@ -56,19 +59,24 @@ class Transceiver(HandoffCore):
         Unlike the other verbs this blocks, and it raises KVFerryError if the two cannot hand off.
         """
         source = Endpoint.parse(endpoint)
+        if self._network.node.home.loop.is_own_thread:
+            raise KVFerryError("meet blocks, so it cannot be called from on_progress")
         with self._ledger:
             if self._is_closed:
                 raise KVFerryError("the transceiver is closed")
-            meeting = self._receiver.meet(source)
+            meeting = self._receiver.sources.meet(source)
         return meeting.result()
 
     def close(self) -> None:
         """Fail the open hand-offs, and stop using the memory."""
+        if self._network.node.is_inherited:
+            return
+        self._network.catch_up()
         with self._ledger:
             self._is_closed = True
             self._source.close()
             self._receiver.close()
-        self._sockets.close()
+        self._network.close()
 
     def __enter__(self) -> Self:
         return self

@@ -9,8 +9,10 @@ import warnings
 from types import FrameType
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import force_setattr
+from numpy.typing import NDArray
 
 
 def warn(message: str) -> None:
@@ -45,6 +47,24 @@ def as_int(value: Any, name: str) -> int:
         if float(value).is_integer():
             return int(float(value))
     raise wrong_type(name, "a whole number", value)
+
+
+def as_int_array(values: Any, name: str) -> NDArray[np.int64]:
+    """Our own copy of a flat list of whole numbers, be it a list, a range, an array or a tensor."""
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{name} must be a flat list of whole numbers: {error}") from None
+    if array.ndim > 1:
+        raise ValueError(f"{name} must be a flat list, not one of shape {list(array.shape)}")
+    if array.ndim == 0 or (array.dtype.kind == "b" and array.size):
+        raise wrong_type(name, "a list of whole numbers", values)
+    if array.dtype.kind in "iu":
+        return array.astype(np.int64)
+    try:
+        return np.array([as_int(value, f"each of {name}") for value in array.tolist()], np.int64)
+    except OverflowError:
+        raise ValueError(f"{name} must hold numbers that fit in 64 bits") from None
 
 
 def as_size(value: Any, name: str) -> int:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from kvferry.memory.checksum import Sums
 from kvferry.memory.device import Device, Event
@@ -18,9 +18,11 @@ class Kernels(Protocol):
     def copy_rows(self, dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
         """Copy rows, or with no `dst` only read them. The first value is their checksum."""
 
-    def running_sums(self, rows: Rows) -> Sums: ...
+    def run_sums(self, rows: Rows) -> Sums: ...
 
     def record(self) -> Event: ...
+
+    def host_buffer(self, size_bytes: int) -> NDArray[np.uint8]: ...
 
 
 class Copier:
@@ -50,12 +52,15 @@ class Copier:
             raise ValueError(f"unequal lists: {dst.shape}, {src.shape} and {sizes.shape}")
         return self._kernels.copy_pieces(dst, src, sizes, NO_SHIFTS)
 
-    def copy_span(self, dst: Span, src: Span, shifts: Shifts = NO_SHIFTS) -> Sums:
-        """Copy between spans of one shape. The first value is the checksum of rows, else 0."""
-        if isinstance(dst, Rows) and isinstance(src, Rows):
+    def copy_span(self, dst: Span | None, src: Span, shifts: Shifts = NO_SHIFTS) -> Sums:
+        """Copy between spans of one shape. The first value is the checksum of rows, else 0.
+
+        With no `dst`, rows are only read and summed.
+        """
+        if isinstance(src, Rows):
+            assert not isinstance(dst, Pieces)
             return self._kernels.copy_rows(dst, src, shifts)
         assert isinstance(dst, Pieces)
-        assert isinstance(src, Pieces)
         event = self._kernels.copy_pieces(dst.addresses, src.addresses, src.lengths, shifts)
         return Sums(event, _NO_CHECKSUM)
 
@@ -65,9 +70,13 @@ class Copier:
             return 0
         return int(self._kernels.copy_rows(None, span, NO_SHIFTS).wait()[0])
 
-    def running_sums(self, rows: Rows) -> Sums:
-        """For each plane and token, the checksum of the plane's rows up to and with that token."""
-        return self._kernels.running_sums(rows)
+    def run_sums(self, rows: Rows) -> Sums:
+        """The checksum of each run of each plane, as `[run, plane]`."""
+        return self._kernels.run_sums(rows)
+
+    def host_buffer(self, size_bytes: int) -> NDArray[np.uint8]:
+        """New host memory that this copier's kernels can reach."""
+        return self._kernels.host_buffer(size_bytes)
 
     def synchronize(self) -> None:
         """Wait for everything that this copier has queued."""

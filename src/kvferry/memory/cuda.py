@@ -73,6 +73,36 @@ def context_for(device: Device) -> AbstractContextManager[None]:
     return context(device.index) if device.is_cuda else nullcontext()
 
 
+def bind_thread(device: Device) -> None:
+    """Make a GPU this thread's device. A thread that has none opens a context on GPU 0."""
+    if device.is_cuda:
+        context(device.index).__enter__()
+
+
+def has_ended(event: Any, index: int) -> bool:
+    """Whether an event of one GPU has ended. The thread need not have a context."""
+    (status,) = api().cuEventQuery(event)
+    if status and status.name == "CUDA_ERROR_INVALID_CONTEXT":
+        with context(index):
+            (status,) = api().cuEventQuery(event)
+    if status and status.name != "CUDA_ERROR_NOT_READY":
+        raise CudaError(f"cuEventQuery failed with {status.name}")
+    return not status
+
+
+def enable_peer_access(index: int, peer_index: int) -> None:
+    """Let kernels on one GPU reach this process's `cudaMalloc` memory on another."""
+    device, peer = call("cuDeviceGet", index), call("cuDeviceGet", peer_index)
+    if not call("cuDeviceCanAccessPeer", device, peer):
+        raise CudaError(f"cuda:{index} has no peer access to cuda:{peer_index}")
+    with context(peer_index):
+        peer_context = call("cuCtxGetCurrent")
+    with context(index):
+        (status,) = api().cuCtxEnablePeerAccess(peer_context, 0)
+    if status and status.name != "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED":
+        raise CudaError(f"cuCtxEnablePeerAccess failed with {status.name}")
+
+
 def device_uuid(index: int) -> str:
     """A card's identity, which unlike its index is the same in every process."""
     return (
@@ -116,6 +146,15 @@ def create_chunk(index: int, size_bytes: int) -> Any:
 
 def export_chunk(handle: Any) -> int:
     return int(call("cuMemExportToShareableHandle", handle, _posix_fd(), 0))
+
+
+def export_chunk_at(address: int) -> int:
+    """Export a chunk that other code has mapped. That works if it was created exportable."""
+    handle = call("cuMemRetainAllocationHandle", address)
+    try:
+        return export_chunk(handle)
+    finally:
+        call("cuMemRelease", handle)
 
 
 def import_chunk(fd: int) -> Any:

@@ -1,6 +1,9 @@
 """The copy kernels on CUDA: packs their address tables and chooses their tiles."""
 
-import torch
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.memory import triton_kernels
 from kvferry.memory.checksum import WORD_BYTES, Sums
@@ -11,7 +14,7 @@ from kvferry.memory.spans import NO_SHIFTS, Ints, Rows, Shifts
 
 # The fastest on an H200. Rows in tiles of half or twice the size take a fifth longer or more.
 _TILE_BYTES, _WIDE_TILE_BYTES, _ROW_TILE_BYTES = 4096, 16384, 8192
-_FIRST_BATCH, _MAX_BATCH = 1 << 13, 1 << 16
+_FIRST_BATCH, _MAX_BATCH = 1 << 11, 1 << 16
 _HOST_LANES = 2
 """While no more programs read an entry of a table, reading it from the host beats an upload."""
 _VECTOR_BYTES = 16
@@ -23,28 +26,36 @@ class CudaKernels:
 
     def copy_pieces(self, dst: Ints, src: Ints, lengths: Ints, shifts: Shifts) -> Event:
         """A long list goes in batches, so that the GPU copies one while we pack the next."""
-        first, most = 0, _FIRST_BATCH
+        queue, first, most, event = self._queue, 0, _FIRST_BATCH, None
         try:
-            while first < len(lengths):
-                count = min(most, len(lengths) - first)
-                with self._queue.table(3 * count) as table:
-                    found = _pack(dst, src, lengths, shifts, first, count, table.numbers)
-                    self._launch_pieces(table, count, *found)
-                first, most = first + count, min(2 * most, _MAX_BATCH)
+            with queue.context:
+                while first < len(lengths):
+                    count = min(most, len(lengths) - first)
+                    table = queue.take_table(3 * count)
+                    try:
+                        found = _pack(dst, src, lengths, shifts, first, count, table.numbers)
+                        self._launch_pieces(table, count, *found)
+                    finally:
+                        event = queue.give_back(table)
+                    first, most = first + count, min(2 * most, _MAX_BATCH)
         except BaseException:
-            self._queue.record().synchronize()  # the caller gets no event for the earlier batches
+            queue.record().synchronize()  # the caller gets no event for the earlier batches
             raise
-        return self._queue.record()
+        return event or queue.record()
 
     def copy_rows(self, dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
-        return self._launch_rows(dst, src, shifts, None)
+        return self._launch_rows(dst, src, shifts, by_run=False)
 
-    def running_sums(self, rows: Rows) -> Sums:
-        sums = self._queue.scratch(len(rows.planes), rows.total_tokens)
-        return self._launch_rows(None, rows, NO_SHIFTS, sums)
+    def run_sums(self, rows: Rows) -> Sums:
+        sums = self._launch_rows(None, rows, NO_SHIFTS, by_run=True)
+        return Sums(sums.event, sums.values.reshape(len(rows.runs), -1))
 
     def record(self) -> Event:
         return self._queue.record()
+
+    def host_buffer(self, size_bytes: int) -> NDArray[np.uint8]:
+        with self._queue.context:
+            return self._queue.pinned_bytes(size_bytes)
 
     def _launch_pieces(self, table: Table, count: int, bits: int, longest: int, total: int) -> None:
         if not total:
@@ -59,53 +70,63 @@ class CudaKernels:
         kernel = triton_kernels.copy_pieces
         self._queue.launch(kernel, count * lanes, address, lanes, ALIGN=align, TILE=tile)
 
-    def _launch_rows(
-        self, dst: Rows | None, src: Rows, shifts: Shifts, row_sums: torch.Tensor | None
-    ) -> Sums:
-        to = src if dst is None else dst
+    def _launch_rows(self, dst: Rows | None, src: Rows, shifts: Shifts, by_run: bool) -> Sums:
+        queue, to = self._queue, src if dst is None else dst
         num_planes, num_runs = len(src.planes), len(src.runs)
-        row_words = src.row_bytes // WORD_BYTES
-        words = min(_power_of_two(row_words), 256)
-        tokens = min(16, _ROW_TILE_BYTES // WORD_BYTES // words)
-        planes = _ROW_TILE_BYTES // WORD_BYTES // words // tokens
-        # The first entry, zero, is where the checksum adds up: that saves a launch to clear it.
-        size = 1 + 3 * num_planes + 5 * num_runs
-        with self._queue.table(size) as table:
-            bits, num_columns = _pack_rows(
-                (to.planes, src.planes, src.plane_keys),
-                (to.runs, src.runs, src.first_tokens, src.num_tokens),
-                shifts,
-                table.numbers,
-            )
-            self._queue.launch(
-                triton_kernels.copy_rows,
-                -(-num_planes // planes) * num_runs,
-                self._queue.upload(table, size),
-                table.address if row_sums is None else row_sums.data_ptr(),
-                num_planes,
-                num_runs,
-                to.token_stride,
-                src.token_stride,
-                num_columns,
-                ROW_WORDS=row_words,
-                ALIGN=_alignment(bits | to.token_stride | src.token_stride, WORD_BYTES),
-                STORE=dst is not None,
-                SUM_EACH_ROW=row_sums is not None,
-                PLANES=planes,
-                TOKENS=tokens,
-                WORDS=words,
-            )
-            if row_sums is None:
-                return self._queue.download_first(table)
-            return self._queue.download_running(row_sums)
+        row_words, planes, tokens, words = _row_tile(src.row_bytes)
+        # One checksum adds up in the table's first entry, which is uploaded as zero: that saves a
+        # launch to clear it. The sums of single runs go after the table's end.
+        size = 1 + 3 * num_planes + 4 * num_runs
+        num_sums = num_planes * num_runs if by_run else 1
+        with queue.context:
+            table = queue.take_table(size + -(-num_sums // 2))
+            sums_address = table.address + 8 * size * by_run
+            try:
+                bits = _pack_rows(
+                    to.planes,
+                    src.planes,
+                    src.plane_keys,
+                    to.runs,
+                    src.runs,
+                    src.first_tokens,
+                    src.num_tokens,
+                    *shifts,
+                    table.numbers,
+                )
+                queue.launch(
+                    triton_kernels.copy_rows,
+                    -(-num_planes // planes) * num_runs,
+                    queue.upload(table, size),
+                    sums_address,
+                    num_planes,
+                    num_runs,
+                    to.token_stride,
+                    src.token_stride,
+                    ROW_WORDS=row_words,
+                    ALIGN=_alignment(bits | to.token_stride | src.token_stride, WORD_BYTES),
+                    STORE=dst is not None,
+                    SUM_EACH_RUN=by_run,
+                    PLANES=planes,
+                    TOKENS=tokens,
+                    WORDS=words,
+                )
+                values = queue.download(table, sums_address, num_sums)
+            finally:
+                event = queue.give_back(table)
+        return Sums(event, values)
+
+
+@functools.cache
+def _row_tile(row_bytes: int) -> tuple[int, int, int, int]:
+    """The words of a row, and how many planes, tokens and words one program takes at a time."""
+    row_words = row_bytes // WORD_BYTES
+    words = min(1 << (row_words - 1).bit_length(), 256)
+    tokens = min(16, _ROW_TILE_BYTES // WORD_BYTES // words)
+    return row_words, _ROW_TILE_BYTES // WORD_BYTES // words // tokens, tokens, words
 
 
 def _alignment(bits: int, otherwise: int) -> int:
     return otherwise if bits % _VECTOR_BYTES else _VECTOR_BYTES
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 @compiled
@@ -126,26 +147,27 @@ def _pack(
 
 @compiled
 def _pack_rows(
-    by_plane: tuple[Ints, Ints, Ints],
-    by_run: tuple[Ints, Ints, Ints, Ints],
-    shifts: Shifts,
+    dst_planes: Ints,
+    src_planes: Ints,
+    keys: Ints,
+    dst_runs: Ints,
+    src_runs: Ints,
+    first_tokens: Ints,
+    num_tokens: Ints,
+    dst_shift: int,
+    src_shift: int,
     table: Ints,
-) -> tuple[int, int]:
-    """Fill the table. Returns the OR of its addresses and offsets, and the number of tokens."""
-    (dst_planes, src_planes, keys), (dst_runs, src_runs, first_tokens, num_tokens) = (
-        by_plane,
-        by_run,
-    )
-    table[0] = bits = column = 0
+) -> int:
+    """Fill the table. Returns the OR of its addresses and offsets."""
+    table[0] = bits = 0
     planes = table[1 : 1 + 3 * len(keys)].reshape(3, -1)
-    runs = table[1 + 3 * len(keys) :][: 5 * len(num_tokens)].reshape(5, -1)
+    runs = table[1 + 3 * len(keys) :][: 4 * len(num_tokens)].reshape(4, -1)
     for plane in range(len(keys)):
-        to, source = dst_planes[plane] + shifts[0], src_planes[plane] + shifts[1]
+        to, source = dst_planes[plane] + dst_shift, src_planes[plane] + src_shift
         planes[0, plane], planes[1, plane], planes[2, plane] = to, source, keys[plane]
         bits |= to | source
     for run in range(len(num_tokens)):
-        runs[0, run], runs[1, run], runs[2, run] = dst_runs[run], src_runs[run], first_tokens[run]
-        runs[3, run], runs[4, run] = num_tokens[run], column
+        runs[0, run], runs[1, run] = dst_runs[run], src_runs[run]
+        runs[2, run], runs[3, run] = first_tokens[run], num_tokens[run]
         bits |= dst_runs[run] | src_runs[run]
-        column += num_tokens[run]
-    return bits, column
+    return bits

@@ -1,13 +1,11 @@
 """Queues Triton kernels and their tables on a stream.
 
 A GPU copies a gigabyte in half a millisecond, so every microsecond around a launch shows. Copies
-therefore call the driver and the compiled kernel directly.
+therefore call the driver and the compiled kernel directly. Each launch makes its GPU's context
+current, so a thread that never chose a device does not open a context on GPU 0.
 """
 
-import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvferry.memory import cuda
-from kvferry.memory.checksum import Sums
-from kvferry.memory.device import Event
+from kvferry.memory.device import EndedEvent, Event
 from kvferry.memory.spans import Ints
 
 _MAX_TABLES = 16
@@ -32,81 +29,120 @@ class Table:
         self._on_device = torch.empty(size, dtype=torch.int64, device=f"cuda:{index}")
         self.numbers: Ints = self._pinned.numpy()
         self.host_address, self.address = self._pinned.data_ptr(), self._on_device.data_ptr()
-        self.cell: NDArray[np.uint32] | None = None
-        """Where its last use writes on the host: kept allocated, even if nobody waits for it."""
-        self.last_use = torch.cuda.Event()
-        torch.cuda.current_stream(index).synchronize()  # its last owner may have been that stream
+        self.results: NDArray[np.uint32] | None = None
+        """Where its last use writes on the host. This keeps it allocated if nobody waits for it."""
+        self.last_use: Event = EndedEvent()
+
+
+class _StreamEvent:
+    """The end of the work that was on a stream when this was made."""
+
+    def __init__(self, index: int, stream: int, spare_handles: deque[Any]) -> None:
+        self._index = index
+        self._spare_handles = spare_handles
+        try:
+            self._handle = spare_handles.pop()
+        except IndexError:
+            no_timing = cuda.api().CUevent_flags.CU_EVENT_DISABLE_TIMING
+            self._handle = cuda.call("cuEventCreate", int(no_timing))
+        cuda.call("cuEventRecord", self._handle, stream)
+
+    def query(self) -> bool:
+        return cuda.has_ended(self._handle, self._index)
+
+    def synchronize(self) -> None:
+        with cuda.context(self._index):
+            cuda.call("cuEventSynchronize", self._handle)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_handle"):
+            self._spare_handles.append(self._handle)
+
+
+_spare_event_handles: dict[int, deque[Any]] = {}
+"""By GPU. An event's handle is used again, because making one costs as much as a launch."""
 
 
 class Queue:
-    """Where launches go: a stream of its own on one GPU, or whichever is torch's current one."""
+    """Where launches go: a stream of its own on one GPU, or whichever is torch's current one.
+
+    Threads may launch at once, and no lock is involved: a table belongs to one launch at a time.
+    Call every method but `record` inside `context`.
+    """
 
     def __init__(self, index: int, own_stream: bool) -> None:
+        self.context = cuda.context(index)
         self._index = index
-        self._own = torch.cuda.Stream(index, priority=-1) if own_stream else None
+        with self.context:
+            self._own = torch.cuda.Stream(index, priority=-1) if own_stream else None
+        self._own_handle = None if self._own is None else self._own.cuda_stream
         self._tables: deque[Table] = deque()
-        self._cells: list[NDArray[np.uint32]] = []
+        self._cells: deque[NDArray[np.uint32]] = deque()
         self._compiled: dict[object, Any] = {}
-        self._lock = threading.Lock()
+        self._spare_handles = _spare_event_handles.setdefault(index, deque())
 
-    @property
-    def stream(self) -> torch.cuda.Stream:
-        return torch.cuda.current_stream(self._index) if self._own is None else self._own
+    def take_table(self, size: int) -> Table:
+        """A table that no queued work reads. Hand it to `give_back` after the launch."""
+        try:
+            table = self._tables.popleft()
+        except IndexError:
+            return self._make_table(size)
+        if not table.last_use.query():
+            if len(self._tables) < _MAX_TABLES:
+                self._tables.appendleft(table)
+                return self._make_table(size)
+            table.last_use.synchronize()
+        return table if size <= len(table.numbers) else self._make_table(size)
 
-    @contextmanager
-    def table(self, size: int) -> Iterator[Table]:
-        """A table that no queued work reads, for the launch inside."""
-        with self._lock, cuda.context(self._index):
-            table = None
-            if self._tables and self._tables[0].last_use.query():
-                table = self._tables.popleft()
-            elif len(self._tables) == _MAX_TABLES:
-                table = self._tables.popleft()
-                table.last_use.synchronize()
-            if table is None or len(table.numbers) < size:
-                table = Table(max(2 * size, _MIN_TABLE_SIZE), self._index)
-            try:
-                yield table
-            finally:
-                table.last_use.record(self.stream)
-                self._tables.append(table)
+    def give_back(self, table: Table) -> Event:
+        """Returns an event that ends with the launch that used the table."""
+        table.last_use = event = _StreamEvent(self._index, self._stream(), self._spare_handles)
+        self._tables.append(table)
+        return event
 
     def upload(self, table: Table, size: int) -> int:
         """Returns where the next launch finds the table's first `size` numbers on the GPU."""
-        stream = self.stream.cuda_stream
-        cuda.call("cuMemcpyHtoDAsync", table.address, table.host_address, 8 * size, stream)
+        cuda.call("cuMemcpyHtoDAsync", table.address, table.host_address, 8 * size, self._stream())
         return table.address
 
     def launch(self, kernel: Any, programs: int, *args: int, **constants: object) -> None:
-        stream = self.stream
         key = (kernel.fn, *constants.values())
         if known := self._compiled.get(key):  # skips Triton's inspection of the arguments
-            known[programs, 1, 1](*args, *constants.values(), stream=stream.cuda_stream)
+            known[programs, 1, 1](*args, *constants.values(), stream=self._stream())
         else:
-            with torch.cuda.stream(stream):
+            with torch.cuda.stream(self._own):
                 self._compiled[key] = kernel[programs,](*args, **constants)
 
-    def scratch(self, *shape: int) -> torch.Tensor:
-        with torch.cuda.stream(self.stream):
-            return torch.empty(shape, dtype=torch.int32, device=f"cuda:{self._index}")
-
-    def download_first(self, table: Table) -> Sums:
-        """The checksum that a kernel adds up in its table's first entry."""
-        if not self._cells:
-            cells = torch.empty(_CELLS_AT_ONCE, dtype=torch.int32, device="cpu", pin_memory=True)
-            self._cells = list(cells.numpy().view(np.uint32).reshape(-1, 1))
-        cell, stream = self._cells.pop(), self.stream
-        cuda.call("cuMemcpyDtoHAsync", cell.ctypes.data, table.address, 4, stream.cuda_stream)
-        table.cell = cell
-        return Sums(stream.record_event(), cell)
-
-    def download_running(self, sums: torch.Tensor) -> Sums:
-        """The running totals of each line."""
-        with torch.cuda.stream(self.stream):
-            on_host = torch.empty(sums.shape, dtype=torch.int32, device="cpu", pin_memory=True)
-            on_host.copy_(sums.cumsum(1, dtype=torch.int32), non_blocking=True)
-        return Sums(self.record(), on_host.numpy().view(np.uint32))
+    def download(self, table: Table, address: int, count: int) -> NDArray[np.uint32]:
+        """Queue a copy to the host of the checksums that a kernel leaves in a table."""
+        table.results = results = self._next_cell() if count == 1 else _pinned_words(count)
+        cuda.call("cuMemcpyDtoHAsync", results.ctypes.data, address, 4 * count, self._stream())
+        return results
 
     def record(self) -> Event:
-        event: Event = self.stream.record_event()
-        return event
+        with self.context:
+            return _StreamEvent(self._index, self._stream(), self._spare_handles)
+
+    def pinned_bytes(self, size_bytes: int) -> NDArray[np.uint8]:
+        return _pinned_words(-(-size_bytes // 4)).view(np.uint8)
+
+    def _stream(self) -> int:
+        return self._own_handle or torch.cuda.current_stream(self._index).cuda_stream
+
+    def _make_table(self, size: int) -> Table:
+        # Torch reuses a block only on the stream that it was taken for, so nothing else writes it.
+        with torch.cuda.stream(self._own):
+            return Table(max(2 * size, _MIN_TABLE_SIZE), self._index)
+
+    def _next_cell(self) -> NDArray[np.uint32]:
+        try:
+            return self._cells.pop()
+        except IndexError:
+            first, *others = _pinned_words(_CELLS_AT_ONCE).reshape(-1, 1)
+            self._cells.extend(others)
+            return np.asarray(first)
+
+
+def _pinned_words(count: int) -> NDArray[np.uint32]:
+    words = torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=True)
+    return words.numpy().view(np.uint32)

@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 from kvferry.memory import checksum
 from kvferry.memory.checksum import FIRST_FACTOR, SECOND_FACTOR, TOKEN_STEP, WORD_STEP, Sums
@@ -54,14 +55,14 @@ def copy_rows(dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
     return Sums.of(sum(sums))
 
 
-def running_sums(rows: Rows) -> Sums:
-    sums = np.empty((len(rows.planes), rows.total_tokens), np.uint32)
+def run_sums(rows: Rows) -> Sums:
+    sums = np.empty((len(rows.runs), len(rows.planes)), np.uint32)
     divide(
-        len(rows.planes),
+        len(rows.runs),
         rows.size_bytes,
-        lambda first, end: _sum_planes(
-            (rows.planes[first:end], rows.runs, rows.token_stride),
-            (rows.plane_keys[first:end], rows.first_tokens, rows.num_tokens),
+        lambda first, end: _sum_runs(
+            (rows.planes, rows.runs[first:end], rows.token_stride),
+            (rows.plane_keys, rows.first_tokens[first:end], rows.num_tokens[first:end]),
             rows.row_bytes // checksum.WORD_BYTES,
             sums[first:end],
         ),
@@ -73,9 +74,18 @@ def record() -> Event:
     return EndedEvent()
 
 
+def host_buffer(size_bytes: int) -> NDArray[np.uint8]:
+    return np.empty(size_bytes, np.uint8)
+
+
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MAX_THREADS, "kvferry-copy")
+    """The helpers of all callers together. Each caller works too, so one core is left for it."""
+    num_helpers = min(os.cpu_count() or 1, _MAX_THREADS) - 1
+    return ThreadPoolExecutor(max(num_helpers, 1), "kvferry-copy")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)  # a child has none of its parent's threads
 
 
 def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list[Any]:
@@ -223,16 +233,14 @@ def _copy_runs(dst: _Side, src: _Side, positions: _Positions, num_words: int, st
 
 
 @compiled
-def _sum_planes(side: _Side, positions: _Positions, num_words: int, sums: Any) -> None:
+def _sum_runs(side: _Side, positions: _Positions, num_words: int, sums: Any) -> None:
     planes, runs, stride = side
     plane_keys, first_tokens, num_tokens = positions
-    column = 0
     for run in range(len(runs)):
         for plane in range(len(planes)):
-            total = sums[plane, column - 1] if column else np.uint32(0)
+            total = np.uint32(0)
             for token in range(num_tokens[run]):
                 key = np.uint32(plane_keys[plane] + (first_tokens[run] + token) * TOKEN_STEP)
                 row = planes[plane] + runs[run] + token * stride
                 total = np.uint32(total + _sum_row(row, num_words, key))
-                sums[plane, column + token] = total
-        column += num_tokens[run]
+            sums[run, plane] = total

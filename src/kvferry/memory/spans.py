@@ -19,6 +19,10 @@ Shifts: TypeAlias = tuple[int, int]
 """What a copy adds to each address of its destination, and of its source."""
 NO_SHIFTS: Shifts = (0, 0)
 
+MAX_ADDRESS = 2**60
+"""Above every real address, and low enough that adding a few of them cannot overflow."""
+MAX_ROW_BYTES = 1 << 19
+
 
 def _starts(lengths: Ints) -> Ints:
     return np.cumsum(lengths) - lengths

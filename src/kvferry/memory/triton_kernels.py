@@ -36,7 +36,7 @@ def _row_pointers(planes, run, tokens, stride, ALIGN: tl.constexpr):
     return tl.multiple_of(addresses.to(tl.pointer_type(tl.uint32)), [ALIGN, ALIGN])[:, :, None]
 
 
-@triton.jit(do_not_specialize=list(range(7)))
+@triton.jit(do_not_specialize=list(range(6)))
 def copy_rows(
     table_address: tl.int64,
     sums_address: tl.int64,
@@ -44,20 +44,19 @@ def copy_rows(
     num_runs: tl.int32,
     dst_stride: tl.int32,
     src_stride: tl.int32,
-    num_columns: tl.int32,
     ROW_WORDS: tl.constexpr,
     ALIGN: tl.constexpr,
     STORE: tl.constexpr,
-    SUM_EACH_ROW: tl.constexpr,
+    SUM_EACH_RUN: tl.constexpr,
     PLANES: tl.constexpr,
     TOKENS: tl.constexpr,
     WORDS: tl.constexpr,
 ):
     """One program reads one run of PLANES planes, and if STORE writes it.
 
-    After one spare entry, the table is [dst, src, key][plane], then [dst, src, first token, tokens,
-    column][run]. The checksum is added to `sums[0]`, or with SUM_EACH_ROW goes to
-    `sums[plane, column + token]`.
+    After one spare entry, the table is [dst, src, key][plane], then [dst, src, first token,
+    tokens][run]. The checksum is added to `sums[0]`, or with SUM_EACH_RUN goes to
+    `sums[run, plane]`.
     """
     table = table_address.to(tl.pointer_type(tl.int64)) + 1
     sums = sums_address.to(tl.pointer_type(tl.int32))
@@ -68,13 +67,14 @@ def copy_rows(
     src_planes = tl.load(table + num_planes + planes, is_plane, 0)
     plane_keys = tl.load(table + 2 * num_planes + planes, is_plane, 0).to(tl.uint32)
 
-    run = table + 3 * num_planes + tl.program_id(0) // num_blocks
+    run_index = tl.program_id(0) // num_blocks
+    run = table + 3 * num_planes + run_index
     dst_run = tl.load(run)
     src_run = tl.load(run + num_runs)
     first_token = tl.load(run + 2 * num_runs).to(tl.int32)
     num_tokens = tl.load(run + 3 * num_runs).to(tl.int32)
-    column = tl.load(run + 4 * num_runs)
 
+    mixed = tl.zeros((PLANES, TOKENS, WORDS), tl.uint32)
     start = 0
     while start < num_tokens:
         tokens = start + tl.arange(0, TOKENS)
@@ -82,7 +82,6 @@ def copy_rows(
         keys = plane_keys[:, None] + (first_token + tokens).to(tl.uint32)[None, :] * TOKEN_STEP
         src = _row_pointers(src_planes, src_run, tokens, src_stride, ALIGN)
         dst = _row_pointers(dst_planes, dst_run, tokens, dst_stride, ALIGN)
-        mixed = tl.zeros((PLANES, TOKENS, WORDS), tl.uint32)
         for first_word in range(0, ROW_WORDS, WORDS):
             words = (first_word + tl.arange(0, WORDS))[None, None, :]
             mask = is_row[:, :, None] & (words < ROW_WORDS)
@@ -92,10 +91,10 @@ def copy_rows(
             x = (x ^ (keys[:, :, None] + words.to(tl.uint32) * WORD_STEP)) * FIRST_FACTOR
             x = (x ^ (x >> 15)) * SECOND_FACTOR
             mixed += tl.where(mask, x ^ (x >> 16), 0)
-        if SUM_EACH_ROW:
-            cells = planes.to(tl.int64)[:, None] * num_columns + column + tokens[None, :]
-            tl.store(sums + cells, tl.sum(mixed, 2).to(tl.int32), is_row)
-        else:
-            total = tl.sum(tl.sum(tl.sum(mixed, 0), 0), 0)
-            tl.atomic_add(sums, total.to(tl.int32), sem="relaxed")
         start += TOKENS
+    if SUM_EACH_RUN:
+        cells = run_index.to(tl.int64) * num_planes + planes
+        tl.store(sums + cells, tl.sum(tl.sum(mixed, 1), 1).to(tl.int32), is_plane)
+    else:
+        total = tl.sum(tl.sum(tl.sum(mixed, 0), 0), 0)
+        tl.atomic_add(sums, total.to(tl.int32), sem="relaxed")

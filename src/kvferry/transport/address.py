@@ -13,11 +13,21 @@ class Address(Struct, frozen=True):
 
     host: str = "127.0.0.1"
     port: int = 0
-    """For the hand-off's control messages."""
+    """Where a transceiver accepts links from other hosts."""
     advertised_host: str | None = None
     """The name that peers dial, if not `host`: for containers, or a `host` of 0.0.0.0."""
     data_port: int = 0
-    """For the `tcp` agent. The `nixl` agent takes the port after it."""
+    """Where `tcp` moves KV. If it is 0, a transceiver uses `port` for that too.
+
+    A stand-alone `tcp` agent listens here alone, and a stand-alone `nixl` agent on the next port.
+    """
+
+    @classmethod
+    def or_default(cls, address: object) -> "Address":
+        """Internal."""
+        if address is not None and not isinstance(address, Address):
+            raise TypeError(f"address must be an Address, not {type(address).__name__}")
+        return address or cls()
 
     @property
     def reachable_host(self) -> str:
@@ -39,5 +49,5 @@ class Address(Struct, frozen=True):
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
             return socket.create_server((self.host, port), family=family, backlog=512)
-        except (OSError, OverflowError) as error:
+        except (OSError, OverflowError, TypeError) as error:
             raise KVFerryError(f"cannot listen on {self.host} port {port}: {error}") from error

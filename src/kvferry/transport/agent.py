@@ -1,25 +1,80 @@
-"""The interface that every transfer agent has."""
+"""A stand-alone transfer agent: blocking verbs over a node with one transport."""
 
-import functools
-import socket
+import asyncio
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar, Self
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Self
 
 import msgspec
+from msgspec import Meta, Struct
 
-from kvferry.memory.copier import Copier
+from kvferry.errors import KVFerryError
+from kvferry.memory import HOST
+from kvferry.memory.checksum import Sums
+from kvferry.transport import messages
 from kvferry.transport.address import Address
 from kvferry.transport.agent_desc import AgentDesc
+from kvferry.transport.backend import Backend, Home, Peer
 from kvferry.transport.descs import MemoryDescs
-from kvferry.transport.key import load_key
-from kvferry.transport.listener import PROTOCOL_VERSION, Listener
-from kvferry.transport.messages import MAX_NOTIFICATION_BYTES, Card
-from kvferry.transport.peer import Home, Job, Peer
+from kvferry.transport.frames import FrameError
+from kvferry.transport.geometry import TransferError
+from kvferry.transport.handshake import Place, unix_name
+from kvferry.transport.link import LinkSocket
+from kvferry.transport.messages import Name, Notify
+from kvferry.transport.node import Node, warn_if_dropped
 from kvferry.transport.regions import VramRegionMap
-from kvferry.transport.registry import Registry
-from kvferry.transport.service import Service
 from kvferry.transport.transfer import Copy, TransferOp, TransferRequest, TransferStatus
+
+CARD_VERSION = 1
+MAX_UNREAD_NOTIFICATIONS = 4096
+
+_DECODER = msgspec.msgpack.Decoder(messages.OnLink)
+
+
+class Card(Struct, frozen=True):
+    """The blob in an `AgentDesc`. Its version is the format's: the handshake has the protocol's."""
+
+    version: int
+    backend: Name
+    life: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    host: Name
+    """Or, with no port, the name of a Unix socket."""
+    port: int | None
+    generation: int
+    """Of the geometry that the `AgentDesc`'s regions come from."""
+
+
+class _Versioned(Struct):
+    version: int
+
+
+class _Remote(Struct, frozen=True):
+    peer: Peer
+    card: Card
+    regions: VramRegionMap
+
+
+class _Mailbox:
+    """The node's tenant: it keeps notifications until they are read."""
+
+    def __init__(self) -> None:
+        self.unread: deque[Notify] = deque()
+
+    def opened(self, link: LinkSocket) -> None:
+        return
+
+    def heard(self, link: LinkSocket, message: Any) -> None:
+        if not isinstance(message, Notify):
+            raise FrameError(f"an agent does not expect {type(message).__name__}")
+        if len(self.unread) >= MAX_UNREAD_NOTIFICATIONS:
+            raise TransferError(f"{MAX_UNREAD_NOTIFICATIONS} notifications are still unread")
+        self.unread.append(message)
+
+    def lost(self, link: LinkSocket) -> None:
+        return
 
 
 class TransferAgent(ABC):
@@ -29,77 +84,83 @@ class TransferAgent(ABC):
     finish writing memory before submitting. Peers follow registrations and pools by themselves.
     """
 
-    backend: ClassVar[str]
-
     def __init__(
-        self,
-        name: str,
-        *,
-        key: bytes | None = None,
-        address: Address | None = None,
-        timeout_s: float = 10.0,
+        self, backend: str, name: str, key: bytes, address: Address, timeout_s: float
     ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"an agent's name is text, not {type(name).__name__}")
         if len(name) > 256:
             raise ValueError(f"an agent's name has at most 256 characters, not {len(name)}")
+        name.encode()  # raises if it cannot travel
+        self.backend = backend
         self.name = name
-        self._address = address or Address()
-        self._registry = Registry(lambda geometry: self._service.changed(geometry))
-        copier = functools.cache(functools.partial(Copier, own_stream=True))
-        self._home = Home(name, key or load_key(), timeout_s, self._registry, copier)
-        self._peers: dict[str, Peer] = {}
-        self._is_closed = False
-        sock = self._listen()
+        self._remotes: dict[str, _Remote] = {}
+        self._mailbox, self._lock = _Mailbox(), threading.Lock()
+        self._home = Home(key, timeout_s, address, HOST, is_writable=True)
+        transports = {backend: self._make_backend}
+        self._node = Node(self._home, transports, _DECODER, self._mailbox, self._lock)
+        self._port = None
         try:
-            self._service = self._make_service()
+            self._backend = self._node.backend(backend)
+            if backend == "local":
+                self._node.listen_on_host()
+            else:  # a `tcp` and a `nixl` agent can share one Address
+                port = address.data_port and address.data_port + (backend == "nixl")
+                self._port = self._node.listen_on_port(port)
         except BaseException:
-            sock.close()
+            self._node.close()
             raise
-        self._listener = Listener(sock, self._home.key, timeout_s, self._service.serve)
+        warn_if_dropped(self, self._node)
 
     def register_memory(self, descs: MemoryDescs) -> None:
         """Let transfers, ours and our peers', touch these ranges."""
-        self._registry.add(descs)
+        self._node.check_open()
+        self._home.registry.add(descs)
 
     def deregister_memory(self, descs: MemoryDescs) -> None:
         """Take back ranges, named as they were registered. Let their transfers end first."""
-        self._registry.remove(descs)
+        self._node.check_process()
+        self._home.registry.remove(descs)
 
     def get_local_agent_desc(self) -> AgentDesc:
-        geometry, place = self._registry.geometry, self._listener.name
-        is_unix = isinstance(place, bytes)
-        host, port = (place.decode(), None) if is_unix else (self._address.reachable_host, place[1])
-        life = self._listener.life
-        card = Card(PROTOCOL_VERSION, self.backend, life, host, port, geometry.generation)
+        geometry, life = self._home.registry.geometry, self._node.life
+        host = unix_name(life) if self._port is None else self._home.address.reachable_host
+        card = Card(CARD_VERSION, self.backend, life, host, self._port, geometry.generation)
         return AgentDesc(msgspec.msgpack.encode(card), geometry.vram_regions)
 
     def load_remote_agent(self, name: str, desc: AgentDesc) -> None:
         """Connect to a peer. All that was known under this name is forgotten first."""
-        card = self._read_card(desc.backend_agent_desc)
+        card = self._read_card(desc)
+        self._node.check_open()
         self.invalidate_remote_agent(name)
-        peer = self._make_peer(name, card, desc.vram_regions)
-        peer.connect()
-        if self._peers.setdefault(name, peer) is not peer:
-            peer.close(f"{name} was loaded twice at once")
+        remote = _Remote(self._home.loop.wait(self._connect, card), card, desc.vram_regions)
+        if self._remotes.setdefault(name, remote) is not remote:
+            self._home.loop.spawn(self._hang_up, [remote], f"{name} was loaded twice at once")
 
     def invalidate_remote_agent(self, name: str) -> None:
         """Forget a peer, and cancel its transfers."""
-        if peer := self._peers.pop(name, None):
-            peer.close(f"{name} was invalidated")
+        self._node.check_process()
+        if remote := self._remotes.pop(name, None):
+            self._home.loop.spawn(self._hang_up, [remote], f"{name} was invalidated")
 
     def is_connected(self, name: str) -> bool:
         """False once a peer is known to be gone. Loading it again is then the way back."""
-        peer = self._peers.get(name)
-        return peer is not None and peer.lost is None
+        remote = self._remotes.get(name)
+        return remote is not None and remote.peer.lost is None
 
     def remote_regions(self, name: str) -> VramRegionMap:
-        return self._peer(name).regions
+        remote = self._remote(name)
+        is_as_loaded = remote.peer.geometry.generation == remote.card.generation
+        return remote.regions if is_as_loaded else remote.peer.geometry.vram_regions
 
     def detours(self, name: str) -> list[str]:
         """Why some of a peer's memory is reached by a slower path than this agent's best."""
-        return self._peer(name).detours
+        return list(self._remote(name).peer.detours)
 
     def submit_transfer_requests(self, request: TransferRequest) -> TransferStatus:
         """Start a transfer. An address outside either side's registered memory fails it."""
+        if not isinstance(request, TransferRequest):
+            raise TypeError(f"expected a TransferRequest, not {type(request).__name__}")
         return self.submit_plan(
             request.op, request.plan(), request.remote_name, request.notification
         )
@@ -112,28 +173,45 @@ class TransferAgent(ABC):
         notification: bytes | None = None,
     ) -> TransferStatus:
         """Internal: start a transfer that may be made of rows, whose status has their checksum."""
-        if notification is not None and len(notification) > MAX_NOTIFICATION_BYTES:
-            raise ValueError(f"a notification has at most {MAX_NOTIFICATION_BYTES} bytes")
+        self._node.check_process()
+        op, peer = TransferOp(op), self._remote(remote_name).peer
+        sums, error = None, peer.lost
+        try:
+            if notification is None and error is None:
+                for copy in plan:
+                    assert copy.local is not None
+                    self._home.registry.check_allocated(
+                        copy.local_device, copy.local, "local", op is TransferOp.READ
+                    )
+                sums = peer.launch(op, plan)
+        except KVFerryError as cause:
+            error = str(cause)
         status = TransferStatus()
-        self._peer(remote_name).submit(Job(TransferOp(op), plan, notification, status))
+        if sums is None and error is None:
+            notify = None if notification is None else Notify(self.name, bytes(notification))
+            if self._home.loop.soon(self._start, peer, op, plan, notify, status):
+                return status
+            error = "the agent was closed"
+        status.finish(sums or (), error and f"{remote_name}: {error}")
         return status
 
     def get_notifications(self) -> dict[str, list[bytes]]:
         """What has arrived since the last call, in order, by the sending agent's own name."""
-        return self._service.take_notifications()
+        self._node.check_process()
+        by_sender: dict[str, list[bytes]] = {}
+        with self._lock:
+            while self._mailbox.unread:
+                notify = self._mailbox.unread.popleft()
+                by_sender.setdefault(notify.sender, []).append(notify.payload)
+        return by_sender
 
     def close(self) -> None:
-        if self._is_closed:
-            return
-        self._is_closed = True
-        peers, self._peers = self._peers, {}
-        for peer in peers.values():
-            peer.close("the agent was closed")
-        self._listener.close()
-        for peer in peers.values():
-            peer.join(self._home.timeout_s)
-        self._registry.clear()
-        self._service.close()
+        """Cancel its transfers, wait for them to end, and hang up on every peer."""
+        remotes, self._remotes = self._remotes, {}
+        if remotes and not self._node.is_inherited:
+            with suppress(KVFerryError):  # another thread has closed it meanwhile
+                self._home.loop.wait(self._hang_up, remotes.values(), "the agent was closed")
+        self._node.close()
 
     def __enter__(self) -> Self:
         return self
@@ -142,32 +220,61 @@ class TransferAgent(ABC):
         self.close()
 
     @abstractmethod
-    def _listen(self) -> socket.socket: ...
+    def _make_backend(self, home: Home) -> Backend: ...
 
-    @abstractmethod
-    def _make_service(self) -> Service: ...
-
-    @abstractmethod
-    def _make_peer(self, name: str, card: Card, regions: VramRegionMap) -> Peer: ...
-
-    def _peer(self, name: str) -> Peer:
+    async def _connect(self, card: Card) -> Peer:
+        place = Place(card.life, card.host, card.port)
+        link = self._node.dial(place)
         try:
-            return self._peers[name]
+            return await self._backend.connect(link, place)
+        except BaseException:
+            link.close("it could not be loaded")
+            raise
+
+    async def _hang_up(self, remotes: Iterable[_Remote], reason: str) -> None:
+        """A link closes last: that tells the peer that we neither map nor write its memory."""
+        closing = {remote.peer.close(reason): remote.peer.link for remote in remotes}
+        for task in closing:
+            task.add_done_callback(lambda task: closing[task].close(reason))
+        await asyncio.wait(closing, timeout=self._home.timeout_s)
+
+    def _start(
+        self,
+        peer: Peer,
+        op: TransferOp,
+        plan: Sequence[Copy],
+        notify: Notify | None,
+        status: TransferStatus,
+    ) -> None:
+        async def run() -> int:
+            is_wanted = status.begin(lambda: self._home.loop.soon(task.cancel))
+            return await peer.transfer(op, plan, notify) if is_wanted else 0
+
+        def finish(_: object) -> None:
+            error = peer.explain(task)
+            status.finish([] if error else [Sums.of(task.result())], error)
+
+        task: asyncio.Task[int] = peer.start(run)
+        task.add_done_callback(finish)
+
+    def _remote(self, name: str) -> _Remote:
+        try:
+            return self._remotes[name]
         except KeyError:
             raise ValueError(f"no remote agent named {name!r} is loaded") from None
 
-    def _read_card(self, blob: bytes) -> Card:
+    def _read_card(self, desc: AgentDesc) -> Card:
+        if not isinstance(desc, AgentDesc):
+            kind = type(desc).__name__
+            raise TypeError(f"expected an AgentDesc, not {kind}: see AgentDesc.deserialize")
+        blob = desc.backend_agent_desc
         try:
             version = msgspec.msgpack.decode(blob, type=_Versioned).version
-            card = msgspec.msgpack.decode(blob, type=Card) if version == PROTOCOL_VERSION else None
+            card = msgspec.msgpack.decode(blob, type=Card) if version == CARD_VERSION else None
         except (ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise ValueError(f"the AgentDesc is not from a kvferry agent: {error}") from error
         if card is None:
-            raise ValueError(f"unknown protocol version {version}: we speak {PROTOCOL_VERSION}")
+            raise ValueError(f"unknown AgentDesc version {version}: we read {CARD_VERSION}")
         if card.backend != self.backend:
             raise ValueError(f"a {self.backend} agent cannot load a {card.backend} agent")
         return card
-
-
-class _Versioned(msgspec.Struct):
-    version: int

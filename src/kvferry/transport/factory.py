@@ -1,14 +1,23 @@
-"""Makes a transfer agent by its name."""
+"""The three transports, and how to make a stand-alone agent of one."""
+
+from collections.abc import Callable
 
 from kvferry.transport.address import Address
 from kvferry.transport.agent import TransferAgent
-from kvferry.transport.local import LocalAgent
-from kvferry.transport.nixl import NixlAgent
-from kvferry.transport.tcp import TcpAgent
+from kvferry.transport.backend import Backend, Home
+from kvferry.transport.key import use_key
+from kvferry.transport.local.lender import LocalBackend
+from kvferry.transport.nixl.target import NixlBackend
+from kvferry.transport.tcp import TcpBackend
 
-BACKENDS: dict[str, type[TransferAgent]] = {
-    agent.backend: agent for agent in (LocalAgent, NixlAgent, TcpAgent)
+BACKENDS: dict[str, Callable[[Home], Backend]] = {
+    backend.name: backend for backend in (LocalBackend, NixlBackend, TcpBackend)
 }
+
+
+class _Agent(TransferAgent):
+    def _make_backend(self, home: Home) -> Backend:
+        return BACKENDS[self.backend](home)
 
 
 def make_transfer_agent(
@@ -24,6 +33,6 @@ def make_transfer_agent(
     Peers must hold the same `key`; the default is this user's. A transfer fails when the peer
     makes no progress for `timeout_s`.
     """
-    if backend not in BACKENDS:
+    if backend not in tuple(BACKENDS):
         raise ValueError(f"unknown transport {backend!r}: use one of {', '.join(BACKENDS)}")
-    return BACKENDS[backend](name, key=key, address=address, timeout_s=timeout_s)
+    return _Agent(backend, name, use_key(key), Address.or_default(address), timeout_s)

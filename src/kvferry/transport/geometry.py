@@ -1,10 +1,11 @@
 """A snapshot of the memory that an agent has registered, and the check of addresses against it."""
 
 import bisect
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from operator import attrgetter, itemgetter
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -32,26 +33,42 @@ class Extent(Struct, frozen=True, array_like=True):
 
 
 class Backing(Struct, frozen=True, array_like=True):
-    """A pool, or a CUDA allocation, that lies under registered memory."""
+    """The chunks that lie, one after another, under some registered memory.
+
+    A `pool` is one of ours. `vmm` is CUDA virtual memory that other code has mapped. An
+    `allocation` is from `cudaMalloc`, and counts as one chunk.
+    """
 
     device: Device
+    kind: Literal["pool", "vmm", "allocation"]
     base: Offset
-    size_bytes: Offset
-    chunk_size: Offset
+    reserved_bytes: Offset
     chunk_ids: tuple[int, ...]
-    """They change when the memory at these addresses does. Memory that is no pool has one."""
-    reserved_bytes: Offset = 0
-    """Not 0 only for a pool."""
+    """They change when the memory at these addresses does."""
+    chunk_sizes: tuple[Annotated[int, Meta(gt=0, le=MAX_ADDRESS)], ...]
 
     def __post_init__(self) -> None:
         """A peer's backing says how much we map and touch, so its numbers must agree."""
-        size, count = self.size_bytes, len(self.chunk_ids)
-        if count * (self.chunk_size or size) != size:
-            raise ValueError(f"{count} chunks of {self.chunk_size} bytes do not make {size}")
-        if not self.reserved_bytes and (count != 1 or not self.device.is_cuda):
-            raise ValueError("memory that is no pool must be one CUDA allocation")
-        if 0 < self.reserved_bytes < size:
-            raise ValueError(f"{size} bytes do not fit in a pool of {self.reserved_bytes}")
+        count = len(self.chunk_ids)
+        if count != len(self.chunk_sizes):
+            raise ValueError(f"{count} chunks have {len(self.chunk_sizes)} sizes")
+        if self.size_bytes > self.reserved_bytes:
+            raise ValueError(f"{self.size_bytes} bytes do not fit in {self.reserved_bytes}")
+        if self.kind != "pool" and not self.device.is_cuda:
+            raise ValueError("host memory that is no pool has no chunks")
+        if self.kind == "allocation" and count != 1:
+            raise ValueError(f"an allocation is one chunk, not {count}")
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(self.chunk_sizes)
+
+    def regions(self) -> Iterator[VramRegionInfo]:
+        base = self.base
+        for size, alike in itertools.groupby(self.chunk_sizes):
+            length = size * len(list(alike))
+            yield VramRegionInfo(base, length, 0 if self.kind == "allocation" else size)
+            base += length
 
 
 class AddressTable:
@@ -113,11 +130,8 @@ class Geometry(Struct, frozen=True, dict=True):
         return self.vram_regions if device.is_cuda else self.dram_regions
 
     def _regions(self, cuda: bool) -> VramRegionMap:
-        return VramRegionMap(
-            VramRegionInfo(backing.base, backing.size_bytes, backing.chunk_size)
-            for backing in self.backings
-            if backing.device.is_cuda == cuda
-        )
+        backings = (each for each in self.backings if each.device.is_cuda == cuda)
+        return VramRegionMap(region for backing in backings for region in backing.regions())
 
     @cached_property
     def _tables(self) -> dict[Device, AddressTable]:

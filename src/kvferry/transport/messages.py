@@ -1,4 +1,4 @@
-"""What transfer agents say to each other. The dialler asks, and the owner of the memory answers."""
+"""The messages that move bytes. Either end of a link may ask, and the memory's owner answers."""
 
 from typing import Annotated, TypeAlias
 
@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from kvferry.memory import Device
 from kvferry.memory.checksum import WORD_BYTES
 from kvferry.memory.spans import Ints, Pieces, Rows, Span
+from kvferry.transport.frames import MAX_FDS, Decoder
 from kvferry.transport.geometry import MAX_ADDRESS, Geometry, TransferError
 
 MAX_PIECES = 1 << 20
@@ -16,34 +17,20 @@ MAX_SPAN_BYTES = 1 << 36
 """Of one message. An agent cuts larger transfers to fit."""
 MAX_ROW_BYTES = 1 << 19
 MAX_NOTIFICATION_BYTES = 1 << 16
-MAX_FDS = 64
 
 Name = Annotated[str, Meta(max_length=256)]
 
 
-class Card(Struct, frozen=True):
-    """The blob in an `AgentDesc`."""
-
-    version: int
-    backend: Name
-    life: Annotated[bytes, Meta(min_length=16, max_length=16)]
-    host: Name
-    """Or, with no port, the name of a Unix socket."""
-    port: int | None
-    generation: int
-    """Of the geometry that the `AgentDesc`'s regions come from."""
-
-
-class _Message(Struct, frozen=True, tag=True, array_like=True):
+class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class WirePieces(_Message, frozen=True):
+class WirePieces(Message, frozen=True):
     addresses: bytes
     lengths: bytes
 
 
-class WireRows(_Message, frozen=True):
+class WireRows(Message, frozen=True):
     planes: bytes
     runs: bytes
     num_tokens: bytes
@@ -54,24 +41,66 @@ class WireRows(_Message, frozen=True):
 WireSpan: TypeAlias = WirePieces | WireRows
 
 
-class Hello(_Message, frozen=True):
-    """Opens every channel. The owner sends `Changed` down a watching one, and nothing else."""
+class Describe(Message, frozen=True):
+    """Asks for the owner's geometry, and from now on for a `Changed` whenever it changes."""
 
-    name: Name
-    borrower: Name
-    watching: bool
-
-
-class Describe(_Message, frozen=True):
+    transport: Name
     known_generation: int
+    staging_device: Device | None = None
+    """Where the asker is about to borrow staging slots, so that the geometry includes them."""
 
 
-class Notify(_Message, frozen=True):
+class Described(Message, frozen=True):
+    geometry: Geometry | None
+    """None if the asker's is current."""
+    backend: bytes = b""
+    stream_port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    """Where streams are dialled, if not on the link's port."""
+
+
+class Changed(Message, frozen=True):
+    transport: Name
+
+
+class Notify(Message, frozen=True):
+    sender: Name
     payload: Annotated[bytes, Meta(max_length=MAX_NOTIFICATION_BYTES)]
 
 
-class Stream(_Message, frozen=True):
-    """After `Ok` the bytes follow, unframed. A write ends with a second `Ok`."""
+class ExportBoard(Message, frozen=True):
+    """Asks for the shared page that shows the owner's generation and its leases."""
+
+
+class Export(Message, frozen=True):
+    """Asks for a file descriptor for each of some chunks, or for an allocation's IPC handle."""
+
+    base: int
+    chunk_ids: Annotated[tuple[int, ...], Meta(min_length=1, max_length=MAX_FDS)]
+
+
+class Adopted(Message, frozen=True):
+    """The asker has unmapped every chunk but these."""
+
+    chunk_ids: tuple[int, ...]
+
+
+class Borrow(Message, frozen=True):
+    """Asks for a staging slot: one that a span has been gathered into, or else one to write to."""
+
+    loan: int
+    device: Device
+    span: WireSpan | None
+
+
+class Return(Message, frozen=True):
+    """Gives a slot back, to be scattered into a span first if there is one."""
+
+    loan: int
+    span: WireSpan | None
+
+
+class Stream(Message, frozen=True):
+    """On a stream connection. After `Ok` the bytes follow, and a write ends with a second `Ok`."""
 
     write: bool
     device: Device
@@ -79,67 +108,22 @@ class Stream(_Message, frozen=True):
     part_bytes: Annotated[int, Meta(ge=MAX_ROW_BYTES, le=1 << 24)]
 
 
-class ExportCounter(_Message, frozen=True):
-    """Asks for the page in which the owner keeps its geometry's generation."""
-
-
-class Export(_Message, frozen=True):
-    """Asks for a file descriptor per chunk of a pool, or for another allocation's IPC handle."""
-
-    base: int
-    chunk_ids: Annotated[tuple[int, ...], Meta(max_length=MAX_FDS)]
-
-
-class Adopted(_Message, frozen=True):
-    """The borrower has unmapped every chunk but these."""
-
-    chunk_ids: tuple[int, ...]
-
-
-class Borrow(_Message, frozen=True):
-    """Asks for a staging lane, which is the dialler's until `Return`."""
-
-    write: bool
-    device: Device
-
-
-class Stage(_Message, frozen=True):
-    """Gather a span into a slot of the lane, or if it was borrowed to write, scatter from it."""
-
-    slot: Annotated[int, Meta(ge=0, le=1)]
-    span: WireSpan
-
-
-class Return(_Message, frozen=True):
-    pass
-
-
-class Ok(_Message, frozen=True):
+class Ok(Message, frozen=True):
     address: int = 0
     handle: bytes = b""
 
 
-class Refused(_Message, frozen=True):
+class Refused(Message, frozen=True):
+    """Answers a request, or with no call number says why the sender is about to hang up."""
+
     reason: str
 
 
-class Described(_Message, frozen=True):
-    geometry: Geometry | None
-    """None if the dialler's is current."""
-    backend: bytes = b""
+Request: TypeAlias = Describe | Notify | ExportBoard | Export | Adopted | Borrow | Return
+Reply: TypeAlias = Ok | Refused | Described
+OnLink: TypeAlias = Request | Reply | Changed
 
-
-class Changed(_Message, frozen=True):
-    pass
-
-
-Request: TypeAlias = (
-    Hello | Describe | Notify | Stream | ExportCounter | Export | Adopted | Borrow | Stage | Return
-)
-Reply: TypeAlias = Ok | Refused | Described | Changed
-
-REQUESTS: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
-REPLIES: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)
+ON_STREAM: Decoder = msgspec.msgpack.Decoder(Stream | Ok | Refused)
 
 
 def encode_span(span: Span) -> WireSpan:

@@ -50,10 +50,11 @@ class VramRegionMap:
         """Ask the CUDA driver how the ranges are backed. Host memory has no regions."""
         if descs.type is not MemoryType.VRAM:
             return cls()
-        allocations: set[tuple[int, int, bool]] = set()
-        for address, length, device_id in descs:
-            with cuda.context(device_id):
-                allocations.update(_allocations(address, address + length))
+        allocations = {
+            found
+            for address, length, index in descs
+            for found in allocations_in(index, address, length)
+        }
         regions: list[VramRegionInfo] = []
         for base, size, is_chunk in sorted(allocations):
             if is_chunk and regions and (regions[-1].end, regions[-1].chunk_size) == (base, size):
@@ -99,11 +100,15 @@ class VramRegionMap:
         return f"VramRegionMap({list(self._regions)})"
 
 
-def _allocations(address: int, end: int) -> Iterator[tuple[int, int, bool]]:
-    while address < end:
-        try:
-            base, size = cuda.allocation_at(address)
-        except cuda.CudaError as error:
-            raise ValueError(f"no GPU memory is mapped at {address:#x}") from error
-        yield base, size, cuda.is_vmm(address)
-        address = base + size
+def allocations_in(index: int, address: int, length: int) -> list[tuple[int, int, bool]]:
+    """The base and size of each allocation under a range on a GPU, and whether it is a chunk."""
+    found, end = [], address + length
+    with cuda.context(index):
+        while address < end:
+            try:
+                base, size = cuda.allocation_at(address)
+            except cuda.CudaError as error:
+                raise ValueError(f"no GPU memory is mapped at {address:#x}") from error
+            found.append((base, size, cuda.is_vmm(address)))
+            address = base + size
+    return found

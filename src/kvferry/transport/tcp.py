@@ -1,90 +1,121 @@
-"""The agent that needs nothing installed: the owner of the memory streams it through a socket."""
+"""The transport that needs nothing installed: the memory's owner streams it through a socket."""
 
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
-from kvferry.memory.checksum import Sums
-from kvferry.memory.spans import Span
-from kvferry.transport import messages
-from kvferry.transport.agent import TransferAgent
-from kvferry.transport.channel import Channel, ChannelError
-from kvferry.transport.messages import Card, Hello, Ok, Stream
-from kvferry.transport.peer import Peer
-from kvferry.transport.regions import VramRegionMap
-from kvferry.transport.service import Service
+from kvferry.transport import frames, handshake, messages
+from kvferry.transport.backend import Backend, Home, Peer, together
+from kvferry.transport.frames import FrameError
+from kvferry.transport.handshake import LinkError, Place, Purpose, progress_within
+from kvferry.transport.link import LinkSocket, expect
+from kvferry.transport.loop import MAX_SOCKET_WORKERS
+from kvferry.transport.messages import Ok, Refused, Stream
 from kvferry.transport.streaming import SpanStream
-from kvferry.transport.transfer import Copy, TransferOp, TransferStatus
+from kvferry.transport.transfer import Copy
 
 _HOST_PART_BYTES = 1 << 20
 """Small enough to stay in the CPU's cache between the kernel and the socket."""
 _GPU_PART_BYTES = 8 << 20
 _MIN_STRIPE_BYTES = 16 << 20
-_MAX_STRIPES = 4
 
 
 class StreamPeer(Peer):
     """One connection moves what one core can, so a large copy is striped over several."""
 
-    def _copy(self, op: TransferOp, copy: Copy, status: TransferStatus) -> Sums:
-        self._home.registry.geometry.check(copy.local_device, copy.local, "local")
-        size_bytes, num_cores = copy.local.size_bytes, len(os.sched_getaffinity(0))
-        count = max(min(size_bytes // _MIN_STRIPE_BYTES, num_cores, _MAX_STRIPES), 1)
+    def __init__(self, backend: Backend, link: LinkSocket, place: Place) -> None:
+        super().__init__(backend, link, place)
+        self._idle_streams: list[socket.socket] = []
+
+    async def _copy(self, write: bool, copy: Copy) -> int:
+        size_bytes, num_cores = copy.remote.size_bytes, len(os.sched_getaffinity(0))
+        count = max(min(size_bytes // _MIN_STRIPE_BYTES, num_cores, MAX_SOCKET_WORKERS), 1)
         if count > 1:  # else one stripe's refusal could come after the others' bytes
-            self._refresh()
+            await self._refresh()
             self.geometry.check(copy.remote_device, copy.remote, "remote")
         parts = list(copy.parts(min(-(-size_bytes // count), messages.MAX_SPAN_BYTES)))
-        with ThreadPoolExecutor(count, "kvferry-stripe") as threads:
-            others = [
-                threads.submit(self._stream, op, copy, parts[stripe::count], stripe)
-                for stripe in range(1, count)
-            ]
-            checksum = self._stream(op, copy, parts[::count], 0)
-            return Sums.of(checksum + sum(other.result() for other in others))
+        return await together([self._stream(write, parts[at::count]) for at in range(count)])
 
-    def _stream(
-        self, op: TransferOp, copy: Copy, parts: list[tuple[Span, Span]], stripe: int
-    ) -> int:
-        write, channel = op is TransferOp.WRITE, self._connected(stripe)
-        has_gpu = copy.local_device.is_cuda or copy.remote_device.is_cuda
-        part_bytes = _GPU_PART_BYTES if has_gpu else _HOST_PART_BYTES
-        stream = SpanStream(channel, self._home, copy.local_device, part_bytes)
-        checksum = 0
-        for local, remote in parts:
-            request = Stream(write, copy.remote_device, messages.encode_span(remote), part_bytes)
-            self._ask(request, Ok, stripe)
-            checksum += stream.send(local) if write else stream.receive(local)
-            if write:
-                self._expect(channel, Ok)
+    async def _drop(self) -> None:
+        while self._idle_streams:
+            self._idle_streams.pop().close()
+
+    async def _stream(self, write: bool, parts: Sequence[Copy]) -> int:
+        home, checksum = self._home, 0
+        sock = self._idle_streams.pop() if self._idle_streams else await self._dial()
+        try:
+            for part in parts:
+                has_gpu = part.local_device.is_cuda or part.remote_device.is_cuda
+                part_bytes = _GPU_PART_BYTES if has_gpu else _HOST_PART_BYTES
+                span = messages.encode_span(part.remote)
+                await _send(home, sock, Stream(write, part.remote_device, span, part_bytes))
+                expect(await _receive(sock, home.timeout_s), Ok)
+                stream = SpanStream(sock, home, part.local_device, part_bytes, "local")
+                if write:
+                    assert part.local is not None
+                    checksum += await stream.send(part.local)
+                    expect(await _receive(sock, home.timeout_s), Ok)
+                else:
+                    checksum += await stream.receive(part.local, part.remote)
+        except BaseException:
+            sock.close()  # we may have left in the middle of an exchange
+            raise
+        self._idle_streams.append(sock)
         return checksum
 
+    async def _dial(self) -> socket.socket:
+        home, is_local = self._home, self.transport == "local"
+        port = None if is_local else self._stream_port or self.place.port
+        place = replace(self.place, port=port)
+        return await handshake.dial(
+            home.loop, place, Purpose.STREAM, home.key, home.timeout_s, try_unix=is_local
+        )
 
-class StreamService(Service):
-    def _answer(self, request: messages.Request, channel: Channel, hello: Hello) -> None:
-        if not isinstance(request, Stream):
-            super()._answer(request, channel, hello)
-            return
-        span = messages.decode_span(request.span)
-        self._home.registry.geometry.check(request.device, span, "remote")
-        channel.send(Ok())
-        stream = SpanStream(channel, self._home, request.device, request.part_bytes)
+
+class TcpBackend(Backend):
+    name = "tcp"
+    peer_type = StreamPeer
+
+
+async def serve_streams(home: Home, sock: socket.socket) -> None:
+    """The owner's side of a stream connection, until the peer hangs up."""
+    while True:
         try:
-            (stream.receive if request.write else stream.send)(span)
+            request = expect(await _receive(sock, home.timeout_s, is_due=False), Stream)
+            span = messages.decode_span(request.span)
+            home.admit(request.device, span, "remote", request.write)
+        except KVFerryError as error:
+            if isinstance(error, FrameError) or not isinstance(error, LinkError):
+                await _send(home, sock, Refused(str(error)))
+            if isinstance(error, LinkError):
+                raise
+            continue
+        await _send(home, sock, Ok())
+        stream = SpanStream(sock, home, request.device, request.part_bytes, "remote")
+        try:
+            await (stream.receive(span, span) if request.write else stream.send(span))
         except KVFerryError as error:  # a refusal now would be taken for data
-            raise ChannelError(str(error)) from error
+            raise LinkError(str(error)) from error
         if request.write:
-            channel.send(Ok())
+            await _send(home, sock, Ok())
 
 
-class TcpAgent(TransferAgent):
-    backend = "tcp"
+async def _send(home: Home, sock: socket.socket, message: object) -> None:
+    async with progress_within(home.timeout_s):
+        await handshake.write(sock, frames.frame(message))
 
-    def _listen(self) -> socket.socket:
-        return self._address.listen(self._address.data_port)
 
-    def _make_service(self) -> Service:
-        return StreamService(self._home)
-
-    def _make_peer(self, name: str, card: Card, regions: VramRegionMap) -> Peer:
-        return StreamPeer(self._home, name, card, regions)
+async def _receive(sock: socket.socket, timeout_s: float, is_due: bool = True) -> Any:
+    """Read one frame and no byte more. If none is due, there is no deadline for it to begin."""
+    async with progress_within(timeout_s if is_due else None):
+        length, _, _ = frames.read_header(await handshake.read(sock, frames.HEADER.size))
+    try:
+        async with progress_within(timeout_s):
+            body = await handshake.read(sock, length)
+    except LinkError as error:
+        raise FrameError(f"truncated frame: {error}") from error
+    return frames.decode(messages.ON_STREAM, body)

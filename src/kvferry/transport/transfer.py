@@ -1,10 +1,13 @@
 """A transfer as its caller sees it: the request, and the status to wait on."""
 
 import enum
+import itertools
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 from msgspec import Struct
@@ -13,7 +16,9 @@ from kvferry.memory import Device
 from kvferry.memory.checksum import MASK, Sums
 from kvferry.memory.spans import Pieces, Rows, Span
 from kvferry.transport.descs import MemoryDescs, survey
-from kvferry.transport.messages import MAX_PIECES
+from kvferry.transport.messages import MAX_NOTIFICATION_BYTES, MAX_PIECES
+
+CANCELLED = "the transfer was cancelled"
 
 
 class TransferOp(enum.Enum):
@@ -32,13 +37,16 @@ class Copy(Struct, frozen=True, eq=False):
     """Two spans of one shape, each on one device. A copy plan is a list of these."""
 
     local_device: Device
-    local: Span
+    local: Span | None
+    """None to read rows only for their checksum."""
     remote_device: Device
     remote: Span
 
-    def parts(self, max_bytes: int) -> Iterator[tuple[Span, Span]]:
-        """(local, remote) pairs of bounded size, each of which also fits in one message."""
-        return zip(_parts(self.local, max_bytes), _parts(self.remote, max_bytes), strict=True)
+    def parts(self, max_bytes: int) -> Iterator["Copy"]:
+        """Copies of bounded size, each of which also fits in one message."""
+        ours = itertools.repeat(None) if self.local is None else _parts(self.local, max_bytes)
+        for local, remote in zip(ours, _parts(self.remote, max_bytes), strict=False):
+            yield Copy(self.local_device, local, self.remote_device, remote)
 
 
 def _parts(span: Span, max_bytes: int) -> Iterator[Span]:
@@ -61,6 +69,13 @@ class TransferRequest(Struct, frozen=True):
 
     def plan(self) -> list[Copy]:
         """Internal: one copy for each pair of devices."""
+        if not (isinstance(self.local, MemoryDescs) and isinstance(self.remote, MemoryDescs)):
+            raise TypeError("a request's `local` and `remote` must be MemoryDescs")
+        if (
+            self.notification is not None
+            and memoryview(self.notification).nbytes > MAX_NOTIFICATION_BYTES
+        ):
+            raise ValueError(f"a notification has at most {MAX_NOTIFICATION_BYTES} bytes")
         found = survey(self.local, self.remote)
         if not len(self.local):
             return []
@@ -97,14 +112,21 @@ class TransferStatus:
         """Why it failed."""
         self.is_cancelled = False
         self._sums: Sequence[Sums] = ()
-        self._issued = threading.Event()
-        self._interrupt: Callable[[], None] | None = None
+        self._outcome: Future[None] = Future()
+        """Done once nothing more will be issued. The transfer ends when the kernels have."""
+        self._interrupt: Callable[[], object] | None = None
         self._lock = threading.Lock()
 
     def wait(self, timeout_s: float | None = None) -> TransferState:
         """Wait for the end, or with a timeout of 0 just look. IN_PROGRESS means time ran out."""
         started = time.monotonic()
-        if not self._issued.wait(timeout_s):
+        if timeout_s is not None and not timeout_s < threading.TIMEOUT_MAX:
+            if math.isnan(timeout_s):
+                raise ValueError("timeout_s must be a number of seconds or None, not NaN")
+            timeout_s = None
+        try:
+            self._outcome.result(timeout_s)
+        except TimeoutError:
             return TransferState.IN_PROGRESS
         for sums in self._sums:
             if timeout_s is None:
@@ -121,14 +143,14 @@ class TransferStatus:
     def cancel(self) -> None:
         """End as soon as that can be done for certain. A transfer may still succeed."""
         with self._lock:
-            self.is_cancelled = True
-            if self._interrupt is not None:
-                self._interrupt()
-                return
-        self.finish(error="the transfer was cancelled")
+            self.is_cancelled, interrupt = True, self._interrupt
+        if interrupt is None:
+            self.finish(error=CANCELLED)
+        else:
+            interrupt()
 
-    def begin(self, interrupt: Callable[[], None]) -> bool:
-        """Internal: claim the transfer, unless it was cancelled while it waited its turn."""
+    def begin(self, interrupt: Callable[[], object]) -> bool:
+        """Internal: start the transfer, unless it was cancelled while it waited its turn."""
         with self._lock:
             if not self.is_cancelled:
                 self._interrupt = interrupt
@@ -137,9 +159,9 @@ class TransferStatus:
     def finish(self, sums: Sequence[Sums] = (), error: str | None = None) -> None:
         """Internal: nothing more will be issued, and the transfer ends when these kernels do."""
         with self._lock:
-            if not self._issued.is_set():
+            if not self._outcome.done():
                 self._sums, self.error, self._interrupt = sums, error, None
-                self._issued.set()
+                self._outcome.set_result(None)
 
 
 def poll_until(is_done: Callable[[], bool], started: float, timeout_s: float | None) -> bool:

@@ -9,11 +9,11 @@ from unittest import mock
 
 import msgspec
 import pytest
-
 from kvferry.handoff.connection import SourceConnection
-from kvferry.handoff.messages import Grant, Renew
 from kvferry.handoff.sockets import _ReceiverConnection
-from tests.serve.worker.faults import held_copy
+
+from kvferry.handoff.messages import Grant, Renew
+from tests.handoff.faults import held_copy
 from tests.serve.worker.harness import GREEDY, prompt_of, running, wait_until
 from tests.tiny_models import reference_tokens
 

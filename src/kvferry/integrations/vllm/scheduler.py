@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvferry.handoff import Prompt
 from kvferry.integrations.vllm.commands import Cancel, Command, Decline, Expect, Load, Offer, Skip
-from kvferry.transport.listener import PROTOCOL_VERSION
+from kvferry.transport.handshake import PROTOCOL_VERSION
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

@@ -18,7 +18,7 @@ from kvferry.serve.api import ApiError, Handoffs, IndexSlots, Pages, WorkerStatu
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.loading import LOADING_WEIGHTS, Parts, available_bytes
 from kvferry.serve.worker.metrics import Metrics
-from kvferry.transport.listener import PROTOCOL_VERSION
+from kvferry.transport.handshake import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
 

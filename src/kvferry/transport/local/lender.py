@@ -1,103 +1,117 @@
-"""The owner's side of the local agent: it hands out its memory, and tracks who still maps it."""
+"""The owner's side of `local`: it hands out its memory, and tracks who still maps it."""
 
-import mmap
-import os
-from contextlib import ExitStack
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
-import numpy as np
+from kvferry.memory import Pool, cuda
+from kvferry.transport.backend import Backend, Home
+from kvferry.transport.geometry import Backing, Geometry, TransferError
+from kvferry.transport.link import LinkSocket, close_fds
+from kvferry.transport.local.board import Board
+from kvferry.transport.local.borrower import LocalPeer
+from kvferry.transport.messages import (
+    Adopted,
+    Describe,
+    Described,
+    Export,
+    ExportBoard,
+    Ok,
+    Request,
+)
 
-from kvferry.memory import HOST, Pool, cuda, make_pool
-from kvferry.memory.host import host_array
-from kvferry.memory.pool import find_pool
-from kvferry.transport import messages
-from kvferry.transport.channel import Channel
-from kvferry.transport.geometry import Geometry, TransferError
-from kvferry.transport.messages import Adopted, Export, ExportCounter, Hello, Ok
-from kvferry.transport.peer import Home
-from kvferry.transport.tcp import StreamService
 
+class LocalBackend(Backend):
+    """Loans are counted on a worker, because a pool's lock is held for the whole of a resize."""
 
-class LocalService(StreamService):
-    """The geometry's generation lies in a page that peers map.
-
-    So a peer knows that its mappings are current without asking, and a transfer needs nothing
-    from this process, however busy it is.
-    """
+    name = "local"
+    peer_type = LocalPeer
+    answers = (ExportBoard, Export, Adopted)
 
     def __init__(self, home: Home) -> None:
         super().__init__(home)
-        self._page = make_pool(HOST, mmap.PAGESIZE, mmap.PAGESIZE)
-        self._page.resize(1)
-        self._loans: dict[str, dict[Pool, set[int]]] = {}
+        self.board = Board()
+        self._loans: dict[LinkSocket, dict[Pool, set[int]]] = {}
+        self._loans_lock = threading.Lock()
 
     def changed(self, geometry: Geometry, backend: bytes = b"") -> None:
         super().changed(geometry, backend)
-        if self._page.num_chunks:
-            host_array(self._page.base, 8).view(np.int64)[0] = geometry.generation
+        self.board.show_generation(geometry.generation)
+
+    async def describe(self, link: LinkSocket, request: Describe) -> Described:
+        _require_unix(link)
+        return await super().describe(link, request)
+
+    async def answer(self, link: LinkSocket, request: Request) -> tuple[Ok, Sequence[int]]:
+        _require_unix(link)
+        if isinstance(request, Export):
+            return await self.home.loop.work(self._export, link, request)
+        if isinstance(request, Adopted):
+            await self.home.loop.work(self._settle, link, request.chunk_ids)
+            return Ok(), ()
+        pool = self.board.pool
+        return Ok(address=pool.base), _export_each(pool.export, pool.chunk_ids)
+
+    def lost(self, link: LinkSocket) -> None:
+        if link in self._followers or link in self._loans:
+            self.home.loop.start(self.home.loop.work(self._settle, link, ()))
+        super().lost(link)
 
     def close(self) -> None:
-        self._page.close()
+        self.board.close()
 
-    def _answer(self, request: messages.Request, channel: Channel, hello: Hello) -> None:
-        if isinstance(request, ExportCounter):
-            _send_chunks(channel, self._page, self._page.chunk_ids)
-        elif isinstance(request, Export):
-            self._export(request, channel)
-        elif isinstance(request, Adopted):
-            self._settle(hello, request.chunk_ids)
-            channel.send(Ok())
-        else:
-            super()._answer(request, channel, hello)
-
-    def _export(self, request: Export, channel: Channel) -> None:
-        registry = self._home.registry
-        if (pool := find_pool(request.base)) in registry.pools and pool is not None:
-            _send_chunks(channel, pool, request.chunk_ids)
-            return
+    def _export(self, link: LinkSocket, request: Export) -> tuple[Ok, Sequence[int]]:
+        registry = self.home.registry
+        for pool in registry.pools:
+            if pool.base == request.base and pool.chunk_ids:
+                self._lend(link, pool, request.chunk_ids)
+                return Ok(), _export_each(pool.export, request.chunk_ids)
         for backing in registry.geometry.backings:
-            if (backing.base, backing.chunk_ids) == (request.base, request.chunk_ids):
+            if backing.base == request.base and backing.kind != "pool":
                 with cuda.context(backing.device.index):
-                    channel.send(Ok(handle=cuda.make_ipc_handle(backing.base)))
-                return
+                    if backing.kind == "vmm":
+                        return Ok(), _export_each(partial(_export_vmm, backing), request.chunk_ids)
+                    if backing.chunk_ids == request.chunk_ids:
+                        return Ok(handle=cuda.make_ipc_handle(backing.base)), ()
         raise TransferError(f"address {request.base:#x} is outside registered memory")
 
-    def _lend(self, geometry: Geometry, hello: Hello) -> None:
+    def _lend(self, link: LinkSocket, pool: Pool, chunk_ids: Iterable[int]) -> None:
         """From now on the peer may map these chunks, beside those that it had."""
-        described = {backing.base: backing.chunk_ids for backing in geometry.backings}
-        with self._lock:
-            loans = self._loans.get(hello.borrower)
-            if loans is None:
-                raise TransferError("only a peer that watches this agent may map its memory")
-            for pool in self._home.registry.pools:
-                loans.setdefault(pool, set()).update(described.get(pool.base, ()))
-                pool.lend(hello.borrower, loans[pool])
+        with self._loans_lock:
+            if link.lost is not None:
+                raise TransferError(link.lost)
+            lent = self._loans.setdefault(link, {}).setdefault(pool, set())
+            lent.update(set(chunk_ids).intersection(pool.chunk_ids))
+            pool.lend(link, lent)
 
-    def _settle(self, hello: Hello, kept: tuple[int, ...]) -> None:
-        with self._lock:
-            loans = self._loans.get(hello.borrower, {})
-            for pool, chunk_ids in list(loans.items()):
+    def _settle(self, link: LinkSocket, kept: tuple[int, ...]) -> None:
+        """The peer maps only these chunks now."""
+        with self._loans_lock:
+            loans = self._loans.pop(link, {})
+            for pool, chunk_ids in loans.items():
                 chunk_ids.intersection_update(kept)
-                pool.lend(hello.borrower, chunk_ids)
-                if not chunk_ids:
-                    del loans[pool]
-
-    def _welcome(self, hello: Hello) -> None:
-        self._loans[hello.borrower] = {}
-
-    def _forget(self, hello: Hello) -> None:
-        with self._lock:
-            for pool in self._loans.pop(hello.borrower, {}):
-                pool.lend(hello.borrower, ())
+                pool.lend(link, chunk_ids)
+            if loans := {pool: chunk_ids for pool, chunk_ids in loans.items() if chunk_ids}:
+                self._loans[link] = loans
 
 
-def _send_chunks(channel: Channel, pool: Pool, chunk_ids: tuple[int, ...]) -> None:
-    with ExitStack() as stack:
-        fds = []
+def _require_unix(link: LinkSocket) -> None:
+    if not link.is_unix:
+        raise TransferError("it is on another host, in another network namespace or another user's")
+
+
+def _export_vmm(backing: Backing, chunk_id: int) -> int:
+    offsets = itertools.accumulate(backing.chunk_sizes, initial=backing.base)
+    return cuda.export_chunk_at(dict(zip(backing.chunk_ids, offsets, strict=False))[chunk_id])
+
+
+def _export_each(export: Callable[[int], int], chunk_ids: Iterable[int]) -> list[int]:
+    fds: list[int] = []
+    try:
         for chunk_id in chunk_ids:
-            try:
-                fds.append(pool.export(chunk_id))
-            except (LookupError, OSError) as error:
-                raise TransferError(f"cannot export a chunk: {error}") from error
-            stack.callback(os.close, fds[-1])
-        channel.send(Ok(address=pool.base))
-        channel.send_fds(fds)
+            fds.append(export(chunk_id))
+    except (LookupError, OSError, cuda.CudaError) as error:
+        close_fds(fds)
+        raise TransferError(f"cannot export a chunk: {error}") from error
+    return fds

@@ -3,49 +3,56 @@
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections.abc import Sequence
 
 from kvferry.memory import Device, cuda, host
 from kvferry.transport.geometry import Backing, TransferError
 
-FetchFds: TypeAlias = Callable[[int, tuple[int, ...]], Iterator[int]]
-"""Yields a descriptor for each chunk of the pool at a base, and closes them itself."""
+Chunk = tuple[int, int]
+"""Its id and its size."""
 
 
 class Mapping(ABC):
-    """`size_bytes` from `address` show the backing's memory to kernels on `device`."""
-
-    address: int
+    """`size_bytes` from `address` show a backing's memory to kernels on `device`."""
 
     def __init__(self, backing: Backing, device: Device) -> None:
+        self.address = 0
+        self.size_bytes = 0
+        self._backing = backing
         self._device = device
-        self._chunk_size, self._reserved_bytes = _shape(backing)
-        self._chunk_ids: list[int] = []
+        self._chunks: list[Chunk] = []
 
-    @property
-    def size_bytes(self) -> int:
-        return len(self._chunk_ids) * self._chunk_size
+    def missing(self, backing: Backing) -> list[Chunk]:
+        return _chunks(backing)[len(self._chunks) :]
+
+    def extend(self, chunks: Sequence[Chunk], fds: Sequence[int], handle: bytes | None) -> None:
+        """Map the next chunks, from what their owner has exported."""
+        with cuda.context_for(self._device):
+            for index, chunk in enumerate(chunks):
+                self._map_chunk(chunk[1], fds[index] if index < len(fds) else -1, handle)
+                self._chunks.append(chunk)
+                self.size_bytes += chunk[1]
 
     def keep(self, backing: Backing | None) -> bool:
         """Unmap the chunks that the backing no longer has. With none left, close, and say so."""
-        current: tuple[int, ...] = ()
-        if backing is not None and _shape(backing) == (self._chunk_size, self._reserved_bytes):
-            current = backing.chunk_ids
+        is_same = backing is not None and _shape(backing) == _shape(self._backing)
+        current = _chunks(backing) if backing is not None and is_same else []
         with cuda.context_for(self._device):
-            while tuple(self._chunk_ids) != current[: len(self._chunk_ids)]:
-                self._chunk_ids.pop()
-                self._unmap_chunk(self.address + self.size_bytes)
-            if not self._chunk_ids:
+            while self._chunks != current[: len(self._chunks)]:
+                _, size = self._chunks.pop()
+                self.size_bytes -= size
+                self._unmap_chunk(size)
+            if self.address and not self._chunks:
                 self._release()
-        return bool(self._chunk_ids)
-
-    def extend(self, backing: Backing) -> None:
-        """Map the chunks that the backing has gained."""
-        return
+                self.address = 0
+        return bool(self._chunks)
 
     @abstractmethod
-    def _unmap_chunk(self, address: int) -> None: ...
+    def _map_chunk(self, size: int, fd: int, handle: bytes | None) -> None:
+        """At `address + size_bytes`. The first call sets `address`."""
+
+    @abstractmethod
+    def _unmap_chunk(self, size: int) -> None: ...
 
     @abstractmethod
     def _release(self) -> None: ...
@@ -54,82 +61,71 @@ class Mapping(ABC):
 class HostPoolMapping(Mapping):
     """The pool's memfd, mapped whole. For a GPU's kernels its chunks are page-locked too."""
 
-    def __init__(self, backing: Backing, device: Device, fetch_fds: FetchFds) -> None:
-        super().__init__(backing, device)
-        for fd in fetch_fds(backing.base, backing.chunk_ids[:1]):
-            if not backing.size_bytes <= backing.reserved_bytes <= os.fstat(fd).st_size:
+    def _map_chunk(self, size: int, fd: int, handle: bytes | None) -> None:
+        if not self.address:
+            if self._backing.reserved_bytes > os.fstat(fd).st_size:
                 raise TransferError("the pool is smaller than its owner says")
-            self._file = mmap.mmap(fd, backing.reserved_bytes)
-        self.address = host.address_of(self._file)
-
-    def extend(self, backing: Backing) -> None:
-        with cuda.context_for(self._device):
-            for chunk_id in backing.chunk_ids[len(self._chunk_ids) :]:
-                host.fault_in(self.address + self.size_bytes, self._chunk_size)
-                if self._device.is_cuda:
-                    cuda.pin(self.address + self.size_bytes, self._chunk_size)
-                self._chunk_ids.append(chunk_id)
-
-    def _unmap_chunk(self, address: int) -> None:
+            self._file = mmap.mmap(fd, self._backing.reserved_bytes)
+            self.address = host.address_of(self._file)
+        host.fault_in(self.address + self.size_bytes, size)
         if self._device.is_cuda:
-            cuda.call("cuMemHostUnregister", address)
+            cuda.pin(self.address + self.size_bytes, size)
+
+    def _unmap_chunk(self, size: int) -> None:
+        if self._device.is_cuda:
+            cuda.call("cuMemHostUnregister", self.address + self.size_bytes)
 
     def _release(self) -> None:
         self._file.close()
 
 
-class CudaPoolMapping(Mapping):
-    """The pool's chunks, imported into a reservation of our own."""
+class VmmMapping(Mapping):
+    """Chunks of CUDA virtual memory, imported into a reservation of our own."""
 
-    def __init__(self, backing: Backing, device: Device, fetch_fds: FetchFds) -> None:
-        super().__init__(backing, device)
-        self._fetch_fds = fetch_fds
-        with cuda.context_for(self._device):
-            self.address = cuda.reserve(backing.reserved_bytes)
+    def _map_chunk(self, size: int, fd: int, handle: bytes | None) -> None:
+        self.address = self.address or cuda.reserve(self._backing.reserved_bytes)
+        chunk = cuda.import_chunk(fd)
+        try:
+            cuda.map_chunk(chunk, self.address + self.size_bytes, size, self._device.index)
+        finally:
+            cuda.call("cuMemRelease", chunk)  # the mapping holds the memory from here on
 
-    def extend(self, backing: Backing) -> None:
-        missing = backing.chunk_ids[len(self._chunk_ids) :]
-        with cuda.context_for(self._device):
-            for fd, chunk_id in zip(self._fetch_fds(backing.base, missing), missing, strict=True):
-                handle = cuda.import_chunk(fd)
-                try:
-                    address = self.address + self.size_bytes
-                    cuda.map_chunk(handle, address, self._chunk_size, self._device.index)
-                finally:
-                    cuda.call("cuMemRelease", handle)  # the mapping holds the memory from here on
-                self._chunk_ids.append(chunk_id)
-
-    def _unmap_chunk(self, address: int) -> None:
-        cuda.call("cuMemUnmap", address, self._chunk_size)
+    def _unmap_chunk(self, size: int) -> None:
+        cuda.call("cuMemUnmap", self.address + self.size_bytes, size)
 
     def _release(self) -> None:
-        cuda.call("cuMemAddressFree", self.address, self._reserved_bytes)
+        cuda.call("cuMemAddressFree", self.address, self._backing.reserved_bytes)
 
 
 class CudaIpcMapping(Mapping):
     """A `cudaMalloc` allocation, such as torch makes. With no handle, it is in this process."""
 
-    def __init__(self, backing: Backing, device: Device, handle: bytes | None) -> None:
-        super().__init__(backing, device)
+    def _map_chunk(self, size: int, fd: int, handle: bytes | None) -> None:
         self._is_imported = handle is not None
-        with cuda.context_for(self._device):
-            self.address = backing.base if handle is None else cuda.open_ipc_handle(handle)
-            try:
-                if cuda.allocation_at(self.address)[1] < backing.size_bytes:
-                    raise TransferError("the allocation is smaller than its owner says")
-            except BaseException:
-                self._unmap_chunk(self.address)
-                raise
-        self._chunk_ids.extend(backing.chunk_ids)
+        if handle is None and self._backing.device != self._device:
+            cuda.enable_peer_access(self._device.index, self._backing.device.index)
+        self.address = self._backing.base if handle is None else cuda.open_ipc_handle(handle)
+        if cuda.allocation_at(self.address)[1] < size:
+            raise TransferError("the allocation is smaller than its owner says")
 
-    def _unmap_chunk(self, address: int) -> None:
-        if self._is_imported:
-            cuda.call("cuIpcCloseMemHandle", address)
-
-    def _release(self) -> None:
+    def _unmap_chunk(self, size: int) -> None:
         return
 
+    def _release(self) -> None:
+        if self._is_imported:
+            cuda.call("cuIpcCloseMemHandle", self.address)
 
-def _shape(backing: Backing) -> tuple[int, int]:
-    """The size of a chunk and of the reservation, which never change under one base."""
-    return backing.chunk_size or backing.size_bytes, backing.reserved_bytes
+
+def make_mapping(backing: Backing, device: Device) -> Mapping:
+    if not backing.device.is_cuda:
+        return HostPoolMapping(backing, device)
+    return (CudaIpcMapping if backing.kind == "allocation" else VmmMapping)(backing, device)
+
+
+def _chunks(backing: Backing) -> list[Chunk]:
+    return list(zip(backing.chunk_ids, backing.chunk_sizes, strict=True))
+
+
+def _shape(backing: Backing) -> tuple[object, ...]:
+    """What never changes under one base."""
+    return backing.device, backing.kind, backing.reserved_bytes

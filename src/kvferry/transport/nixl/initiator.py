@@ -1,127 +1,92 @@
-"""The side of the nixl agent that starts transfers: directly, or through staging lanes."""
+"""The side of `nixl` that starts transfers: directly, or through staging slots."""
 
+import asyncio
 import itertools
-import time
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
-from msgspec import Struct
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
-from kvferry.memory.checksum import Sums
 from kvferry.memory.spans import Pieces, Span, as_pieces
-from kvferry.transport import messages
-from kvferry.transport.channel import Channel, FrameError
+from kvferry.transport import frames, messages
+from kvferry.transport.backend import Peer, together
 from kvferry.transport.cutting import Table, cut_pairs
-from kvferry.transport.geometry import Geometry, TransferError
-from kvferry.transport.messages import Borrow, Card, Describe, Described, Ok, Return, Stage
-from kvferry.transport.nixl.lanes import Lanes, slot_bytes
-from kvferry.transport.nixl.library import Metadata, Nixl, host_id
-from kvferry.transport.peer import Home, Peer
-from kvferry.transport.regions import VramRegionMap
-from kvferry.transport.transfer import Copy, TransferOp, TransferStatus, poll_until
+from kvferry.transport.geometry import Geometry
+from kvferry.transport.handshake import Place, progress_within
+from kvferry.transport.link import LinkSocket
+from kvferry.transport.loop import uninterrupted
+from kvferry.transport.messages import Borrow, Ok, Return
+from kvferry.transport.nixl.library import Metadata, host_id
+from kvferry.transport.nixl.staging import slot_bytes
+from kvferry.transport.transfer import Copy
 
-# Below these average sizes, NIXL's cost per piece is more than gathering and scattering cost.
-_MIN_DIRECT_HOST_BYTES = 32 << 10
-_MIN_DIRECT_GPU_BYTES = 1 << 20
+if TYPE_CHECKING:
+    from kvferry.transport.nixl.target import NixlBackend
 
+_PARTS_IN_FLIGHT = 2
+"""While one part travels, the next is gathered. A stalled peer can keep this many slots."""
 
-class _Loan(Struct):
-    """Our lane, and the one that the peer has lent us over a channel."""
-
-    ours: int
-    theirs: int
-    channel: Channel
-    is_returned: bool = False
-
-    def give_back(self) -> None:
-        """Once NIXL has done with their lane. The peer's answer is left to be read."""
-        if not self.is_returned:
-            self.is_returned = True
-            self.channel.send(Return())
-
-
-class _Part(Struct, frozen=True):
-    """What goes through one slot of each side's lane."""
-
-    local: Span
-    our_slot: int
-    their_slot: int
-    request: Stage
+_METADATA = msgspec.msgpack.Decoder(Metadata)
 
 
 class NixlPeer(Peer):
-    _metadata: Metadata | None = None
-
-    def __init__(
-        self,
-        home: Home,
-        name: str,
-        card: Card,
-        regions: VramRegionMap,
-        nixl: Nixl,
-        lanes: Lanes,
-        staging: str,
-    ) -> None:
-        super().__init__(home, name, card, regions)
-        self._nixl = nixl
-        self._lanes = lanes
-        self._staging = staging
+    def __init__(self, backend: "NixlBackend", link: LinkSocket, place: Place) -> None:
+        super().__init__(backend, link, place)
+        self._nixl, self._slots = backend.nixl, backend.own_slots
+        self._metadata = Metadata("", b"", b"")
         self._is_on_this_host = False
+        self._loans = itertools.count()
 
-    def _adopt(self, geometry: Geometry, backend: bytes) -> None:
-        try:
-            self._metadata = msgspec.msgpack.decode(backend, type=Metadata)
-        except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-            raise FrameError(f"malformed NIXL metadata: {error}") from error
+    async def _adopt(self, geometry: Geometry, backend: bytes) -> None:
+        self._metadata = frames.decode(_METADATA, backend)
         self._is_on_this_host = self._metadata.host_id == host_id()
 
-    def _drop(self) -> None:
-        if self._metadata is not None:
-            self._nixl.disconnect(self._metadata.agent, self)
+    async def _drop(self) -> None:
+        await self._nixl.disconnect(self._metadata.agent, self)
 
-    def _copy(self, op: TransferOp, copy: Copy, status: TransferStatus) -> Sums:
-        self._home.registry.geometry.check(copy.local_device, copy.local, "local")
-        write, descs = op is TransferOp.WRITE, None
+    async def _copy(self, write: bool, copy: Copy) -> int:
+        home, descs = self._home, None
         if not self._must_stage(copy):
-            self._refresh()  # only asking can tell whether the geometry has changed
+            await self._refresh()  # only asking can tell whether the geometry has changed
             self.geometry.check(copy.remote_device, copy.remote, "remote")
-            descs = self._direct_descs(copy)
+            descs = await home.loop.work(self._direct_descs, copy)
         if descs is None:
-            with self._borrowed_lanes(write, copy) as lanes:
-                self.geometry.check(copy.remote_device, copy.remote, "remote")
-                with self._loaded():
-                    return Sums.of((self._write if write else self._read)(copy, lanes, status))
-        with self._loaded():
-            handle = self._post(write, copy, *descs)
+            await self._refresh(staging_device=copy.remote_device)
+            self.geometry.check(copy.remote_device, copy.remote, "remote")
+            parts = copy.parts(min(slot_bytes(copy.local_device), slot_bytes(copy.remote_device)))
+            async with self._nixl.connected(self._metadata, self):
+                return await together([self._stage(write, parts) for _ in range(_PARTS_IN_FLIGHT)])
+        async with self._nixl.connected(self._metadata, self):
             # No deadline: nothing stops these bytes, so only their end frees the caller's memory.
-            poll_until(lambda: self._nixl.has_ended(handle), time.monotonic(), None)
-        with self._home.registry.using(copy.local_device, copy.local, "local"):
-            return Sums.of(self._home.copier(copy.local_device).checksum(copy.local))
+            await uninterrupted(self._move(write, copy, *descs))
+        if copy.local is None or isinstance(copy.local, Pieces):
+            return 0
+        return await home.run(home.sum, copy.local_device, copy.local)
 
     def _must_stage(self, copy: Copy) -> bool:
-        if self._staging != "auto":
-            return self._staging == "always"
+        if copy.local is None:
+            return True
         # Within a host UCX cannot share VMM memory, and falls back to a path 300 times slower.
         return self._is_on_this_host and (
             _is_vmm(copy.local_device, copy.local, self._home.registry.geometry)
             or _is_vmm(copy.remote_device, copy.remote, self.geometry)
         )
 
+    def _min_direct_bytes(self, copy: Copy) -> int:
+        """Below this average size, NIXL's cost per piece is more than that of staging."""
+        return 1 << 20 if copy.local_device.is_cuda or copy.remote_device.is_cuda else 32 << 10
+
     def _direct_descs(self, copy: Copy) -> tuple[Table, Table] | None:
         """The copy, coalesced and cut by both sides' chunks, unless staging would be faster."""
-        if self._must_stage(copy):  # a newer geometry may show VMM memory
+        if copy.local is None or self._must_stage(copy):  # a newer geometry may show VMM memory
             return None
         ours = self._home.registry.geometry.regions_on(copy.local_device)
         theirs = self.geometry.regions_on(copy.remote_device)
-        has_gpu = copy.local_device.is_cuda or copy.remote_device.is_cuda
-        min_bytes = _MIN_DIRECT_GPU_BYTES if has_gpu else _MIN_DIRECT_HOST_BYTES
-        if self._staging == "never":
-            min_bytes = 0
+        min_bytes = self._min_direct_bytes(copy)
         # Rows are judged before they are spelled out; flat pieces may yet coalesce.
         pieces = as_pieces(
             copy.local, copy.remote, 0 if isinstance(copy.local, Pieces) else min_bytes
@@ -133,119 +98,50 @@ class NixlPeer(Peer):
         is_worth_staging = len(local) > 1 and copy.local.size_bytes < min_bytes * len(local)
         return None if is_worth_staging else (local, remote)
 
-    def _read(self, copy: Copy, lanes: _Loan, status: TransferStatus) -> int:
-        """While one part travels, the peer gathers the next and we scatter the last."""
-        channel, parts = lanes.channel, _staged_parts(copy, lanes)
-        asked: deque[_Part] = deque()
-        for part in itertools.islice(parts, 2):
-            channel.send(part.request)
-            asked.append(part)
-        checksum, scattering, arrived = 0, Sums.of(0), None
-        while asked:
-            part = asked.popleft()
-            self._expect(channel, Ok)
-            checksum += int(scattering.wait()[0])  # two parts back, so it reads this one's slot
-            with self._moving(False, copy, part, status):
-                if arrived is not None:
-                    scattering = self._stage(False, copy, arrived)
-                following = next(parts, None)
-            if following is not None:
-                channel.send(following.request)
-                asked.append(following)
-            arrived = part
-        assert arrived is not None
-        lanes.give_back()
-        last = self._stage(False, copy, arrived)
-        self._expect(channel, Ok)  # fails if they gave up on us, and the lane to another
-        return checksum + int(scattering.wait()[0]) + int(last.wait()[0])
+    async def _stage(self, write: bool, parts: Iterator[Copy]) -> int:
+        return sum([await self._stage_part(write, part) for part in parts])
 
-    def _write(self, copy: Copy, lanes: _Loan, status: TransferStatus) -> int:
-        """While one part travels, we gather the next and the peer scatters the last."""
-        channel = lanes.channel
-        gathered = ((part, self._stage(True, copy, part)) for part in _staged_parts(copy, lanes))
-        checksum, num_unanswered, following = 0, 0, next(gathered, None)
-        while following is not None:
-            part, gathering = following
-            checksum += int(gathering.wait()[0])
-            if num_unanswered == 2:  # the older still holds the peer's slot
-                self._expect(channel, Ok)
-                num_unanswered -= 1
-            with self._moving(True, copy, part, status):
-                following = next(gathered, None)
-            channel.send(part.request)
-            num_unanswered += 1
-        lanes.give_back()
-        for _ in range(num_unanswered + 1):
-            self._expect(channel, Ok)
+    async def _stage_part(self, write: bool, part: Copy) -> int:
+        """Gather a part into a slot on one side, move it to a slot on the other, and scatter it."""
+        home, device, size = self._home, part.local_device, part.remote.size_bytes
+        span, loan = messages.encode_span(part.remote), next(self._loans)
+        moving, is_returned = None, False
+        slot = await self._slots.take(device, home.timeout_s)
+        try:
+            if write:
+                checksum = await home.run(home.gather, device, part.local, slot, "local")
+            lent = await self.link.ask(
+                Borrow(loan, part.remote_device, None if write else span), Ok
+            )
+            ours = np.array([[slot, size, device.index]], np.uint64)
+            theirs = np.array([[lent.address % 2**64, size, part.remote_device.index]], np.uint64)
+            moving = self._move(write, part, ours, theirs)
+            async with progress_within(home.timeout_s):
+                await asyncio.shield(moving)
+            is_returned = True
+            await self.link.ask(Return(loan, span if write else None), Ok)
+            if not write:
+                packed = part.remote.packed(slot)
+                checksum = await home.run(home.scatter, device, part.local, packed, "local")
+        finally:
+            if is_returned:
+                self._slots.give_back(device, slot)
+            else:  # only the slots are still at risk, so the caller need not wait for the bytes
+                home.loop.start(self._give_up(moving, device, slot, loan))
         return checksum
 
-    def _stage(self, write: bool, copy: Copy, part: _Part) -> Sums:
-        """Gather a part into our slot, or scatter it from there."""
-        slot = part.local.packed(part.our_slot)
-        dst, src = (slot, part.local) if write else (part.local, slot)
-        with self._home.registry.using(copy.local_device, part.local, "local"):
-            return self._home.copier(copy.local_device).copy_span(dst, src)
+    async def _give_up(
+        self, moving: asyncio.Task[None] | None, device: Device, slot: int, loan: int
+    ) -> None:
+        if moving is not None:
+            await asyncio.gather(moving, return_exceptions=True)
+        self._slots.give_back(device, slot)
+        with suppress(KVFerryError):
+            await self.link.ask(Return(loan, None), Ok)
 
-    @contextmanager
-    def _moving(
-        self, write: bool, copy: Copy, part: _Part, status: TransferStatus
-    ) -> Iterator[None]:
-        """The part travels between the two slots during the body, and has arrived after it."""
-        size = part.local.size_bytes
-        ours = np.array([[part.our_slot, size, copy.local_device.index]], np.uint64)
-        theirs = np.array([[part.their_slot, size, copy.remote_device.index]], np.uint64)
-        handle, started = self._post(write, copy, ours, theirs), time.monotonic()
-        try:
-            yield
-        finally:
-            while not poll_until(lambda: self._nixl.has_ended(handle), time.monotonic(), 0.05):
-                is_late = time.monotonic() - started > self._home.timeout_s
-                if is_late or status.is_cancelled:
-                    # Only our lane is still at risk, so the caller need not wait with us.
-                    self._home.copier(copy.local_device).synchronize()
-                    error = "the peer made no progress" if is_late else "the transfer was cancelled"
-                    status.finish(error=error)
-                    poll_until(lambda: self._nixl.has_ended(handle), started, None)
-                    raise TransferError(error)
-
-    def _post(self, write: bool, copy: Copy, local: Table, remote: Table) -> int:
-        assert self._metadata is not None
+    def _move(self, write: bool, copy: Copy, local: Table, remote: Table) -> asyncio.Task[None]:
         sides = (copy.local_device, local), (copy.remote_device, remote)
-        return self._nixl.post(write, *sides, self._metadata.agent)
-
-    @contextmanager
-    def _loaded(self) -> Iterator[None]:
-        assert self._metadata is not None
-        with self._nixl.connected(self._metadata, self, self._home.timeout_s):
-            yield
-
-    @contextmanager
-    def _borrowed_lanes(self, write: bool, copy: Copy) -> Iterator[_Loan]:
-        """A user that succeeds gives the peer's lane back itself, as early as it can."""
-        ours = self._lanes.take(copy.local_device, self._home.timeout_s)
-        try:
-            channel = self._connected()
-            channel.send(Borrow(write, copy.remote_device))
-            channel.send(Describe(self.geometry.generation))  # second, as their lane may be new
-            lanes = _Loan(ours, self._expect(channel, Ok).address, channel)
-            self._learn(self._expect(channel, Described))
-            try:
-                yield lanes
-            except TransferError:
-                with suppress(KVFerryError):
-                    lanes.give_back()
-                raise
-        finally:
-            self._home.copier(copy.local_device).synchronize()
-            self._lanes.give_back(copy.local_device, ours)
-
-
-def _staged_parts(copy: Copy, lanes: _Loan) -> Iterator[_Part]:
-    our_size, their_size = slot_bytes(copy.local_device), slot_bytes(copy.remote_device)
-    for index, (local, remote) in enumerate(copy.parts(min(our_size, their_size))):
-        slot = index % 2
-        request = Stage(slot, messages.encode_span(remote))
-        yield _Part(local, lanes.ours + slot * our_size, lanes.theirs + slot * their_size, request)
+        return self._nixl.move(write, *sides, self._metadata.agent)
 
 
 def _descs(pieces: Pieces, device: Device) -> Table:

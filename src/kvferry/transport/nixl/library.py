@@ -1,11 +1,13 @@
 """All our calls into NIXL."""
 
+import asyncio
 import importlib
 import os
 import secrets
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,13 @@ from msgspec import Struct
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device, cuda
+from kvferry.transport.backend import Home
 from kvferry.transport.cutting import NO_EDGES, Table, cut_pairs
 from kvferry.transport.descs import MemoryDescs
 from kvferry.transport.geometry import Geometry, TransferError
+from kvferry.transport.transfer import poll_until
 
+_SHORT_TRANSFER_S = 0.002
 _IDLE_WAKE_US = 200_000
 _starting = threading.Lock()
 
@@ -47,33 +52,74 @@ class Metadata(Struct, frozen=True):
 
 
 class _Remote:
+    """A remote NIXL agent, which several of our peers may share."""
+
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = asyncio.Lock()
         self.blob = b""
+        """What NIXL has loaded."""
+        self.has_failed = False
         self.users: set[object] = set()
+        self.moving: set[asyncio.Task[None]] = set()
+
+
+class _Handle:
+    """A transfer in NIXL. It is released at its end, and no sooner: that would not stop it."""
+
+    def __init__(self, api: Any, agent: Any, device: Device, handle: int) -> None:
+        self._api, self._agent, self._device, self._handle = api, agent, device, handle
+        self._has_ended = False
+
+    def post(self) -> None:
+        """Start it, and see a short one through: polling is what drives some of UCX's paths."""
+        self._call(self._agent.postXferReq)
+        poll_until(self.query, time.monotonic(), _SHORT_TRANSFER_S)
+
+    def query(self) -> bool:
+        if not self._has_ended and self._call(self._agent.getXferStatus) != self._api.NIXL_IN_PROG:
+            self._release()
+        return self._has_ended
+
+    def _call(self, function: Any) -> Any:
+        with _errors("move the bytes"), cuda.context_for(self._device):
+            try:
+                return function(self._handle)
+            except Exception:
+                self._release()
+                raise
+
+    def _release(self) -> None:
+        self._has_ended = True
+        with suppress(Exception):
+            self._agent.releaseXferReq(self._handle)
 
 
 class Nixl:
     """One NIXL agent on UCX. Its errors come out as `TransferError`."""
 
-    def __init__(self, loopback_only: bool) -> None:
-        # By default UCX reads another process's GPU memory through the host, unless over NVLink.
-        # Without a GPU it would warn that the setting is unused.
-        defaults = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"} if cuda.may_have_gpu() else {}
-        if loopback_only:
+    def __init__(self, home: Home) -> None:
+        # The registration cache would keep a chunk's memory after its pool has given it up.
+        defaults = {"UCX_RCACHE_ENABLE": "n"}
+        if cuda.may_have_gpu():  # without one, UCX would warn that these are unused
+            # Without NVLink, UCX would read another process's GPU memory through the host.
+            defaults["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+            # This cache is never emptied, so it would keep a dead peer's GPU memory allocated.
+            defaults["UCX_CUDA_IPC_CACHE"] = "n"
+        if home.address.is_loopback:
             defaults["UCX_NET_DEVICES"] = "lo"
+        self._home = home
         self._api = api = import_bindings()
         config = api.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = _IDLE_WAKE_US  # it sleeps in poll() until UCX has work, or this long
         config.syncMode = api.NIXL_THREAD_SYNC_RW
         self._name = f"kvferry-{secrets.token_hex(8)}"
-        with _errors("start"), _environment(defaults):
+        # UCX looks at the current CUDA context as it starts, and this may be on any thread.
+        with _errors("start"), _environment(defaults), cuda.context_for(home.device):
             self._agent = api.nixlAgent(self._name, config)
             self._agent.createBackend("UCX", {})
         self._registered: dict[tuple[Device, int, int], Any] = {}
         self._remotes: dict[str, _Remote] = {}
-        self._lock = threading.Lock()
 
     def register(self, geometry: Geometry) -> Metadata:
         """Make NIXL's registrations those of the geometry, one for each chunk."""
@@ -96,80 +142,79 @@ class Nixl:
                 self._registered[piece] = descs
             return Metadata(self._name, host_id(), self._agent.getLocalMD())
 
-    @contextmanager
-    def connected(self, metadata: Metadata, user: object, timeout_s: float) -> Iterator[None]:
-        """Have a remote agent loaded as described, and to ourselves.
+    @asynccontextmanager
+    async def connected(self, metadata: Metadata, user: object) -> AsyncIterator[None]:
+        """Have a remote agent loaded as described, to ourselves, and with nothing in flight.
 
         NIXL forgets the transfers of an agent that is reloaded, without stopping them.
         """
-        with self._lock:
-            remote = self._remotes.setdefault(metadata.agent, _Remote())
-            remote.users.add(user)
-        if not remote.lock.acquire(timeout=timeout_s):
-            raise TransferError("an earlier transfer with this peer has not ended")
-        try:
-            if remote.blob != metadata.blob:
-                self._unload(metadata.agent, remote)
-                with _errors("load the peer"):
-                    self._agent.loadRemoteMD(metadata.blob)
-                remote.blob = metadata.blob
+        remote = self._remotes.setdefault(metadata.agent, _Remote())
+        remote.users.add(user)
+        async with remote.lock:
+            if remote.moving:
+                await asyncio.wait(remote.moving, timeout=self._home.timeout_s)
+            if any(not task.done() for task in remote.moving):
+                raise TransferError("an earlier transfer with this peer has not ended")
+            if remote.has_failed or remote.blob != metadata.blob:
+                await self._home.loop.socket_work(self._load, metadata, remote)
             yield
-        except TransferError:
-            self._unload(metadata.agent, remote)  # NIXL may have, and the next use starts afresh
-            raise
-        finally:
-            remote.lock.release()
 
-    def disconnect(self, agent: str, user: object) -> None:
-        with self._lock:
-            if remote := self._remotes.get(agent):
+    async def disconnect(self, agent: str, user: object) -> None:
+        if remote := self._remotes.get(agent):
+            async with remote.lock:
+                await asyncio.gather(*remote.moving, return_exceptions=True)
                 remote.users.discard(user)
                 if not remote.users:
-                    self._unload(agent, self._remotes.pop(agent))
+                    await self._home.loop.socket_work(self._unload, agent, remote)
+                if not remote.users:
+                    self._remotes.pop(agent, None)
 
-    def post(
+    def move(
         self, write: bool, local: tuple[Device, Table], remote: tuple[Device, Table], agent: str
-    ) -> int:
-        """Start a transfer whose pieces each lie in one registration. Poll it until it ends."""
-        lists = [self._api.nixlXferDList(self._segment(d), descs) for d, descs in (local, remote)]
-        operation = self._api.NIXL_WRITE if write else self._api.NIXL_READ
-        with _errors("start a transfer"), cuda.context_for(local[0]):
-            handle: int = self._agent.createXferReq(operation, *lists, agent)
-            with self._released_on_error(handle):
-                self._agent.postXferReq(handle)
-        return handle
+    ) -> asyncio.Task[None]:
+        """Start a transfer whose pieces each lie in one registration. Never cancel the task."""
+        loop, state = self._home.loop, self._remotes[agent]
 
-    def has_ended(self, handle: int) -> bool:
-        """Releases the handle at the end, and no sooner: that would not stop the bytes."""
-        with _errors("finish a transfer"):
-            with self._released_on_error(handle):
-                if self._agent.getXferStatus(handle) == self._api.NIXL_IN_PROG:
-                    return False
-            self._agent.releaseXferReq(handle)
-        return True
+        def post() -> _Handle:
+            lists = [self._api.nixlXferDList(self._segment(d), rows) for d, rows in (local, remote)]
+            operation = self._api.NIXL_WRITE if write else self._api.NIXL_READ
+            with _errors("start a transfer"), cuda.context_for(local[0]):
+                request = self._agent.createXferReq(operation, *lists, agent)
+            (handle := _Handle(self._api, self._agent, local[0], request)).post()
+            return handle
+
+        async def run() -> None:
+            try:
+                await loop.ended(await loop.socket_work(post))
+            except TransferError:
+                state.has_failed = (
+                    True  # NIXL may have dropped the peer, so the next use reloads it
+                )
+                raise
+
+        task = loop.start(run())
+        state.moving.add(task)
+        task.add_done_callback(state.moving.discard)
+        return task
 
     def close(self) -> None:
-        with self._lock:
-            if not self._remotes:  # else a transfer with a stalled peer still needs the agent
-                self._agent = None
+        if not self._remotes:  # else a transfer with a stalled peer still needs the agent
+            self._agent = None
 
     def _segment(self, device: Device) -> Any:
         return self._api.VRAM_SEG if device.is_cuda else self._api.DRAM_SEG
+
+    def _load(self, metadata: Metadata, remote: _Remote) -> None:
+        self._unload(metadata.agent, remote)
+        with _errors("load the peer"):
+            self._agent.loadRemoteMD(metadata.blob)
+        remote.blob, remote.has_failed = metadata.blob, False
 
     def _unload(self, agent: str, remote: _Remote) -> None:
         if remote.blob:
             remote.blob = b""
             with suppress(Exception):  # NIXL drops a dead peer by itself
                 self._agent.invalidateRemoteMD(agent)
-
-    @contextmanager
-    def _released_on_error(self, handle: int) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            with suppress(Exception):
-                self._agent.releaseXferReq(handle)
-            raise
 
 
 @contextmanager

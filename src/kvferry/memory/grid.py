@@ -3,22 +3,23 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import ArrayLike
+from msgspec.structs import replace
 
-from kvferry.memory import PageLayout, checksum
+from kvferry.errors import KVFerryError
+from kvferry.memory import checksum
 from kvferry.memory.jit import compiled
-from kvferry.memory.spans import Ints, Rows
-from kvferry.transport.geometry import MAX_ADDRESS
-from kvferry.transport.messages import MAX_ROW_BYTES
-
-Pages: TypeAlias = Sequence[ArrayLike]
-"""For each layer group, the page of tokens 0 to `tokens_per_page`, then the next, and so on."""
+from kvferry.memory.layout import PageLayout
+from kvferry.memory.pool import find_pool
+from kvferry.memory.spans import MAX_ADDRESS, MAX_ROW_BYTES, Ints, Rows
 
 MAX_PLANES = 1 << 20
+
+
+class NoSuchPageError(KVFerryError):
+    """A page number is past the end of its layer group's memory."""
 
 
 class Grid:
@@ -34,14 +35,44 @@ class Grid:
         self.addresses: Ints = np.add.outer(np.array(layout.bases), offsets).ravel()
         self.keys = checksum.plane_keys(layers, buffers, heads)
         """The same for a plane on every rank and in every layout, and different for any other."""
+        most = MAX_ADDRESS // max(layout.page_stride, 1)
+        self._num_pages = most if layout.num_pages is None else min(layout.num_pages, most)
+
+    def with_num_pages(self) -> "Grid":
+        """For our own memory: pages end where the pool does, or where the next plane begins."""
+        layout, stride = self.layout, max(self.layout.page_stride, 1)
+        if layout.num_pages is not None:
+            return self
+        pool = find_pool(max(layout.bases))
+        end = MAX_ADDRESS if pool is None else pool.base + pool.reserved_bytes
+        gaps = np.diff(np.sort(self.addresses), append=end)
+        room = min(gaps[gaps > stride].tolist(), default=stride)
+        return Grid(replace(layout, num_pages=-(-room // stride)))
+
+    def aliases(self, other: "Grid") -> bool:
+        """Whether a page number means the same memory in both."""
+        is_alike = self.layout.page_stride == other.layout.page_stride
+        return is_alike and not set(self.layout.bases).isdisjoint(other.layout.bases)
+
+    def overlaps_itself(self) -> bool:
+        """Whether neighbouring rows share bytes, as when K is V or a tensor was expanded."""
+        layout, size = self.layout, self.layout.tokens_per_page
+        pages = np.arange(min(self._num_pages, 2)) * layout.page_stride
+        tokens = np.array(list({0, 1 % size, size - 1})) * layout.token_stride
+        rows = np.add.outer(self.addresses, np.add.outer(pages, tokens))
+        return bool((np.diff(np.sort(rows, None)) < layout.group.row_bytes).any())
 
     def needed(self, total: int, start: int, end: int) -> list[range]:
         """Of tokens `start` to `end` in a prompt of `total`, those that decode attends to."""
-        visible = self.layout.group.visible(total)
-        if self.layout.opaque is not None and start < end:
-            size = self.layout.tokens_per_page
-            end += -end % size
-            visible = [range(part.start - part.start % size, end) for part in visible]
+        layout = self.layout
+        if start >= end:
+            return []
+        if layout.opaque is None and layout.group.window is None:
+            return [range(start, end)]
+        visible = layout.group.visible(total)
+        if layout.opaque is not None:
+            end += -end % layout.tokens_per_page
+            visible = [range(p.start - p.start % layout.tokens_per_page, end) for p in visible]
         clipped = (range(max(part.start, start), min(part.stop, end)) for part in visible)
         return [part for part in clipped if part]
 
@@ -51,13 +82,17 @@ class Grid:
         return slice(start // size, -(-end // size))
 
     def check_pages(self, pages: Ints, parts: Sequence[range], first_page: int = 0) -> None:
-        """Raise ValueError unless there is a page for every token of `parts`."""
-        most = MAX_ADDRESS // max(self.layout.page_stride, 1)
+        """Raise ValueError unless every token of `parts` has a page, or else NoSuchPageError."""
         for part in parts:
             span = self.page_span(part.start, part.stop)
-            used = pages[span.start - first_page : span.stop - first_page]
-            if len(used) < span.stop - span.start or not _are_within(used, most):
+            least, most = _bounds(pages, span.start - first_page, span.stop - first_page)
+            if least < 0:
                 raise ValueError(f"pages are missing for tokens {part.start} to {part.stop}")
+            if most >= self._num_pages:
+                raise NoSuchPageError(
+                    f"page {most} is outside registered memory: layer "
+                    f"{self.layout.group.layers[0]} has room for {self._num_pages} pages"
+                )
 
     def rows(self, planes: Ints | slice, runs: "Runs", pages: Ints, first_page: int = 0) -> Rows:
         layout = self.layout
@@ -80,17 +115,10 @@ class Runs(Struct, frozen=True, eq=False):
     num_tokens: Ints
 
     @classmethod
-    def of(cls, part: range, ours: Grid, theirs: Grid | None = None) -> "Runs":
+    def of(cls, parts: Sequence[range], ours: Grid, theirs: Grid | None = None) -> "Runs":
         sizes = ours.layout.tokens_per_page, (theirs or ours).layout.tokens_per_page
-        return cls(*_runs(part.start, part.stop, *sizes))
-
-
-def read_pages(pages: Pages, grids: Sequence[Grid]) -> list[Ints]:
-    """Our own copy of a caller's page lists."""
-    arrays = [np.array(group_pages, np.int64) for group_pages in pages]
-    if len(arrays) != len(grids) or any(array.ndim != 1 for array in arrays):
-        raise ValueError(f"expected {len(grids)} list(s) of pages, one for each layer group")
-    return arrays
+        found = [_runs(part.start, part.stop, *sizes) for part in parts or [range(0)]]
+        return cls(*found[0]) if len(found) == 1 else cls(*np.concatenate(found, axis=1))
 
 
 def whole_pages(grids: Sequence[Grid]) -> int:
@@ -105,8 +133,8 @@ def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
     if sum(len(layout.bases) * layout.group.num_heads for layout in layouts) > MAX_PLANES:
         raise ValueError(f"a rank can hand off at most {MAX_PLANES} planes")
     grids, page = [Grid(layout) for layout in layouts], np.zeros(1, np.int64)
-    grids[0].check_pages(page, [range(1)])  # compiles the loops before a hand-off waits for them
-    grids[0].rows(slice(None), Runs.of(range(1), grids[0]), page)
+    _bounds(page, 0, 1)  # compiles the loops before a hand-off waits for them
+    grids[0].rows(slice(None), Runs.of([range(1)], grids[0]), page)
     return grids
 
 
@@ -136,8 +164,9 @@ def _check_limits(layout: PageLayout) -> None:
 
 
 @compiled
-def _are_within(pages: Ints, most: int) -> bool:
-    return bool(pages.min() >= 0 and pages.max() <= most)
+def _bounds(pages: Ints, first: int, end: int) -> tuple[int, int]:
+    """The least and the greatest of some entries. The least is -1 if the list is too short."""
+    return (-1, 0) if end > len(pages) else (pages[first:end].min(), pages[first:end].max())
 
 
 @compiled

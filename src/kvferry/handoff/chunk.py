@@ -1,0 +1,74 @@
+"""What one `publish` adds to an offer: the pages of some tokens, and their checksums."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvferry.handoff.fabric import Stop, Words
+from kvferry.memory import KVMemory
+from kvferry.memory.grid import Grid, Runs
+from kvferry.memory.layout import SealedPage
+from kvferry.memory.spans import Ints
+
+
+class PageSums:
+    """The checksum of each plane in each page of one layer group, as far as decode attends to it.
+
+    A full page of a cache keeps its sums, so `rows` has only the pages that were never sent before.
+    """
+
+    def __init__(
+        self, memory: KVMemory, group: int, grid: Grid, pages: Ints, parts: Sequence[range]
+    ) -> None:
+        runs, size = Runs.of(parts, grid), grid.layout.tokens_per_page
+        self._records: list[SealedPage | None] = []
+        for part in parts if memory.sealed_pages else ():
+            assert memory.sealed_pages is not None
+            span = grid.page_span(part.start, part.stop)
+            self._records += memory.sealed_pages(group, span.start, pages[span].tolist())
+        for run in np.flatnonzero(runs.num_tokens < size).tolist() if self._records else ():
+            self._records[run] = None  # a record's sums are those of the whole page
+        self._kept = [record and record.sums for record in self._records]
+        self._fresh: Ints | slice = slice(None)
+        if any(self._kept):
+            self._fresh = np.flatnonzero([sums is None for sums in self._kept])
+            runs = Runs(runs.first_tokens[self._fresh], runs.num_tokens[self._fresh])
+        self.rows = grid.rows(slice(None), runs, pages)
+
+    def fill(self, taken: Words | None) -> None:
+        """Set the sums of `rows`, if it has any."""
+        num_planes = len(self.rows.planes)
+        sums = np.empty((0, num_planes), np.uint32) if taken is None else taken
+        if any(self._kept):
+            blank = bytes(4 * num_planes)
+            joined = bytearray().join([kept or blank for kept in self._kept])
+            fresh, sums = sums, np.frombuffer(joined, np.uint32).reshape(-1, num_planes)
+            sums[self._fresh] = fresh
+        self._sums, self._totals = sums, sums.sum(axis=1, dtype=np.uint32)
+
+    def of_planes(self, planes: Words) -> bytearray:
+        """For each page, the checksum of these planes. It launches nothing."""
+        if len(planes) == self._sums.shape[1]:
+            return bytearray(self._totals.data)
+        return bytearray(self._sums.take(planes, axis=1).sum(axis=1, dtype=np.uint32).data)
+
+    def keep(self) -> None:
+        """Leave the sums with their pages. Call it only once a receiver has found them right."""
+        for run, record in enumerate(self._records):
+            if record is not None and record.sums is None:
+                record.sums = self._sums[run].tobytes()
+
+
+@dataclass(eq=False)
+class Chunk:
+    end: int
+    pages: list[Ints]
+    """For each layer group, the pages from the last chunk's end up to `end`."""
+    sums: list[PageSums]
+    """For each layer group. It is empty if the checksum is off."""
+    published_at: float
+    stop_waiting: Stop | None = None
+    """Set while the engine's event for it has yet to end."""
+    is_ready: bool = False
+    """Whether it is written and summed."""

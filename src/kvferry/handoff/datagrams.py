@@ -1,0 +1,76 @@
+"""Signed datagrams between the ranks of one source, which share no planes and so have no link."""
+
+import asyncio
+import hmac
+import logging
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from kvferry.handoff.messages import Standing
+from kvferry.handoff.ticket import Endpoint
+from kvferry.transport import frames, handshake
+from kvferry.transport.key import sign
+from kvferry.transport.node import Node
+
+logger = logging.getLogger(__name__)
+
+_DECODER = msgspec.msgpack.Decoder(Standing)
+_MAX_BYTES = 1 << 16
+_SIGNATURE_BYTES = 32
+
+
+class Datagrams:
+    """They go by a Unix socket within a host, and between hosts by UDP to the hand-off port."""
+
+    def __init__(self, node: Node, port: int, told: Callable[[Standing], None]) -> None:
+        self._node = node
+        self._told = told
+        self._addresses: dict[Endpoint, Any] = {}
+        host = node.home.address.host
+        self._unix = self._listen(socket.AF_UNIX, _unix_name(node.life))
+        self._udp = self._listen(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, port))
+
+    def send(self, to: Endpoint, standing: Standing) -> None:
+        body = msgspec.msgpack.encode(standing)
+        data = sign(self._node.home.key, "standing", to.life + body) + body
+        try:
+            self._unix.sendto(data, _unix_name(to.life))
+        except OSError:
+            self._node.home.loop.spawn(self._send_by_udp, to, data)
+
+    async def _send_by_udp(self, to: Endpoint, data: bytes) -> None:
+        with suppress(OSError, ValueError, KeyError):  # a rank that hears nothing says so itself
+            if to not in self._addresses:
+                loop = self._node.home.loop
+                found = await handshake.resolve(loop, to.host, to.port, socket.SOCK_DGRAM)
+                self._addresses[to] = dict(reversed(found))[self._udp.family]
+            self._udp.sendto(data, self._addresses[to])
+
+    def _listen(self, family: int, address: Any) -> socket.socket:
+        self._node.other_sockets.append(sock := socket.socket(family, socket.SOCK_DGRAM))
+        sock.setblocking(False)
+        try:
+            sock.bind(address)
+        except OSError as error:  # the other socket may be all that these ranks need
+            logger.warning("cannot take datagrams from other ranks at %r: %s", address, error)
+        else:
+            self._node.home.loop.soon(self._node.serve, self._serve, sock)
+        return sock
+
+    async def _serve(self, sock: socket.socket) -> None:
+        while True:
+            with suppress(OSError, frames.FrameError):
+                data = await asyncio.get_running_loop().sock_recv(sock, _MAX_BYTES)
+                signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
+                expected = sign(self._node.home.key, "standing", self._node.life + body)
+                if hmac.compare_digest(signature, expected):
+                    self._told(frames.decode(_DECODER, body))
+            await asyncio.sleep(0)  # a flood must not keep the loop from its links
+
+
+def _unix_name(life: bytes) -> str:
+    return f"{handshake.unix_name(life)}-ranks"

@@ -1,0 +1,242 @@
+"""The real fabric: a transport node, the copy kernels and the system's clock."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from kvferry.errors import KVFerryError
+from kvferry.handoff import messages, trial
+from kvferry.handoff.datagrams import Datagrams
+from kvferry.handoff.fabric import Events, Stop, Words
+from kvferry.handoff.messages import Probe, Profile, Standing
+from kvferry.handoff.outcome import Cause, Failure, Link
+from kvferry.handoff.ticket import Endpoint
+from kvferry.memory import Event, KVMemory, make_pool
+from kvferry.memory.checksum import Sums
+from kvferry.memory.spans import Rows
+from kvferry.transport import Address, MemoryDescs, TransferOp
+from kvferry.transport.backend import Home, Peer
+from kvferry.transport.factory import BACKENDS
+from kvferry.transport.frames import FrameError
+from kvferry.transport.handshake import Place
+from kvferry.transport.link import LinkSocket
+from kvferry.transport.local.lender import LocalBackend
+from kvferry.transport.messages import OnLink
+from kvferry.transport.node import Node
+from kvferry.transport.transfer import Copy
+
+logger = logging.getLogger(__name__)
+
+DECODER = msgspec.msgpack.Decoder(OnLink | messages.OnLink)
+
+_TICK_S = 0.05
+_MAX_TICK_S = 0.5
+"""Time beyond this between two ticks is not counted, so no peer is blamed when we were held up."""
+_HOST_SUM_BYTES = 64 << 20
+"""Host sums are taken in parts of this size, so that a long prompt's delay no short one's."""
+
+
+class Network:
+    """Implements `Fabric`, and is its node's `Tenant`."""
+
+    def __init__(
+        self,
+        memory: KVMemory,
+        transport: str,
+        address: Address,
+        key: bytes,
+        timeout_s: float,
+        has_siblings: bool,
+    ) -> None:
+        if transport not in ("auto", *BACKENDS):
+            raise ValueError(f"unknown transport {transport!r}: use auto, {', '.join(BACKENDS)}")
+        self._memory = memory
+        self._transports = list(BACKENDS) if transport == "auto" else [transport]
+        self._settings = key, timeout_s, address
+        self._has_siblings = has_siblings
+        self._datagrams: Datagrams | None = None
+        self._peers: dict[LinkSocket, Peer] = {}
+        self._clock = 0.0, time.monotonic()
+        """Our own time at the last tick, and the system's."""
+
+    def start(self, lock: AbstractContextManager[Any], events: Events) -> tuple[Endpoint, Probe]:
+        self._lock, self._events = lock, events
+        memory, names, address = self._memory, self._transports, self._settings[2]
+        with ExitStack() as stack:
+            pool = stack.enter_context(
+                make_pool(memory.device, trial.PROBE_BYTES, trial.PROBE_BYTES)
+            )
+            home = Home(*self._settings, memory.device, is_writable=False)
+            self.node = node = Node(home, {n: BACKENDS[n] for n in names}, DECODER, self, lock)
+            stack.callback(node.close)
+            self._loop = home.loop
+            probe = trial.fill_probe(pool, home.copier(memory.device), memory)
+            ranges = [*memory.extents, (pool.base, pool.size_bytes)]
+            home.registry.add(MemoryDescs.on(memory.device, ranges))
+            port = node.listen_on_port(address.port)
+            if address.data_port and "tcp" in names:
+                home.stream_port = node.listen_on_port(address.data_port)
+            # A transport that was asked for by name must start now. Others say why not when tried.
+            with suppress(*(KVFerryError, OSError) if len(names) > 1 else ()):
+                if node.backend(names[0]).name == "local":
+                    node.listen_on_host()
+            if self._has_siblings:
+                self._datagrams = Datagrams(node, port, partial(self._deliver, events.told))
+            self._loop.soon(node.serve, self._tick)
+            self.close = stack.pop_all().close
+        return Endpoint(address.reachable_host, port, node.life), probe
+
+    def now(self) -> float:
+        ours, systems = self._clock
+        return ours + min(time.monotonic() - systems, _MAX_TICK_S)
+
+    def catch_up(self) -> None:
+        self.node.read_links()
+        self._loop.look()
+
+    def dial(self, endpoint: Endpoint) -> LinkSocket:
+        return self.node.dial(Place(endpoint.life, endpoint.host, endpoint.port))
+
+    def tell(self, endpoint: Endpoint, standing: Standing) -> None:
+        if self._datagrams is not None:
+            self._datagrams.send(endpoint, standing)
+
+    def choose_transport(
+        self, connection: LinkSocket, peer: Profile, chosen: Callable[[Link | Failure], None]
+    ) -> None:
+        async def choose() -> None:
+            place = peer.endpoint.place
+            result: Link | Failure
+            try:
+                through, result = await trial.choose(self.node, connection, peer, self._transports)
+            except Exception as error:
+                result = Failure(Cause.COPY_FAILED, f"no transport reaches {place}: {error}")
+            else:
+                logger.info("KV from %s comes by %s: %s", place, result.transport, result.reason)
+            with self._lock:
+                if connection.lost is None:  # else its loss is what the receiver hears of
+                    if isinstance(result, Link):
+                        self._peers[connection] = through
+                    chosen(result)
+
+        self._loop.soon(self.node.serve, choose)
+
+    def watch(self, event: Event, ended: Callable[[Exception | None], None]) -> Stop:
+        return self._loop.watch(event, partial(self._deliver, ended))
+
+    def take_sums(
+        self, rows: Sequence[Rows], ended: Callable[[list[Words] | Exception], None]
+    ) -> None:
+        if not self._memory.device.is_cuda:
+            self._loop.spawn(self._sum_on_workers, rows, ended)
+            return
+        launched: list[Sums] = []
+        try:
+            launched.extend(map(self._launch_sums, rows))
+        except Exception as error:
+            self._when_run(launched, ended, lambda _, failure=error: failure)
+        else:
+            self._when_run(launched, ended, lambda values: values)
+
+    def copy(
+        self, connection: LinkSocket, plan: Sequence[Copy], ended: Callable[[int | Exception], None]
+    ) -> Stop:
+        peer, tasks = self._peers[connection], []
+        with suppress(Exception):  # what goes wrong here goes wrong on the loop, and is reported
+            if launched := peer.launch(TransferOp.READ, plan):
+                self._when_run(launched, ended, lambda values: sum(int(v[0]) for v in values))
+                return lambda: None
+
+        async def transfer() -> int:
+            self._memory.check()
+            return await peer.transfer(TransferOp.READ, plan)
+
+        def finish(task: asyncio.Task[int]) -> None:
+            error = peer.explain(task)
+            self._deliver(ended, KVFerryError(error) if error else task.result())
+
+        def start() -> None:
+            tasks.append(peer.start(transfer))
+            tasks[0].add_done_callback(finish)
+
+        self._loop.soon(start)
+        return lambda: self._loop.soon(lambda: tasks[0].cancel())
+
+    def show_lease(self) -> int:
+        local = self.node.backends.get("local")
+        return local.board.show_lease() if isinstance(local, LocalBackend) else 0
+
+    def end_lease(self, lease: int) -> None:
+        if isinstance(local := self.node.backends["local"], LocalBackend):
+            local.board.end_lease(lease)
+
+    def has_lease(self, connection: LinkSocket, lease: int) -> bool:
+        return connection in self._peers and self._peers[connection].has_lease(lease)
+
+    def opened(self, link: LinkSocket) -> None:
+        self._events.opened(link)
+
+    def heard(self, link: LinkSocket, message: Any) -> None:
+        if not isinstance(message, messages.OnLink):
+            raise FrameError(f"a transceiver does not expect {type(message).__name__}")
+        self._events.heard(link, message)
+
+    def lost(self, link: LinkSocket) -> None:
+        self._events.lost(link, link.lost or "")
+        self._peers.pop(link, None)
+
+    def _deliver(self, callback: Callable[..., None], *args: object) -> None:
+        with self._lock:
+            callback(*args)
+
+    def _when_run(
+        self, launched: list[Sums], ended: Callable[[Any], None], result: Callable[..., object]
+    ) -> None:
+        """Kernels run in order, so the last one's end is the end of all."""
+        values = [sums.values for sums in launched]
+        event = launched[-1].event if launched else Sums.of(0).event
+        self.watch(event, lambda error: ended(error or result(values)))
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self.node.read_links()
+            with self._lock:
+                self._clock = self.now(), time.monotonic()
+                self._events.tick()
+
+    def _launch_sums(self, rows: Rows) -> Sums:
+        home, device = self.node.home, self._memory.device
+        with home.registry.using(device, rows, "published"):
+            return home.copier(device).run_sums(rows)
+
+    async def _sum_on_workers(
+        self, all_rows: Sequence[Rows], ended: Callable[[list[Words] | Exception], None]
+    ) -> None:
+        def sum_part(rows: Rows, runs: slice) -> Words:
+            self._memory.check()
+            fields = {
+                name: getattr(rows, name)[runs] for name in ("runs", "num_tokens", "first_tokens")
+            }
+            return self._launch_sums(replace(rows, **fields)).wait()
+
+        sums = []
+        try:
+            for rows in all_rows:
+                step = max(len(rows.runs) * _HOST_SUM_BYTES // rows.size_bytes, 1)
+                parts = (slice(first, first + step) for first in range(0, len(rows.runs), step))
+                sums.append(
+                    np.concatenate([await self._loop.work(sum_part, rows, p) for p in parts])
+                )
+        except Exception as error:
+            self._deliver(ended, error)
+        else:
+            self._deliver(ended, sums)

@@ -1,0 +1,207 @@
+"""One end of the link between two peers: messages in both directions, and calls that await one."""
+
+import array
+import asyncio
+import contextlib
+import itertools
+import os
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from kvferry.transport.frames import (
+    MAX_FDS,
+    MAX_FRAME_BYTES,
+    Decoder,
+    FrameError,
+    FrameParser,
+    frame,
+)
+from kvferry.transport.geometry import TransferError
+from kvferry.transport.handshake import LinkError, progress_within
+from kvferry.transport.messages import Refused
+
+_Reply = TypeVar("_Reply")
+
+_READ_BYTES = 1 << 16
+_MAX_CALL = (1 << 31) - 1
+_FDS_SPACE = socket.CMSG_SPACE(4 * MAX_FDS)
+_MAX_UNSENT_BYTES = 4 * MAX_FRAME_BYTES
+
+
+class LinkSocket:
+    """It may be used at once: messages wait until it has a socket. Sending never blocks.
+
+    Any thread may `send` and `close`. Its node reads it, and disposes of it once it is closed.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        poller: select.epoll,
+        timeout_s: float,
+        on_close: "Callable[[LinkSocket], object]",
+    ) -> None:
+        self.socket: socket.socket | None = None
+        self.lost: str | None = None
+        """Why the link is of no more use."""
+        self._parser = FrameParser(decoder)
+        self._poller = poller
+        self._timeout_s = timeout_s
+        self._on_close = on_close
+        self._sending = threading.Lock()
+        self._unsent: deque[tuple[memoryview, Sequence[int]]] = deque()
+        self._unsent_bytes = 0
+        self._received_fds: deque[int] = deque()
+        self._call_numbers = itertools.count()
+        self._calls: dict[int, asyncio.Future[tuple[Any, list[int]]]] = {}
+
+    @property
+    def is_unix(self) -> bool:
+        return self.socket is not None and self.socket.family == socket.AF_UNIX
+
+    def attach(self, sock: socket.socket) -> bool:
+        """Returns False, and leaves the socket to the caller, if the link is already closed."""
+        with self._sending:
+            if self.lost is None:
+                self.socket = sock
+                self._poller.register(sock, select.EPOLLIN | select.EPOLLOUT)
+            return self.lost is None
+
+    def send(self, message: object, call: int = 0, fds: Sequence[int] = ()) -> None:
+        """The link closes `fds` once they are sent. A broken socket shows when it is read."""
+        data = frame(message, call, len(fds))
+        with self._sending:
+            if self.lost is not None:
+                close_fds(fds)
+                return
+            sent = 0
+            if self.socket is not None and not self._unsent:
+                if (sent := self._send_some(data, fds)) == len(data):
+                    return
+                self._poller.modify(self.socket, select.EPOLLIN | select.EPOLLOUT)
+            self._unsent.append((memoryview(data)[sent:], () if sent else fds))
+            self._unsent_bytes += len(data) - sent
+        if self._unsent_bytes > _MAX_UNSENT_BYTES:
+            self.close("the peer does not read its messages")
+
+    def flush(self) -> None:
+        """Send what was waiting for room in the socket."""
+        with self._sending:
+            while self._unsent:
+                data, fds = self._unsent[0]
+                sent = self._send_some(data, fds)
+                self._unsent_bytes -= sent
+                if sent < len(data):
+                    self._unsent[0] = data[sent:], () if sent else fds
+                    return
+                self._unsent.popleft()
+            assert self.socket is not None
+            self._poller.modify(self.socket, select.EPOLLIN)
+
+    def receive(self) -> Iterator[tuple[Any, int, list[int]]]:
+        """Each whole message that has arrived, with its call number and its descriptors."""
+        assert self.socket is not None
+        try:
+            data, extras, _, _ = self.socket.recvmsg(
+                _READ_BYTES, _FDS_SPACE, socket.MSG_CMSG_CLOEXEC
+            )
+        except BlockingIOError:
+            return
+        except OSError as error:
+            raise LinkError(f"the connection broke: {error}") from error
+        for *_, packed in extras:
+            self._received_fds.extend(array.array("i", packed))
+        if len(self._received_fds) > 2 * MAX_FDS:
+            raise FrameError("the peer sent file descriptors that no frame announced")
+        if not data:
+            self._parser.finish()
+            raise LinkError("the peer closed the connection")
+        for message, call, num_fds in self._parser.feed(data):
+            if (count := len(self._received_fds)) < num_fds:
+                raise FrameError(f"got {count} of {num_fds} file descriptors: check ulimit -n")
+            yield message, call, [self._received_fds.popleft() for _ in range(num_fds)]
+
+    async def ask(self, request: object, kind: type[_Reply], timeout_s: float = 0) -> _Reply:
+        async with self.asking(request, kind, timeout_s) as (reply, _):
+            return expect(reply, kind)
+
+    @contextlib.asynccontextmanager
+    async def asking(self, request: object, kind: type[Any], timeout_s: float = 0) -> Any:
+        """The reply to a request, and its descriptors, which are closed when the block ends."""
+        if self.lost is not None:
+            raise LinkError(self.lost)
+        call = next(self._call_numbers) % _MAX_CALL + 1
+        self._calls[call] = answer = asyncio.get_running_loop().create_future()
+        try:
+            self.send(request, call)
+            async with progress_within(max(timeout_s, self._timeout_s)):
+                reply, fds = await answer
+            if reply is None:
+                raise LinkError(self.lost)
+            yield expect(reply, kind), fds
+        finally:
+            del self._calls[call]
+            if answer.done() and not answer.cancelled():
+                close_fds(answer.result()[1])
+
+    def answered(self, call: int, reply: object, fds: list[int]) -> None:
+        """On the loop's thread: pass a reply to the task that asked, if it still waits."""
+        if (answer := self._calls.get(call)) is None or answer.done():
+            close_fds(fds)
+        else:
+            answer.set_result((reply, fds))
+
+    def close(self, reason: str) -> None:
+        with self._sending:
+            if self.lost is not None:
+                return
+            self.lost = reason
+            if self.socket is not None:
+                with contextlib.suppress(OSError):
+                    self.socket.shutdown(socket.SHUT_RDWR)
+        self._on_close(self)
+
+    def dispose(self) -> None:
+        """On the loop's thread, while nobody reads: free a closed link's descriptors."""
+        if self.socket is not None:
+            self._poller.unregister(self.socket)
+            self.socket.close()
+        close_fds(self._received_fds)
+        while self._unsent:
+            close_fds(self._unsent.pop()[1])
+        for call in self._calls:
+            self.answered(call, None, [])
+
+    def _send_some(self, data: bytes | memoryview, fds: Sequence[int]) -> int:
+        assert self.socket is not None
+        try:
+            if fds:
+                sent = socket.send_fds(self.socket, [data], fds, socket.MSG_NOSIGNAL)
+            else:
+                sent = self.socket.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            # The peer's last messages can still be read. After them the reader finds the end.
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)
+            sent = len(data)
+        close_fds(fds)
+        return sent
+
+
+def expect(reply: object, kind: type[_Reply]) -> _Reply:
+    if isinstance(reply, Refused):
+        raise TransferError(f"the peer refused: {reply.reason}")
+    if not isinstance(reply, kind):
+        raise FrameError(f"expected {kind.__name__}, not {type(reply).__name__}")
+    return reply
+
+
+def close_fds(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
