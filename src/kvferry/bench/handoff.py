@@ -1,23 +1,33 @@
-"""`kvferry bench handoff`: whole hand-offs, from the receiver's call to committed pages."""
+"""`kvferry bench handoff`: whole hand-offs, from a call of one verb to received pages."""
 
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from msgspec.structs import replace
 
 from kvferry.bench.partner import Partner
 from kvferry.bench.pieces import Case, Pair, interleave
-from kvferry.bench.ranks import MODEL_ID, NUM_LAYERS, TOKEN_BYTES, Rank, Shard
+from kvferry.bench.ranks import MODEL_ID, TOKEN_BYTES, Rank, Shard
 from kvferry.bench.report import Report, Row
-from kvferry.bench.transfer import rate_rows
 from kvferry.errors import KVFerryError
-from kvferry.handoff import issue_ticket
+from kvferry.handoff import Prompt, issue_ticket
 from kvferry.memory import Device
 from kvferry.transport import TransferOp, load_key
 
 _TENSOR_PARALLEL = 4
 _PREFILL_CHUNKS = 8
 _BACK_TO_BACK = 7
-_PAGE_BYTES = 16 * TOKEN_BYTES
+_PAUSE_S = 0.005
+_WAITS = "A time is for a receiver that polls in a tight loop; woken_ms, for one that sleeps."
+
+_Timer = Callable[[bool], float]
+"""Its argument says whether the receiver polls in a tight loop, or waits for `on_progress`."""
 
 
 def bench_handoff(
@@ -25,146 +35,181 @@ def bench_handoff(
     num_tokens: int | None = None,
     prefill_tokens_per_s: float | None = None,
     repeats: int = 15,
+    quick: bool = False,
 ) -> Report:
     num_tokens = num_tokens or (8192 if device.is_cuda else 2048)
     if num_tokens % 32:
         raise KVFerryError(f"--tokens must be a multiple of 32, not {num_tokens}")
     pace = prefill_tokens_per_s or (30_000 if device.is_cuda else 5_000)
+    whole, notes = Shard(num_tokens), [_WAITS]
     with ExitStack() as stack:
-        pair = stack.enter_context(Pair(device, num_tokens * TOKEN_BYTES))
-        ranks = _Ranks(device, stack)
-        rows, notes = _against_peers(ranks, pair, num_tokens, repeats)
-        rows += _between_layouts(ranks, num_tokens, repeats)
-        rows += _in_both_orders(ranks, num_tokens, pace, min(repeats, 3))
-        rows += _at_two_lengths(ranks, num_tokens, repeats)
+        ranks = _Ranks(device, 1 if quick else _TENSOR_PARALLEL, repeats, stack)
+        if device.is_cuda:
+            torch.cuda.init()  # The report then names the card.
+        if quick:
+            rows = _from_each_verb(ranks, whole)
+        else:
+            pair = stack.enter_context(Pair(device, num_tokens * TOKEN_BYTES))
+            notes.append(_footprint(ranks, replace(whole, num_ranks=_TENSOR_PARALLEL)))
+            rows = _against_peers(ranks, whole, pair, notes) + _from_each_verb(ranks, whole)
+            rows += _between_layouts(ranks, whole) + _in_both_orders(ranks, whole, pace)
     return Report(f"Hand-offs in {MODEL_ID}", rows, notes)
 
 
 class _Ranks:
     """A process for each source rank and each receiving rank."""
 
-    def __init__(self, device: Device, stack: ExitStack) -> None:
+    def __init__(self, device: Device, num_ranks: int, repeats: int, stack: ExitStack) -> None:
         self.sources, self.receivers = (
             [
                 stack.enter_context(Partner(Rank, device, rank, seed=2 * rank + side))
-                for rank in range(_TENSOR_PARALLEL)
+                for rank in range(num_ranks)
             ]
             for side in range(2)
         )
+        self.repeats = repeats
+        # No verb tells when a source's sums end, so they get several times what they need.
+        self._sums_s_per_token = TOKEN_BYTES / (200e9 if device.is_cuda else 4e9)
+        self._num_prompts: Counter[Shard] = Counter()
 
-    def connect(self, theirs: Shard, ours: Shard) -> Callable[[], str]:
-        """Returns a function that issues tickets."""
-        sources = [each.start(Rank.open, theirs) for each in self.sources[: theirs.num_ranks]]
-        for receiver in self.receivers[: ours.num_ranks]:
-            receiver.start(Rank.open, ours)
-        endpoints = [source.result() for source in sources]
-        for receiver in self.receivers[: ours.num_ranks]:
-            receiver.call(Rank.meet, ours, endpoints)
-        return lambda: issue_ticket(load_key(), MODEL_ID, theirs.prompt, endpoints)
+    def timer(
+        self,
+        theirs: Shard,
+        ours: Shard,
+        verb: Literal["receive", "expect", "publish"] = "expect",
+        num_tokens: int = 0,
+        *,
+        count: int = 1,
+        is_busy: bool = False,
+        is_repeat: bool = False,
+        chunks: tuple[tuple[int, float], ...] = (),
+    ) -> _Timer:
+        """Times from the first rank's call of `verb` until the last rank has received.
 
-    def timer(self, theirs: Shard, ours: Shard, busy: bool = False) -> Callable[[], float]:
-        """Times the slowest receiving rank. The checksum checks every byte."""
-        issue = self.connect(theirs, ours)
+        `count` hand-offs follow each other at once. A repeat sends the previous prompt again.
+        `chunks` says how many tokens to publish when, and the time then runs from the last.
+        """
+        sources, receivers = self.sources[: theirs.num_ranks], self.receivers[: ours.num_ranks]
+        num_tokens = num_tokens or theirs.num_tokens
+        _on_all(receivers, Rank.open, ours)
+        endpoints = _on_all(sources, Rank.open, theirs)
+        _on_all(receivers, Rank.open, ours, *endpoints)
+        due = (chunks or ((num_tokens, 0),)) if verb == "publish" else ()
 
-        def run() -> float:
-            ticket = issue()
-            for source in self.sources[: theirs.num_ranks]:
-                source.call(Rank.publish, theirs, ticket)
-            if busy:
-                self.sources[0].call(Rank.keep_busy, True)
-            at = time.monotonic() + (0.05 if busy else 0.005)
-            fetches = [
-                r.start(Rank.fetch, ours, ticket, at) for r in self.receivers[: ours.num_ranks]
-            ]
-            seconds = max(end - start for start, end in (fetch.result() for fetch in fetches))
-            if busy:
-                self.sources[0].call(Rank.keep_busy, False)
-            return seconds
+        def run(polls: bool) -> float:
+            self._num_prompts[theirs] += not is_repeat
+            tokens: Any = np.arange(num_tokens, dtype=np.int32)
+            prompt = Prompt(tokens, salt=str(self._num_prompts[theirs]))
+            tickets = [issue_ticket(load_key(), MODEL_ID, prompt, endpoints) for _ in range(count)]
+            _on_all(receivers, Rank.place, ours, prompt)
+            _on_all(sources, Rank.place, theirs, prompt, *tickets)
+            if verb != "publish":
+                _on_all(sources, Rank.publish, num_tokens)
+                time.sleep(_PAUSE_S + count * num_tokens * self._sums_s_per_token)
+            if verb != "expect":
+                _on_all(receivers, Rank.expect, tickets[0])
+                time.sleep(_PAUSE_S)  # The claim is answered meanwhile.
+            if is_busy:
+                sources[0].call(Rank.keep_busy, True)
+            # The calls below take up to a millisecond to arrive, which must not shorten the pause.
+            at = time.monotonic() + 0.001 + (0.05 if is_busy else _PAUSE_S)
+            fetches = [r.start(Rank.fetch, tickets, 0 if due else at, polls) for r in receivers]
+            published = _on_all(sources, Rank.send, [(n, at + after_s) for n, after_s in due])
+            starts, ends = np.array([fetch.result() for fetch in fetches]).T
+            if is_busy:
+                sources[0].call(Rank.keep_busy, False)
+            # The sources go last, so the next run finds the GPU with them, as after a prefill.
+            received = np.vstack(_on_all(receivers, Rank.fingerprint))
+            if not np.array_equal(received, np.vstack(_on_all(sources, Rank.fingerprint))):
+                raise KVFerryError(f"{ours} received other KV than {theirs} sent")
+            started = min(each[-1] for each in published) if due else starts.min(1)
+            return float(np.median(ends.max(1) - started))
 
-        run()
+        run(False)
         return run
 
-    def back_to_back(self, shard: Shard) -> Callable[[], float]:
-        """Times hand-offs that follow each other without a pause, as a busy worker's do."""
-        issue = self.connect(shard, shard)
-
-        def run() -> float:
-            tickets = [issue() for _ in range(_BACK_TO_BACK)]
-            for ticket in tickets:
-                self.sources[0].call(Rank.publish, shard, ticket)
-            return self.receivers[0].call(Rank.fetch_each, shard, tickets)
-
-        return run
-
-    def close_shards(self) -> None:
-        for each in (*self.receivers, *self.sources):
-            each.call(Rank.close)
+    def rows(
+        self, case: str, timers: Mapping[str, _Timer], **peers: Callable[[], float]
+    ) -> list[Row]:
+        polled = {name: partial(timer, True) for name, timer in timers.items()}
+        woken = {f"woken {name}": partial(timer, False) for name, timer in timers.items()}
+        times = interleave({**peers, **polled, **woken}, self.repeats)
+        more = {name: {"woken_ms": 1e3 * times.pop(f"woken {name}")} for name in timers}
+        return [Row(case, name, seconds, more.get(name, {})) for name, seconds in times.items()]
 
 
-def _against_peers(
-    ranks: _Ranks, pair: Pair, num_tokens: int, repeats: int
-) -> tuple[list[Row], list[str]]:
-    shard, notes = Shard(num_tokens), []
-    pages = Case(TransferOp.READ, _PAGE_BYTES)
-    timers = {
-        "limit": pair.timer("limit", pages),
-        "kvferry": ranks.timer(shard, shard),
-        "kvferry, back to back": ranks.back_to_back(shard),
-        "kvferry, prefill busy": ranks.timer(shard, shard, busy=True),
-        "the source's sums": lambda: ranks.sources[0].call(Rank.time_sums, shard),
-    }
+def _on_all(ranks: list[Partner[Any]], method: Callable[..., Any], *args: object) -> list[Any]:
+    return [call.result() for call in [rank.start(method, *args) for rank in ranks]]
+
+
+def _footprint(ranks: _Ranks, split: Shard) -> str:
+    """This runs first, so that threads which all of a process's transceivers share count too."""
+    ranks.timer(split, split)(False)
+    threads, python, sockets = np.transpose(
+        _on_all(ranks.sources + ranks.receivers, Rank.footprint)
+    )
+    return (
+        f"TP{split.num_ranks} to TP{split.num_ranks}: a transceiver adds up to {max(threads)} "
+        f"threads ({max(python)} in Python), and all hold {sum(sockets) // 2} connections."
+    )
+
+
+def _against_peers(ranks: _Ranks, whole: Shard, pair: Pair, notes: list[str]) -> list[Row]:
+    pages = Case(TransferOp.READ, 16 * TOKEN_BYTES)
+    peers = {"limit": pair.timer("limit", pages)}
     try:
         pair.open("nixl")
     except KVFerryError as error:
         notes.append(f"nixl is left out: {error}")
     else:
-        timers["nixl, whole pages"] = pair.timer("nixl", pages)
-        per_layer = Case(TransferOp.READ, _PAGE_BYTES // NUM_LAYERS // 2)
-        timers["nixl, K and V per layer"] = pair.timer("nixl", per_layer)
-    times = interleave(timers, repeats)
-    return rate_rows(f"{num_tokens:,} tokens", times, num_tokens * TOKEN_BYTES), notes
+        peers["nixl, whole pages"] = pair.timer("nixl", pages)
+    timers = {
+        "kvferry": ranks.timer(whole, whole),
+        "kvferry, back to back": ranks.timer(whole, whole, count=_BACK_TO_BACK),
+        "kvferry, prefill busy": ranks.timer(whole, whole, is_busy=True),
+    }
+    return ranks.rows(f"{whole.num_tokens:,} tokens, beside peers", timers, **peers)
 
 
-def _between_layouts(ranks: _Ranks, num_tokens: int, repeats: int) -> list[Row]:
+def _from_each_verb(ranks: _Ranks, whole: Shard) -> list[Row]:
+    """The longest goes first, so that the others meet no page that was never touched."""
+    cached, rows = replace(whole, has_cache=True), []
+    for length in dict.fromkeys(max(whole.num_tokens // part // 16, 1) * 16 for part in (1, 4, 32)):
+        timers = {
+            "receive to received": ranks.timer(whole, whole, "receive", length),
+            "expect to received": ranks.timer(whole, whole, "expect", length),
+            "publish to received": ranks.timer(whole, whole, "publish", length),
+            "publish, new cache pages": ranks.timer(cached, whole, "publish", length),
+            "publish, sent before": ranks.timer(cached, whole, "publish", length, is_repeat=True),
+        }
+        rows += ranks.rows(f"{length:,} tokens", timers)
+    return rows
+
+
+def _between_layouts(ranks: _Ranks, whole: Shard) -> list[Row]:
     """Each is beside equal layouts that bring the same bytes to the same receivers."""
-    whole, split = Shard(num_tokens), Shard(num_tokens, num_ranks=_TENSOR_PARALLEL)
+    split, long = replace(whole, num_ranks=_TENSOR_PARALLEL), Shard(10 * whole.num_tokens)
     cases = {
         f"TP1 to TP{_TENSOR_PARALLEL}": (whole, split),
         f"TP{_TENSOR_PARALLEL} to TP1": (split, whole),
-        "16 to 32 tokens a page": (whole, Shard(num_tokens, tokens_per_page=32)),
+        "16 to 32 tokens a page": (whole, replace(whole, tokens_per_page=32)),
     }
     rows = []
     for name, (theirs, ours) in cases.items():
         timers = {"equal layouts": ranks.timer(ours, ours), "kvferry": ranks.timer(theirs, ours)}
-        rows += rate_rows(name, interleave(timers, repeats), num_tokens * TOKEN_BYTES)
-    ranks.close_shards()
-    return rows
+        rows += ranks.rows(name, timers)
+    _on_all(ranks.receivers + ranks.sources, Rank.close)
+    timers = {f"{shard.num_tokens:,} tokens": ranks.timer(shard, shard) for shard in (whole, long)}
+    return rows + ranks.rows("ten times the tokens", timers)
 
 
-def _in_both_orders(ranks: _Ranks, num_tokens: int, pace: float, repeats: int) -> list[Row]:
-    shard = Shard(num_tokens, transport="tcp")
-    issue, chunk_s = ranks.connect(shard, shard), num_tokens / _PREFILL_CHUNKS / pace
-
-    def wait_after_prefill(early: bool) -> float:
-        ticket = issue()
-        prefill = ranks.sources[0].start(
-            Rank.prefill, shard, ticket, _PREFILL_CHUNKS, chunk_s, early
-        )
-        _, committed = ranks.receivers[0].call(Rank.fetch, shard, ticket)
-        return committed - prefill.result()
-
-    wait_after_prefill(False)
+def _in_both_orders(ranks: _Ranks, whole: Shard, pace: float) -> list[Row]:
+    """The receiver sleeps, because polling would take the GIL from the thread that reads."""
+    shard, step = replace(whole, transport="tcp"), whole.num_tokens // _PREFILL_CHUNKS
+    chunks = tuple((end, end / pace) for end in range(step, whole.num_tokens + 1, step))
     timers = {
-        "context-first": lambda: wait_after_prefill(False),
-        "generation-first": lambda: wait_after_prefill(True),
+        order: partial(ranks.timer(shard, shard, "publish", chunks=published), False)
+        for order, published in (("context-first", chunks[-1:]), ("generation-first", chunks))
     }
-    case = f"wait after {_PREFILL_CHUNKS} chunks at {pace:,.0f} tokens/s, tcp"
-    rows = [Row(case, order, seconds) for order, seconds in interleave(timers, repeats).items()]
-    ranks.close_shards()
-    return rows
-
-
-def _at_two_lengths(ranks: _Ranks, num_tokens: int, repeats: int) -> list[Row]:
-    shards = Shard(num_tokens), Shard(10 * num_tokens)
-    timers = {f"{shard.num_tokens:,} tokens": ranks.timer(shard, shard) for shard in shards}
-    return [Row("ten times the tokens", *each) for each in interleave(timers, repeats).items()]
+    case = f"wait after {_PREFILL_CHUNKS} chunks at {pace:,.0f} tokens/s, tcp, woken"
+    return [Row(case, *each) for each in interleave(timers, min(ranks.repeats, 3)).items()]

@@ -46,6 +46,9 @@ def handoff(
     repeats: _Repeats = 15,
     as_json: _Json = False,
     plot: _Plot = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Only one rank a side, equal layouts and no peers.")
+    ] = False,
 ) -> None:
     """Time whole hand-offs in Llama-3.1-8B's shape, between equal and unequal layouts."""
     from kvferry.bench.handoff import bench_handoff
@@ -53,4 +56,5 @@ def handoff(
     from kvferry.memory.allocate import pick_device
 
     check_plot_path(plot)
-    bench_handoff(pick_device(device), tokens, prefill_tokens_per_s, repeats).show(as_json, plot)
+    report = bench_handoff(pick_device(device), tokens, prefill_tokens_per_s, repeats, quick)
+    report.show(as_json, plot)
