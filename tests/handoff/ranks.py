@@ -5,8 +5,10 @@ import threading
 import numpy as np
 import torch
 
-from kvferry.handoff import Progress, Prompt, Transceiver
+from kvferry.handoff import Progress, Prompt, Transceiver, issue_ticket
 from kvferry.memory import NO_PAGE, Device, KVMemory, LayerGroup, make_pool, record_event
+from kvferry.transport import load_key
+from tests.remote import eventually
 
 GUARD = -7
 
@@ -158,14 +160,22 @@ class Rank:
         self.receive(handoff, start, **options)
         return handoff
 
-    def is_granted(self, handoff):
+    def is_granted(self, handoff, or_ended=False):
         """Whether every source has summed and granted all that it owes."""
         with self.tx._ledger:
-            intake = self.tx._receiver._intakes[handoff]
+            if (intake := self.tx._receiver._intakes.get(handoff)) is None:
+                return or_ended
             return all(leg.granted == intake.ticket.num_tokens for leg in intake.legs)
 
     def cancel(self, handoff):
         self.tx.cancel(handoff)
+
+    def hang_up(self):
+        """End the links that are open now, and wait until they are gone."""
+        links = self.tx._network.node._links
+        for link in (open_now := links.copy()):
+            link.close("the test hung up")
+        eventually(lambda: links.isdisjoint(open_now))
 
     def holds(self, handoff, start=0, end=None):
         pages, num_tokens, seed = self.sequences[handoff]
@@ -208,6 +218,10 @@ class Rank:
 
 def prompt(num_tokens, seed=0):
     return Prompt(range(seed, seed + num_tokens))
+
+
+def ticket_for(sources, num_tokens):
+    return issue_ticket(load_key(), "model", prompt(num_tokens), [s.endpoint() for s in sources])
 
 
 class Gate:

@@ -15,17 +15,13 @@ from kvferry.handoff import Cause, Payload, Prompt, Receipt, issue_ticket
 from kvferry.handoff.messages import Abort, Commit, Grant
 from kvferry.handoff.network import Network
 from kvferry.handoff.ticket import Endpoint
-from kvferry.transport import Address, load_key
+from kvferry.transport import Address
 from kvferry.transport.geometry import TransferError
 from tests.handoff.faults import held_copy, tamper
-from tests.handoff.ranks import Gate, prompt
+from tests.handoff.ranks import Gate, prompt, ticket_for
 from tests.handoff.test_layouts import hand_off, shard
 from tests.remote import eventually
 from tests.transport.owner import BACKENDS, needs_nixl
-
-
-def ticket_for(sources, num_tokens):
-    return issue_ticket(load_key(), "model", prompt(num_tokens), [s.endpoint() for s in sources])
 
 
 def test_generation_first_copies_each_chunk_as_it_is_published(rank):
