@@ -96,10 +96,12 @@ def test_generation_first_copies_while_prefill_runs(cluster):
     prefill = cluster.start("p", Settings(max_batch_tokens=4, step_s=0.5))
     cluster.start("d", Settings())
     copies, copy_span = [], cluster.network.copier.copy_span
-    cluster.network.copier.copy_span = lambda *spans: (
-        copies.append(len(prefill.steps)),
-        copy_span(*spans),
-    )
+
+    def note_and_copy(*spans):
+        copies.append(len(prefill.steps))
+        return copy_span(*spans)
+
+    cluster.network.copier.copy_span = note_and_copy
     cluster.send(request(41), "d", "p", Order.GENERATION_FIRST)
     assert endings(cluster) == ["served"]
     assert min(copies) <= 3 < len(prefill.steps) == 10

@@ -10,7 +10,7 @@ from kvferry.engine import Scheduler, SchedulerConfig
 from kvferry.handoff.core import HandoffCore
 from kvferry.memory import HOST
 from tests.simulation.clock import Executor, Process
-from tests.simulation.fabric import SimulatedFabric
+from tests.simulation.fabric import LateEvent, SimulatedFabric
 from tests.simulation.model import VOCAB_SIZE, HashModel, layer_groups
 
 KEY = b"k" * 32
@@ -73,7 +73,7 @@ class Node:
             on_progress=self._wake,
         )
         self.scheduler = Scheduler(
-            _scheduler_config(settings), self.cache, self.transceiver, fabric.now, lambda: None
+            _scheduler_config(settings), self.cache, self.transceiver, fabric.now, self._fence
         )
 
     @property
@@ -102,6 +102,12 @@ class Node:
         held = stats.cache.pages.held, stats.cache.index_slots.used, stats.cache.suspended_sequences
         assert self.scheduler.is_idle, f"{self.name} is not idle: {stats}"
         assert held == (0, 0, 0), f"{self.name} is not clean: {stats.cache}"
+
+    def _fence(self):
+        network = self._network
+        if network.event_s and network.happens(0.3):
+            return LateEvent(self.process.clock, network.rng.uniform(0, network.event_s))
+        return None
 
     def _wake(self):
         self._has_news = True

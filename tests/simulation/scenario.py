@@ -24,7 +24,7 @@ def simulate(seed):
             _add_faults(cluster, duration_s + 2)
         cluster.finish()
 
-        counts = cluster.counts
+        counts = cluster.counts + cluster.network.counts
         for node in cluster.lives:
             stats = node.scheduler.stats()
             counts["steps"] += len(node.steps)
@@ -71,6 +71,7 @@ def _deploy(cluster, is_calm):
         cluster.start(name, settings)
     cluster.network.max_delay_s = rng.choice([0.001, 0.05])
     cluster.network.copy_s = rng.choice([0.001, 0.2])
+    cluster.network.event_s = rng.choice([0.01, 0.2])
     if not is_calm and rng.random() < 0.2:
         return prefills + decodes, prefills + decodes  # every worker in both roles
     return prefills, decodes

@@ -31,6 +31,7 @@ def test_every_request_ends_with_the_right_tokens_and_every_worker_ends_clean():
         *("served", "disconnected", "lost", "handoff_failed", "step_failed", "cache_too_small"),
         *("cancelled", "lease_expired", "peer_lost", "timeout", "copy_failed", "corrupt"),
         *("quarantined", "recomputed", "preemptions", "reloaded_pages", "restarts"),
+        *("late_events", "seen_leases", "sum_only_copies"),
     } - totals.keys()
     assert not unseen, "the seeds no longer reach every kind of event"
 
@@ -45,21 +46,28 @@ def test_a_seed_replays_exactly():
 
 def break_lease_checking(patch):
     """A source takes back granted pages in silence, and confirms whoever says that it is done."""
-    fail, heard = Source._fail, Source.heard
+    end, heard = Source._end, Source.heard
 
-    def fail_in_silence(self, offer, failure):
-        for rank, claim in list(offer.claims.items()):
-            if failure.cause is Cause.LEASE_EXPIRED and claim.granted == offer.num_tokens:
-                del offer.claims[rank], claim.receiver.claims[claim.id]
-        fail(self, offer, failure)
+    def end_in_silence(self, offer, failure):
+        if failure and failure.cause is Cause.LEASE_EXPIRED:
+            for pin in [pin for pin in offer.pins if _has_every_grant(pin)]:
+                self._fabric.leases.discard(pin.lease)
+                offer.pins.remove(pin)
+                del pin.reader.pins[pin.claim]
+        end(self, offer, failure)
 
     def confirm_anyone(self, connection, message):
         heard(self, connection, message)
         if isinstance(message, Done):
             connection.send(Commit(message.claim, None))
 
-    patch.setattr(Source, "_fail", fail_in_silence)
+    patch.setattr(Source, "_end", end_in_silence)
     patch.setattr(Source, "heard", confirm_anyone)
+
+
+def _has_every_grant(pin):
+    offer = pin.offer
+    return offer.published == offer.num_tokens and pin.num_granted == len(offer.chunks)
 
 
 def break_quarantine(patch):
@@ -68,7 +76,7 @@ def break_quarantine(patch):
     def release_at_once(self, intake):
         if not vars(intake).get("is_released"):
             intake.is_released = True
-            self._ledger.progress.released.append(intake.handoff)
+            self._ledger.release(intake.handoff)
 
     patch.setattr(Receiver, "_release", release_at_once)
 
