@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvferry.memory import HOST, Device, make_pool
+from kvferry.memory import HOST, Device, cuda, make_pool
 from kvferry.transport import AgentDesc, MemoryDescs, make_transfer_agent
 from kvferry.transport.nixl.initiator import NixlPeer
 
@@ -48,6 +48,24 @@ def make_agent(backend, name, **options):
 
 def pattern(size, seed):
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+
+
+def foreign_chunks(gpu, sizes, is_exportable):
+    """Map CUDA virtual memory as another library would. Returns its base, and is never freed."""
+    driver = cuda.api()
+    properties = driver.CUmemAllocationProp()
+    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = gpu
+    if is_exportable:
+        kinds = driver.CUmemAllocationHandleType
+        properties.requestedHandleTypes = kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    with cuda.context(gpu):
+        base = address = cuda.reserve(sum(sizes))
+        for size in sizes:
+            cuda.map_chunk(cuda.call("cuMemCreate", size, properties, 0), address, size, gpu)
+            address += size
+    return base
 
 
 class Owner:

@@ -137,7 +137,7 @@ def test_an_agent_closes_twice_and_leaves_the_environment_alone(victim):
 
 def test_an_unknown_protocol_version_is_refused_by_name(victim, monkeypatch, caplog):
     blob = msgspec.msgpack.encode({"version": 99, "shape": "unheard of"})
-    with pytest.raises(ValueError, match="unknown AgentDesc version 99"):
+    with pytest.raises(ValueError, match=r"not of version 1.* 99"):
         victim.agent.load_remote_agent("future", AgentDesc(blob))
 
     class Newer:

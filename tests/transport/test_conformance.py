@@ -146,14 +146,18 @@ def test_a_plan_of_rows_changes_layout_and_returns_its_checksum(pair, op, local_
 
     local = rows(pair.base, np.arange(pages), tokens * row, row)
     remote = rows(pair.far, order, row, planes * row)
-    status = pair.ours.agent.submit_plan(op, [Copy(pair.here, local, pair.there, remote)], "them")
-    assert status.wait(120) is TransferState.SUCCESS, status.error
+    plan, peer = [Copy(pair.here, local, pair.there, remote)], pair.ours.agent._remotes["them"].peer
+
+    async def transfer():
+        return await peer.start(peer.transfer, op, plan)
+
+    total = pair.ours.agent._home.loop.wait(transfer)
 
     ours = pair.ours.read(pair.base, SIZE).reshape(pages, planes, tokens, row)
     theirs = pair.theirs.read(pair.far, SIZE).reshape(pages, tokens, planes, row)
     assert np.array_equal(ours, theirs[order].swapaxes(1, 2))
     assert np.array_equal((theirs if op is READ else ours).ravel(), pattern(SIZE, 1 + (op is READ)))
-    assert status.checksum == Copier(pair.here).checksum(local)
+    assert total & checksum.MASK == Copier(pair.here).checksum(local)
 
 
 @pytest.mark.parametrize("kind", POOLS)
@@ -300,7 +304,7 @@ def test_a_stopped_peer_fails_a_transfer_by_its_deadline_and_serves_again(backen
 def test_a_dead_peer_leaves_no_mapping_or_descriptor(backend, kind, stack):
     def holdings():
         maps = psutil.Process().memory_maps(grouped=False)
-        return psutil.Process().num_fds(), sum("kvferry-pool" in each.path for each in maps)
+        return psutil.Process().num_fds(), sum("memfd:kvferry" in each.path for each in maps)
 
     ours = stack.enter_context(closing(Owner(backend, "ours")))
     device, base = ours.allocate(kind, SIZE)

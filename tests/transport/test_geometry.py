@@ -49,10 +49,15 @@ class Misdescriber(Owner):
         super().__init__("local", "theirs")
         self._generations = itertools.count(100)
 
-        async def describe(link, request):
-            return ["Described", self._said]
+        honest_answer = self.agent._backend.answer
 
-        self.agent._backend.describe = describe
+        async def answer(link, request):
+            reply, fds = await honest_answer(link, request)
+            return ["Described", self._said] if isinstance(
+                request, messages.Describe
+            ) else reply, fds
+
+        self.agent._backend.answer = answer
 
     def count(self):
         return len(list(misdescriptions(self.agent._home.registry.geometry)))

@@ -79,6 +79,19 @@ def bind_thread(device: Device) -> None:
         context(device.index).__enter__()
 
 
+def device_in_use(preferred: int) -> Device | None:
+    """A GPU on which this process has a context already. Asking opens none."""
+    try:
+        indices = sorted(range(call("cuDeviceGetCount")), key=lambda index: index != preferred)
+        for index in indices:
+            _, is_active = call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", index))
+            if is_active:
+                return Device("cuda", index)
+    except CudaError:  # there is no driver
+        pass
+    return None
+
+
 def has_ended(event: Any, index: int) -> bool:
     """Whether an event of one GPU has ended. The thread need not have a context."""
     (status,) = api().cuEventQuery(event)
@@ -182,6 +195,13 @@ def allocation_at(address: int) -> tuple[int, int]:
     return int(base), int(size_bytes)
 
 
+def device_at(address: int, index: int) -> Device:
+    """The GPU that holds an address, asked in the context of GPU `index`."""
+    ordinal = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    with context(index):
+        return Device("cuda", int(call("cuPointerGetAttribute", ordinal, address)))
+
+
 def is_vmm(address: int) -> bool:
     status, handle = api().cuMemRetainAllocationHandle(address)
     if status == 0:
@@ -208,6 +228,10 @@ def pin(address: int, size_bytes: int) -> None:
     call("cuMemHostRegister", address, size_bytes, flags)
 
 
-def is_pinned(address: int) -> bool:
-    status, pointer = api().cuMemHostGetDevicePointer(address, 0)
-    return bool(status == 0 and int(pointer) == address)
+def is_pinned(start: int, end: int) -> bool:
+    """Whether kernels can reach both ends of a range of host memory, at its own addresses."""
+    for address in (start, end - 1):
+        status, pointer = api().cuMemHostGetDevicePointer(address, 0)
+        if status != 0 or int(pointer) != address:
+            return False
+    return True

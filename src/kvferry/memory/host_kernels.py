@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -104,7 +105,10 @@ def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list
     def take_shares() -> list[Any]:
         return [work(*share) for share in shares]
 
-    helpers = [_threads().submit(take_shares) for _ in range(num_threads - 1)]
+    helpers = []
+    with suppress(RuntimeError):  # there are no helpers once the main thread has ended
+        for _ in range(num_threads - 1):
+            helpers.append(_threads().submit(take_shares))
     try:
         results = take_shares()
     finally:

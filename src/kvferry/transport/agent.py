@@ -4,31 +4,29 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST
-from kvferry.memory.checksum import Sums
 from kvferry.transport import messages
 from kvferry.transport.address import Address
 from kvferry.transport.agent_desc import AgentDesc
 from kvferry.transport.backend import Backend, Home, Peer
 from kvferry.transport.descs import MemoryDescs
-from kvferry.transport.frames import FrameError
+from kvferry.transport.frames import FrameError, decode
 from kvferry.transport.geometry import TransferError
 from kvferry.transport.handshake import Place, unix_name
 from kvferry.transport.link import LinkSocket
 from kvferry.transport.messages import Name, Notify
-from kvferry.transport.node import Node, warn_if_dropped
+from kvferry.transport.node import Node, Tenant, warn_if_dropped
 from kvferry.transport.regions import VramRegionMap
 from kvferry.transport.transfer import Copy, TransferOp, TransferRequest, TransferStatus
 
-CARD_VERSION = 1
 MAX_UNREAD_NOTIFICATIONS = 4096
 
 _DECODER = msgspec.msgpack.Decoder(messages.OnLink)
@@ -37,7 +35,7 @@ _DECODER = msgspec.msgpack.Decoder(messages.OnLink)
 class Card(Struct, frozen=True):
     """The blob in an `AgentDesc`. Its version is the format's: the handshake has the protocol's."""
 
-    version: int
+    version: Literal[1]
     backend: Name
     life: Annotated[bytes, Meta(min_length=16, max_length=16)]
     host: Name
@@ -47,24 +45,17 @@ class Card(Struct, frozen=True):
     """Of the geometry that the `AgentDesc`'s regions come from."""
 
 
-class _Versioned(Struct):
-    version: int
-
-
 class _Remote(Struct, frozen=True):
     peer: Peer
     card: Card
     regions: VramRegionMap
 
 
-class _Mailbox:
+class _Mailbox(Tenant):
     """The node's tenant: it keeps notifications until they are read."""
 
     def __init__(self) -> None:
         self.unread: deque[Notify] = deque()
-
-    def opened(self, link: LinkSocket) -> None:
-        return
 
     def heard(self, link: LinkSocket, message: Any) -> None:
         if not isinstance(message, Notify):
@@ -72,9 +63,6 @@ class _Mailbox:
         if len(self.unread) >= MAX_UNREAD_NOTIFICATIONS:
             raise TransferError(f"{MAX_UNREAD_NOTIFICATIONS} notifications are still unread")
         self.unread.append(message)
-
-    def lost(self, link: LinkSocket) -> None:
-        return
 
 
 class TransferAgent(ABC):
@@ -97,7 +85,7 @@ class TransferAgent(ABC):
         self._remotes: dict[str, _Remote] = {}
         self._mailbox, self._lock = _Mailbox(), threading.Lock()
         self._home = Home(key, timeout_s, address, HOST, is_writable=True)
-        transports = {backend: self._make_backend}
+        transports = {backend: self._backend_maker()}
         self._node = Node(self._home, transports, _DECODER, self._mailbox, self._lock)
         self._port = None
         try:
@@ -119,13 +107,13 @@ class TransferAgent(ABC):
 
     def deregister_memory(self, descs: MemoryDescs) -> None:
         """Take back ranges, named as they were registered. Let their transfers end first."""
-        self._node.check_process()
+        self._node.check_open()
         self._home.registry.remove(descs)
 
     def get_local_agent_desc(self) -> AgentDesc:
         geometry, life = self._home.registry.geometry, self._node.life
         host = unix_name(life) if self._port is None else self._home.address.reachable_host
-        card = Card(CARD_VERSION, self.backend, life, host, self._port, geometry.generation)
+        card = Card(1, self.backend, life, host, self._port, geometry.generation)
         return AgentDesc(msgspec.msgpack.encode(card), geometry.vram_regions)
 
     def load_remote_agent(self, name: str, desc: AgentDesc) -> None:
@@ -141,12 +129,13 @@ class TransferAgent(ABC):
         """Forget a peer, and cancel its transfers."""
         self._node.check_process()
         if remote := self._remotes.pop(name, None):
-            self._home.loop.spawn(self._hang_up, [remote], f"{name} was invalidated")
+            remote.peer.lost = remote.peer.lost or f"{name} was invalidated"
+            self._home.loop.spawn(self._hang_up, [remote], remote.peer.lost)
 
     def is_connected(self, name: str) -> bool:
         """False once a peer is known to be gone. Loading it again is then the way back."""
         remote = self._remotes.get(name)
-        return remote is not None and remote.peer.lost is None
+        return remote is not None and remote.peer.lost is None and not self._node.is_inherited
 
     def remote_regions(self, name: str) -> VramRegionMap:
         remote = self._remote(name)
@@ -161,38 +150,26 @@ class TransferAgent(ABC):
         """Start a transfer. An address outside either side's registered memory fails it."""
         if not isinstance(request, TransferRequest):
             raise TypeError(f"expected a TransferRequest, not {type(request).__name__}")
-        return self.submit_plan(
-            request.op, request.plan(), request.remote_name, request.notification
-        )
-
-    def submit_plan(
-        self,
-        op: TransferOp,
-        plan: Sequence[Copy],
-        remote_name: str,
-        notification: bytes | None = None,
-    ) -> TransferStatus:
-        """Internal: start a transfer that may be made of rows, whose status has their checksum."""
-        self._node.check_process()
-        op, peer = TransferOp(op), self._remote(remote_name).peer
-        sums, error = None, peer.lost
+        op, plan, name = TransferOp(request.op), request.plan(), request.remote_name
+        peer, status, notify = self._remote(name).peer, TransferStatus(), None
+        if request.notification is not None:
+            notify = Notify(self.name, bytes(memoryview(request.notification)))
+        if notify and len(notify.payload) > messages.MAX_NOTIFICATION_BYTES:
+            raise ValueError(f"a notification has at most {messages.MAX_NOTIFICATION_BYTES} bytes")
         try:
-            if notification is None and error is None:
-                for copy in plan:
-                    assert copy.local is not None
-                    self._home.registry.check_allocated(
-                        copy.local_device, copy.local, "local", op is TransferOp.READ
-                    )
-                sums = peer.launch(op, plan)
-        except KVFerryError as cause:
-            error = str(cause)
-        status = TransferStatus()
-        if sums is None and error is None:
-            notify = None if notification is None else Notify(self.name, bytes(notification))
-            if self._home.loop.soon(self._start, peer, op, plan, notify, status):
-                return status
-            error = "the agent was closed"
-        status.finish(sums or (), error and f"{remote_name}: {error}")
+            if peer.lost is not None:
+                raise TransferError(peer.lost)
+            for copy in plan:  # a launch does not look, and freed GPU memory would be fatal to it
+                if (device := copy.local_device).is_cuda and copy.local is not None:
+                    self._home.registry.check_allocated(device, copy.local, "local", False)
+            if notify is None and (sums := peer.launch(op, plan)) is not None:
+                status.finish(sums)
+            elif not self._home.loop.soon(
+                self._start, peer, op, [copy.snapshot() for copy in plan], notify, status
+            ):
+                raise TransferError("the agent was closed")
+        except KVFerryError as error:
+            status.finish(error=f"{name}: {error}")
         return status
 
     def get_notifications(self) -> dict[str, list[bytes]]:
@@ -208,7 +185,7 @@ class TransferAgent(ABC):
     def close(self) -> None:
         """Cancel its transfers, wait for them to end, and hang up on every peer."""
         remotes, self._remotes = self._remotes, {}
-        if remotes and not self._node.is_inherited:
+        if remotes and not (self._node.is_inherited or self._home.loop.is_own_thread):
             with suppress(KVFerryError):  # another thread has closed it meanwhile
                 self._home.loop.wait(self._hang_up, remotes.values(), "the agent was closed")
         self._node.close()
@@ -220,7 +197,7 @@ class TransferAgent(ABC):
         self.close()
 
     @abstractmethod
-    def _make_backend(self, home: Home) -> Backend: ...
+    def _backend_maker(self) -> Callable[[Home], Backend]: ...
 
     async def _connect(self, card: Card) -> Peer:
         place = Place(card.life, card.host, card.port)
@@ -250,14 +227,11 @@ class TransferAgent(ABC):
             is_wanted = status.begin(lambda: self._home.loop.soon(task.cancel))
             return await peer.transfer(op, plan, notify) if is_wanted else 0
 
-        def finish(_: object) -> None:
-            error = peer.explain(task)
-            status.finish([] if error else [Sums.of(task.result())], error)
-
         task: asyncio.Task[int] = peer.start(run)
-        task.add_done_callback(finish)
+        task.add_done_callback(lambda _: status.finish(error=peer.explain(task)))
 
     def _remote(self, name: str) -> _Remote:
+        self._node.check_open()
         try:
             return self._remotes[name]
         except KeyError:
@@ -267,14 +241,11 @@ class TransferAgent(ABC):
         if not isinstance(desc, AgentDesc):
             kind = type(desc).__name__
             raise TypeError(f"expected an AgentDesc, not {kind}: see AgentDesc.deserialize")
-        blob = desc.backend_agent_desc
         try:
-            version = msgspec.msgpack.decode(blob, type=_Versioned).version
-            card = msgspec.msgpack.decode(blob, type=Card) if version == CARD_VERSION else None
-        except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-            raise ValueError(f"the AgentDesc is not from a kvferry agent: {error}") from error
-        if card is None:
-            raise ValueError(f"unknown AgentDesc version {version}: we read {CARD_VERSION}")
+            card: Card = decode(msgspec.msgpack.Decoder(Card), desc.backend_agent_desc)
+        except FrameError as error:
+            problem = "the AgentDesc is not from a kvferry agent, or not of version 1"
+            raise ValueError(f"{problem}: {error.__cause__}") from None
         if card.backend != self.backend:
             raise ValueError(f"a {self.backend} agent cannot load a {card.backend} agent")
         return card

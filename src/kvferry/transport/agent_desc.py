@@ -23,7 +23,8 @@ class AgentDesc(Struct, frozen=True):
     vram_regions: VramRegionMap = field(default_factory=VramRegionMap)
 
     def __post_init__(self) -> None:
-        force_setattr(self, "vram_regions", VramRegionMap(self.vram_regions or ()))
+        regions = () if self.vram_regions is None else self.vram_regions
+        force_setattr(self, "vram_regions", VramRegionMap(regions))
 
     def serialize(self) -> bytes:
         blob, regions = self.backend_agent_desc, self.vram_regions

@@ -1,12 +1,12 @@
 """What the three transports have in common: the side that owns memory, and the side that copies."""
 
 import asyncio
-import contextlib
 import functools
 import logging
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
@@ -15,16 +15,19 @@ from kvferry.memory.copier import Copier
 from kvferry.memory.spans import Span
 from kvferry.transport.address import Address
 from kvferry.transport.geometry import Geometry, TransferError
-from kvferry.transport.handshake import Place
+from kvferry.transport.handshake import Place, Purpose, dial
 from kvferry.transport.link import LinkSocket
 from kvferry.transport.loop import Loop
-from kvferry.transport.messages import Changed, Describe, Described, Notify, Ok, Request
+from kvferry.transport.messages import Changed, Describe, Described, Notify, Ok, Refused, Request
 from kvferry.transport.registry import Registry
-from kvferry.transport.transfer import CANCELLED, Copy, TransferOp
+from kvferry.transport.transfer import CANCELLED, Copy, TransferOp, as_seconds
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+
+Answer: TypeAlias = tuple[Ok | Described | Refused, Sequence[int]]
+"""A reply, and the file descriptors that go with it."""
 
 _FOREVER_S = 1e9
 _BACKEND_START_S = 60.0
@@ -37,10 +40,10 @@ class Home:
     def __init__(
         self, key: bytes, timeout_s: float, address: Address, device: Device, is_writable: bool
     ) -> None:
-        if not timeout_s > 0:
+        self.timeout_s = min(as_seconds(timeout_s), _FOREVER_S)
+        if self.timeout_s <= 0:
             raise ValueError(f"timeout_s must be a positive number of seconds, not {timeout_s}")
         self.key = key
-        self.timeout_s = min(float(timeout_s), _FOREVER_S)
         self.address = address
         self.device = device
         self.is_writable = is_writable
@@ -52,6 +55,9 @@ class Home:
         )
         self.loop = Loop(device)
 
+    async def dial(self, place: Place, purpose: Purpose, try_unix: bool) -> socket.socket:
+        return await dial(self.loop, place, purpose, self.key, self.timeout_s, try_unix)
+
     def gather(self, device: Device, span: Span, address: int, side: str) -> Sums:
         """Copy registered memory into a buffer, end to end."""
         with self.registry.using(device, span, side):
@@ -59,17 +65,12 @@ class Home:
 
     def scatter(self, device: Device, span: Span | None, packed: Span, side: str) -> Sums:
         """Copy a buffer into registered memory, or with no span only take its checksum."""
-        with self.using(device, span, side):
+        with self.registry.using(device, span, side):
             return self.copier(device).copy_span(span, packed)
 
     def sum(self, device: Device, span: Span) -> Sums:
-        with self.registry.using(device, span, "local"):
+        with self.registry.using(device, span):
             return self.copier(device).copy_span(None, span)
-
-    def using(
-        self, device: Device, span: Span | None, side: str = "local"
-    ) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if span is None else self.registry.using(device, span, side)
 
     def admit(self, device: Device, span: Span, side: str, is_written: bool) -> None:
         """Check a whole transfer before its first byte moves."""
@@ -118,9 +119,6 @@ class Peer(ABC):
         """On any thread: whether shared memory shows that the peer still holds a lease."""
         return False
 
-    async def connect(self) -> None:
-        await self.start(self._refresh, None, _BACKEND_START_S)
-
     def start(
         self, work: Callable[..., Coroutine[Any, Any, _Result]], *args: object
     ) -> asyncio.Task[_Result]:
@@ -142,13 +140,18 @@ class Peer(ABC):
     ) -> int:
         """Returns the checksum of the plan's rows. However it ends, local memory is left alone."""
         if self._is_stale():
-            await self._refresh()
+            await self.refresh()
         checksum = 0
         for copy in plan:
             if copy.local is not None:
                 self._home.admit(copy.local_device, copy.local, "local", op is TransferOp.READ)
             if copy.remote.size_bytes:
+                before = self.geometry
                 checksum += await self._copy(op is TransferOp.WRITE, copy)
+                if self._is_stale():
+                    await self.refresh()
+                if self.geometry is not before:  # a pool that has shrunk reads as zeros
+                    self.geometry.check_kept(before, copy.remote_device, copy.remote)
         if notify is not None:
             await self.link.ask(notify, Ok)
         return checksum
@@ -162,10 +165,6 @@ class Peer(ABC):
         if not isinstance(error, KVFerryError):
             logger.error("a transfer failed", exc_info=error)
         return self.lost or str(error)
-
-    def follow(self) -> None:
-        """Catch up with a new geometry. If that fails, the next transfer tries and reports it."""
-        self.start(self._refresh).add_done_callback(self.explain)
 
     def close(self, reason: str) -> asyncio.Task[None]:
         """Cancel its transfers. The task ends once they have, and its memory is unmapped."""
@@ -196,13 +195,21 @@ class Peer(ABC):
         """Whether the geometry has changed, where that shows without asking."""
         return False
 
-    async def _refresh(self, staging_device: Device | None = None, timeout_s: float = 0) -> None:
+    def _note_detour(self, reason: str) -> None:
+        if reason not in self.detours:
+            self.detours.append(reason)
+            logger.warning("copies with a `%s` peer take a slower path: %s", self.transport, reason)
+
+    async def refresh(
+        self, staging_device: Device | None = None, timeout_s: float = 0
+    ) -> Described:
         request = Describe(self.transport, self.geometry.generation, staging_device)
         described = await self.link.ask(request, Described, timeout_s)
         self._stream_port = described.stream_port
         if described.geometry is not None:
             await self._adopt(described.geometry, described.backend)
             self.geometry = described.geometry
+        return described
 
 
 class Backend:
@@ -210,8 +217,6 @@ class Backend:
 
     name: ClassVar[str]
     peer_type: type[Peer]
-    answers: ClassVar[tuple[type, ...]] = ()
-    """The requests that only this transport serves."""
 
     def __init__(self, home: Home) -> None:
         self.home = home
@@ -224,7 +229,7 @@ class Backend:
             raise TransferError(link.lost)
         self.peers[link] = peer = self.peer_type(self, link, place)
         try:
-            await peer.connect()
+            await peer.start(peer.refresh, None, _BACKEND_START_S)
         except BaseException as error:
             self.disconnect(link, "it could not be reached")
             if isinstance(error, asyncio.CancelledError) and link.lost is not None:
@@ -242,17 +247,20 @@ class Backend:
         for link in self._followers.copy():
             link.send(Changed(self.name))
 
-    async def describe(self, link: LinkSocket, request: Describe) -> Described:
+    async def answer(self, link: LinkSocket, request: Request) -> Answer:
+        if isinstance(request, Changed):
+            if peer := self.peers.get(
+                link
+            ):  # if this fails, its next transfer tries and reports it
+                peer.start(peer.refresh).add_done_callback(peer.explain)
+            return Ok(), ()
+        assert isinstance(request, Describe)
         if link.lost is None:
             self._followers.add(link)
         described = self._described
         if described.geometry and described.geometry.generation == request.known_generation:
-            return Described(None, stream_port=described.stream_port)
-        return described
-
-    async def answer(self, link: LinkSocket, request: Request) -> tuple[Ok, Sequence[int]]:
-        """The reply to one of the requests in `answers`, and any descriptors that go with it."""
-        raise NotImplementedError
+            return Described(None, stream_port=described.stream_port), ()
+        return described, ()
 
     def lost(self, link: LinkSocket) -> None:
         self._followers.discard(link)

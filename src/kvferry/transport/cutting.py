@@ -13,6 +13,8 @@ Table: TypeAlias = NDArray[np.uint64]
 NO_EDGES: Table = np.empty((3, 0), np.uint64)
 NO_EDGES.flags.writeable = False
 
+_MAX_CUTS = 1 << 26
+"""More can only come from a wrong length or chunk size, and counting them could take years."""
 _NO_EDGE = np.uint64(2**64 - 1)
 _ONE = np.uint64(1)
 
@@ -31,6 +33,10 @@ def cut_pairs(
     while True:
         cut_local, cut_remote = np.empty((count, 3), np.uint64), np.empty((count, 3), np.uint64)
         count = _cut(local, remote, local_regions, remote_regions, cut_local, cut_remote)
+        if count > len(local) + _MAX_CUTS:
+            raise ValueError(
+                f"the pairs cross over {_MAX_CUTS} edges: check lengths and chunk sizes"
+            )
         if count <= len(cut_local):
             return cut_local[:count], cut_remote[:count]
 
@@ -71,7 +77,7 @@ def _cut(
     count = 0
     for pair in range(len(local)):
         here, there, left = local[pair, 0], remote[pair, 0], local[pair, 1]
-        while left:
+        while left and count <= len(local) + _MAX_CUTS:
             length = min(
                 left, _bytes_to_edge(here, local_regions), _bytes_to_edge(there, remote_regions)
             )

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from kvferry.memory import HOST, Device
 from kvferry.memory.jit import compiled
 from kvferry.memory.spans import Pieces
 
+Hull: TypeAlias = tuple[int, int]
+"""The lowest address of some ranges, and their highest end."""
+
 
 class MemoryType(enum.Enum):
     DRAM = "DRAM"
@@ -18,10 +21,7 @@ class MemoryType(enum.Enum):
 
 
 class MemoryDescs:
-    """(address, length, device id) triples of one memory type, held as one (N, 3) array.
-
-    An array is not copied, so leave it unchanged while a transfer uses it.
-    """
+    """(address, length, device id) triples of one memory type, held as one (N, 3) array."""
 
     __slots__ = ("array", "type")
 
@@ -34,6 +34,7 @@ class MemoryDescs:
     @classmethod
     def on(cls, device: Device, ranges: Iterable[tuple[int, int]]) -> Self:
         """From (address, length) pairs on one device."""
+        device = device if isinstance(device, Device) else Device.parse(device)
         memory_type = MemoryType.VRAM if device.is_cuda else MemoryType.DRAM
         return cls(memory_type, [(address, length, device.index) for address, length in ranges])
 
@@ -41,7 +42,7 @@ class MemoryDescs:
         """Internal."""
         return Device("cuda", device_id) if self.type is MemoryType.VRAM else HOST
 
-    def pieces(self, hull: tuple[int, int] | None = None) -> Pieces:
+    def pieces(self, hull: Hull | None = None) -> Pieces:
         """Internal."""
         signed = self.array.view(np.int64)
         return Pieces(signed[:, 0], signed[:, 1], hull)
@@ -61,21 +62,22 @@ class MemoryDescs:
         return f"MemoryDescs({self.type}, {self.array!r})"
 
 
-class Survey(NamedTuple):
-    """What one pass over two paired lists has found. A hull is (lowest address, highest end)."""
-
-    local_hull: tuple[int, int]
-    remote_hull: tuple[int, int]
-    is_one_device_each: bool
+def require_descs(descs: object) -> None:
+    if not isinstance(descs, MemoryDescs):
+        raise TypeError(f"memory is named by MemoryDescs, not by {type(descs).__name__}")
 
 
-def survey(local: MemoryDescs, remote: MemoryDescs) -> Survey:
-    """Raises ValueError unless the two lists describe a copy."""
+def survey(local: MemoryDescs, remote: MemoryDescs) -> tuple[Hull, Hull, bool]:
+    """Each list's hull, and whether each names one device. Raises unless they describe a copy."""
+    require_descs(local)
+    require_descs(remote)
     if len(local.array) != len(remote.array):
         raise ValueError(f"{len(local)} local descriptors cannot pair with {len(remote)} remote")
-    is_bad, *found = _survey(local.array.reshape(-1), remote.array.reshape(-1))
+    is_bad, local_hull, remote_hull, is_one_device_each = _survey(
+        local.array.reshape(-1), remote.array.reshape(-1)
+    )
     if not is_bad:
-        return Survey(*found)
+        return local_hull, remote_hull, is_one_device_each
     (here, ours, _), (there, theirs, _) = local.array.T, remote.array.T
     bad = np.argmax((ours != theirs) | (here + ours < here) | (there + ours < there))
     if ours[bad] == theirs[bad]:

@@ -16,8 +16,8 @@ BACKENDS: dict[str, Callable[[Home], Backend]] = {
 
 
 class _Agent(TransferAgent):
-    def _make_backend(self, home: Home) -> Backend:
-        return BACKENDS[self.backend](home)
+    def _backend_maker(self) -> Callable[[Home], Backend]:
+        return BACKENDS[self.backend]
 
 
 def make_transfer_agent(

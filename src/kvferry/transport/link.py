@@ -9,17 +9,11 @@ import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from kvferry.transport.frames import (
-    MAX_FDS,
-    MAX_FRAME_BYTES,
-    Decoder,
-    FrameError,
-    FrameParser,
-    frame,
-)
+from kvferry.transport import frames
+from kvferry.transport.frames import MAX_FDS, Decoder, FrameError, FrameParser
 from kvferry.transport.geometry import TransferError
 from kvferry.transport.handshake import LinkError, progress_within
 from kvferry.transport.messages import Refused
@@ -29,7 +23,7 @@ _Reply = TypeVar("_Reply")
 _READ_BYTES = 1 << 16
 _MAX_CALL = (1 << 31) - 1
 _FDS_SPACE = socket.CMSG_SPACE(4 * MAX_FDS)
-_MAX_UNSENT_BYTES = 4 * MAX_FRAME_BYTES
+_MAX_UNSENT_BYTES = 4 * frames.MAX_FRAME_BYTES
 
 
 class LinkSocket:
@@ -73,47 +67,34 @@ class LinkSocket:
 
     def send(self, message: object, call: int = 0, fds: Sequence[int] = ()) -> None:
         """The link closes `fds` once they are sent. A broken socket shows when it is read."""
-        data = frame(message, call, len(fds))
+        data = frames.frame(message, call, len(fds))
         with self._sending:
             if self.lost is not None:
                 close_fds(fds)
                 return
-            sent = 0
-            if self.socket is not None and not self._unsent:
-                if (sent := self._send_some(data, fds)) == len(data):
-                    return
+            self._unsent.append((memoryview(data), fds))
+            self._unsent_bytes += len(data)
+            if self.socket is not None and len(self._unsent) == 1 and not self._send_unsent():
                 self._poller.modify(self.socket, select.EPOLLIN | select.EPOLLOUT)
-            self._unsent.append((memoryview(data)[sent:], () if sent else fds))
-            self._unsent_bytes += len(data) - sent
         if self._unsent_bytes > _MAX_UNSENT_BYTES:
             self.close("the peer does not read its messages")
 
     def flush(self) -> None:
         """Send what was waiting for room in the socket."""
         with self._sending:
-            while self._unsent:
-                data, fds = self._unsent[0]
-                sent = self._send_some(data, fds)
-                self._unsent_bytes -= sent
-                if sent < len(data):
-                    self._unsent[0] = data[sent:], () if sent else fds
-                    return
-                self._unsent.popleft()
-            assert self.socket is not None
-            self._poller.modify(self.socket, select.EPOLLIN)
+            if self.socket is not None and self._send_unsent():
+                self._poller.modify(self.socket, select.EPOLLIN)
 
     def receive(self) -> Iterator[tuple[Any, int, list[int]]]:
         """Each whole message that has arrived, with its call number and its descriptors."""
         assert self.socket is not None
         try:
-            data, extras, _, _ = self.socket.recvmsg(
-                _READ_BYTES, _FDS_SPACE, socket.MSG_CMSG_CLOEXEC
-            )
+            data, extras, *_ = self.socket.recvmsg(_READ_BYTES, _FDS_SPACE, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return
         except OSError as error:
             raise LinkError(f"the connection broke: {error}") from error
-        for *_, packed in extras:
+        for _level, _kind, packed in extras:
             self._received_fds.extend(array.array("i", packed))
         if len(self._received_fds) > 2 * MAX_FDS:
             raise FrameError("the peer sent file descriptors that no frame announced")
@@ -127,10 +108,12 @@ class LinkSocket:
 
     async def ask(self, request: object, kind: type[_Reply], timeout_s: float = 0) -> _Reply:
         async with self.asking(request, kind, timeout_s) as (reply, _):
-            return expect(reply, kind)
+            return reply
 
     @contextlib.asynccontextmanager
-    async def asking(self, request: object, kind: type[Any], timeout_s: float = 0) -> Any:
+    async def asking(
+        self, request: object, kind: type[_Reply], timeout_s: float = 0
+    ) -> AsyncIterator[tuple[_Reply, list[int]]]:
         """The reply to a request, and its descriptors, which are closed when the block ends."""
         if self.lost is not None:
             raise LinkError(self.lost)
@@ -176,22 +159,27 @@ class LinkSocket:
         for call in self._calls:
             self.answered(call, None, [])
 
-    def _send_some(self, data: bytes | memoryview, fds: Sequence[int]) -> int:
+    def _send_unsent(self) -> bool:
+        """Returns whether the socket took it all."""
         assert self.socket is not None
-        try:
-            if fds:
-                sent = socket.send_fds(self.socket, [data], fds, socket.MSG_NOSIGNAL)
-            else:
-                sent = self.socket.send(data, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
-            return 0
-        except OSError:
-            # The peer's last messages can still be read. After them the reader finds the end.
-            with contextlib.suppress(OSError):
-                self.socket.shutdown(socket.SHUT_RDWR)
-            sent = len(data)
-        close_fds(fds)
-        return sent
+        while self._unsent:
+            data, fds = self._unsent[0]
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+            try:
+                sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                return False
+            except OSError:
+                # The peer's last messages can still be read. After them the reader finds the end.
+                with contextlib.suppress(OSError):
+                    self.socket.shutdown(socket.SHUT_RDWR)
+                sent = len(data)
+            close_fds(fds)
+            self._unsent_bytes -= sent
+            self._unsent.popleft()
+            if sent < len(data):
+                self._unsent.appendleft((data[sent:], ()))
+        return True
 
 
 def expect(reply: object, kind: type[_Reply]) -> _Reply:

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import select
 import selectors
+import signal
 import struct
 import threading
 import time
@@ -160,7 +161,7 @@ class Loop:
             self._next_look = self._asyncio.call_later(pause_s, self._look_again)
 
     def _run(self) -> None:
-        cuda.bind_thread(self._device)
+        _prepare_thread(self._device)
         with contextlib.closing(self._asyncio):
             self._asyncio.run_until_complete(self._serve())
         self._memory_workers.close()
@@ -192,6 +193,12 @@ async def uninterrupted(outcome: "Future[_Result] | asyncio.Future[_Result]") ->
         future.exception()  # marks an error as seen
         raise cancel
     return future.result()
+
+
+def _prepare_thread(device: Device) -> None:
+    cuda.bind_thread(device)
+    # Writing to a dead peer raises SIGPIPE, which kills a program that has not set it aside.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
 
 
 class _Workers:
@@ -226,7 +233,7 @@ class _Workers:
             thread.join()
 
     def _run(self) -> None:
-        cuda.bind_thread(self._device)
+        _prepare_thread(self._device)
         while (taken := self._jobs.get()) is not None:
             try:
                 taken[1].set_result(taken[0]())

@@ -1,6 +1,6 @@
 """The messages that move bytes. Either end of a link may ask, and the memory's owner answers."""
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, ClassVar, TypeAlias
 
 import msgspec
 import numpy as np
@@ -56,6 +56,8 @@ class Described(Message, frozen=True):
     backend: bytes = b""
     stream_port: Annotated[int, Meta(ge=0, le=65535)] = 0
     """Where streams are dialled, if not on the link's port."""
+    hazard: str = ""
+    """Why some memory is not safe for NIXL, which touches it without looking first."""
 
 
 class Changed(Message, frozen=True):
@@ -70,10 +72,13 @@ class Notify(Message, frozen=True):
 class ExportBoard(Message, frozen=True):
     """Asks for the shared page that shows the owner's generation and its leases."""
 
+    transport: ClassVar[str] = "local"
+
 
 class Export(Message, frozen=True):
     """Asks for a file descriptor for each of some chunks, or for an allocation's IPC handle."""
 
+    transport: ClassVar[str] = "local"
     base: int
     chunk_ids: Annotated[tuple[int, ...], Meta(min_length=1, max_length=MAX_FDS)]
 
@@ -81,12 +86,14 @@ class Export(Message, frozen=True):
 class Adopted(Message, frozen=True):
     """The asker has unmapped every chunk but these."""
 
+    transport: ClassVar[str] = "local"
     chunk_ids: tuple[int, ...]
 
 
 class Borrow(Message, frozen=True):
     """Asks for a staging slot: one that a span has been gathered into, or else one to write to."""
 
+    transport: ClassVar[str] = "nixl"
     loan: int
     device: Device
     span: WireSpan | None
@@ -95,6 +102,7 @@ class Borrow(Message, frozen=True):
 class Return(Message, frozen=True):
     """Gives a slot back, to be scattered into a span first if there is one."""
 
+    transport: ClassVar[str] = "nixl"
     loan: int
     span: WireSpan | None
 
@@ -119,9 +127,9 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Request: TypeAlias = Describe | Notify | ExportBoard | Export | Adopted | Borrow | Return
-Reply: TypeAlias = Ok | Refused | Described
-OnLink: TypeAlias = Request | Reply | Changed
+Request: TypeAlias = Describe | Changed | ExportBoard | Export | Adopted | Borrow | Return
+"""What a transport answers. Each says which, and one with no call number gets no reply."""
+OnLink: TypeAlias = Request | Notify | Ok | Refused | Described
 
 ON_STREAM: Decoder = msgspec.msgpack.Decoder(Stream | Ok | Refused)
 

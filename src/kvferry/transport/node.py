@@ -14,27 +14,20 @@ import socket
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
 from kvferry.errors import KVFerryError
+from kvferry.memory.lifetime import ClosedError
 from kvferry.transport import handshake
-from kvferry.transport.backend import Backend, Home
+from kvferry.transport.backend import Answer, Backend, Home
 from kvferry.transport.frames import Decoder, FrameError
 from kvferry.transport.geometry import TransferError
 from kvferry.transport.handshake import LinkError, Place, Purpose, RefusedError
 from kvferry.transport.link import LinkSocket, close_fds
-from kvferry.transport.messages import (
-    Adopted,
-    Changed,
-    Describe,
-    Notify,
-    Ok,
-    Refused,
-    Reply,
-    Request,
-)
+from kvferry.transport.messages import Notify, Ok, Refused, Request
 from kvferry.transport.tcp import serve_streams
 
 logger = logging.getLogger(__name__)
@@ -49,11 +42,14 @@ class Tenant(Protocol):
 
     def opened(self, link: LinkSocket) -> None:
         """A peer has dialled us."""
+        return
 
     def heard(self, link: LinkSocket, message: Any) -> None:
         """Raises FrameError if the message is not the tenant's, and TransferError to refuse it."""
 
-    def lost(self, link: LinkSocket) -> None: ...
+    def lost(self, link: LinkSocket) -> None:
+        """A link has closed, whichever side dialled it."""
+        return
 
 
 class Node:
@@ -85,7 +81,7 @@ class Node:
         self._starting = threading.Lock()
         self.is_closed = False
         _open_nodes.add(self)
-        home.loop.soon(self._watch_links)
+        home.loop.soon(lambda: asyncio.get_running_loop().add_reader(self._poller, self.read_links))
 
     def check_process(self) -> None:
         if self.is_inherited:
@@ -94,7 +90,7 @@ class Node:
     def check_open(self) -> None:
         self.check_process()
         if self.is_closed:
-            raise KVFerryError("the agent is closed")
+            raise ClosedError("the agent is closed, and cannot be used again")
 
     def listen_on_port(self, port: int) -> int:
         """Returns the port, which the system chooses if it is given as 0."""
@@ -176,9 +172,6 @@ class Node:
         self.other_sockets.append(sock)
         self.home.loop.soon(self.serve, self._accept, sock)
 
-    def _watch_links(self) -> None:
-        asyncio.get_running_loop().add_reader(self._poller, self.read_links)
-
     async def _stop_serving(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -196,13 +189,8 @@ class Node:
         self._poller.close()
 
     def _new_link(self) -> LinkSocket:
-        loop = self.home.loop
-        link = LinkSocket(
-            self._decoder,
-            self._poller,
-            self.home.timeout_s,
-            on_close=lambda link: loop.soon(self._dispose, link),
-        )
+        on_close = partial(self.home.loop.soon, self._dispose)
+        link = LinkSocket(self._decoder, self._poller, self.home.timeout_s, on_close)
         self._links.add(link)
         return link
 
@@ -213,15 +201,11 @@ class Node:
             sock.close()
 
     async def _dial(self, link: LinkSocket, place: Place) -> None:
-        home, try_unix = self.home, "local" in self._transports
         try:
-            sock = await handshake.dial(
-                home.loop, place, Purpose.LINK, home.key, home.timeout_s, try_unix
-            )
+            sock = await self.home.dial(place, Purpose.LINK, "local" in self._transports)
+            self._attach(link, sock)
         except LinkError as error:
             link.close(str(error))
-        else:
-            self._attach(link, sock)
 
     def _dispose(self, link: LinkSocket) -> None:
         if link not in self._links:
@@ -290,20 +274,14 @@ class Node:
             link.close(f"its message could not be handled: {error!r}")
 
     def _heard(self, link: LinkSocket, message: Any, call: int) -> None:
-        if call or type(message) is Adopted:
+        if call or isinstance(message, Request):
             self.home.loop.soon(self.serve, self._answer, link, message, call)
-        elif type(message) is Changed:
-            self.home.loop.soon(self._follow, link, message.transport)
         elif type(message) is Refused:
             link.close(f"the peer hung up: {message.reason}")
         else:
             self._tenant.heard(link, message)
 
-    def _follow(self, link: LinkSocket, transport: str) -> None:
-        if (backend := self.backends.get(transport)) and (peer := backend.peers.get(link)):
-            peer.follow()
-
-    async def _answer(self, link: LinkSocket, request: Request, call: int) -> None:
+    async def _answer(self, link: LinkSocket, request: object, call: int) -> None:
         try:
             reply, fds = await self._reply_to(link, request)
         except Exception as error:
@@ -313,21 +291,19 @@ class Node:
             reply, fds = Refused(str(error)), ()
         if call:
             link.send(reply, -call, fds)
+        else:
+            close_fds(fds)
 
-    async def _reply_to(self, link: LinkSocket, request: Request) -> tuple[Reply, Sequence[int]]:
+    async def _reply_to(self, link: LinkSocket, request: object) -> Answer:
         if len(self._tasks) > _MAX_REQUESTS:
             raise TransferError(f"{_MAX_REQUESTS} requests are under way already")
-        if isinstance(request, Describe):
-            backend = await self.started_backend(request.transport)
-            return await backend.describe(link, request), ()
-        if isinstance(request, Notify):
-            with self._lock:
-                self._tenant.heard(link, request)
-            return Ok(), ()
-        for backend in self.backends.values():
-            if isinstance(request, backend.answers):
-                return await backend.answer(link, request)
-        raise TransferError(f"no transport here serves {type(request).__name__}")
+        if isinstance(request, Request):
+            return await (await self.started_backend(request.transport)).answer(link, request)
+        if not isinstance(request, Notify):
+            raise TransferError(f"{type(request).__name__} is not a request")
+        with self._lock:
+            self._tenant.heard(link, request)
+        return Ok(), ()
 
 
 def warn_if_dropped(owner: object, node: Node) -> None:

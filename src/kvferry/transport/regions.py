@@ -1,15 +1,17 @@
 """How ranges of GPU addresses are backed by physical chunks."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Self
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
-from kvferry.memory import cuda
+from kvferry.memory.arguments import as_int
+from kvferry.memory.backing import Backing, allocations_in, joined
 from kvferry.transport.cutting import NO_EDGES, Table, cut_pairs
-from kvferry.transport.descs import MemoryDescs, MemoryType, survey
+from kvferry.transport.descs import MemoryDescs, MemoryType, require_descs, survey
 
 
 class VramRegionInfo(Struct, frozen=True, order=True):
@@ -20,6 +22,8 @@ class VramRegionInfo(Struct, frozen=True, order=True):
     chunk_size: int
 
     def __post_init__(self) -> None:
+        for field in self.__struct_fields__:
+            force_setattr(self, field, as_int(getattr(self, field), field))
         if min(self.base, self.total_len, self.chunk_size) < 0 or self.chunk_size >> 64:
             raise ValueError(f"{self} must hold unsigned 64-bit numbers")
         if self.end >> 64:
@@ -27,7 +31,7 @@ class VramRegionInfo(Struct, frozen=True, order=True):
 
     @property
     def end(self) -> int:
-        return int(self.base) + int(self.total_len)
+        return self.base + self.total_len
 
 
 class VramRegionMap:
@@ -37,6 +41,8 @@ class VramRegionMap:
 
     def __init__(self, regions: Iterable[VramRegionInfo] = ()) -> None:
         self._regions = tuple(sorted(regions))
+        if not all(isinstance(region, VramRegionInfo) for region in self._regions):
+            raise TypeError("a VramRegionMap is made of VramRegionInfos")
         for before, after in pairwise(self._regions):
             if after.base < before.end:
                 raise ValueError(f"{before} overlaps {after}")
@@ -48,25 +54,24 @@ class VramRegionMap:
     @classmethod
     def detect(cls, descs: MemoryDescs) -> Self:
         """Ask the CUDA driver how the ranges are backed. Host memory has no regions."""
-        if descs.type is not MemoryType.VRAM:
-            return cls()
-        allocations = {
-            found
-            for address, length, index in descs
-            for found in allocations_in(index, address, length)
-        }
-        regions: list[VramRegionInfo] = []
-        for base, size, is_chunk in sorted(allocations):
-            if is_chunk and regions and (regions[-1].end, regions[-1].chunk_size) == (base, size):
-                last = regions.pop()
-                regions.append(VramRegionInfo(last.base, last.total_len + size, size))
-            else:
-                regions.append(VramRegionInfo(base, size, size if is_chunk else 0))
+        require_descs(descs)
+        ranges = descs if descs.type is MemoryType.VRAM else ()
+        found = (allocations_in(descs.device(index), at, at + size) for at, size, index in ranges)
+        return cls.of(joined(each for allocations in found for each in allocations))
+
+    @classmethod
+    def of(cls, backings: Iterable[Backing]) -> Self:
+        """Internal: one region for each run of chunks of one size."""
+        regions = []
+        for backing in backings:
+            for size, (first, *rest) in groupby(backing.chunks(), lambda chunk: chunk.size_bytes):
+                chunk_size = 0 if backing.kind == "allocation" else size
+                regions.append(VramRegionInfo(first.address, size * (1 + len(rest)), chunk_size))
         return cls(regions)
 
     def lookup(self, addr: int) -> VramRegionInfo | None:
         """The region that holds an address."""
-        if 0 <= addr < 2**64:
+        if 0 <= (addr := as_int(addr, "addr")) < 2**64:
             index = int(self.table[1].searchsorted(np.uint64(addr), "right"))
             if index < len(self) and self._regions[index].base <= addr:
                 return self._regions[index]
@@ -98,17 +103,3 @@ class VramRegionMap:
 
     def __repr__(self) -> str:
         return f"VramRegionMap({list(self._regions)})"
-
-
-def allocations_in(index: int, address: int, length: int) -> list[tuple[int, int, bool]]:
-    """The base and size of each allocation under a range on a GPU, and whether it is a chunk."""
-    found, end = [], address + length
-    with cuda.context(index):
-        while address < end:
-            try:
-                base, size = cuda.allocation_at(address)
-            except cuda.CudaError as error:
-                raise ValueError(f"no GPU memory is mapped at {address:#x}") from error
-            found.append((base, size, cuda.is_vmm(address)))
-            address = base + size
-    return found

@@ -2,16 +2,17 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
-from kvferry.memory import Device, Pool
-from kvferry.memory.pool import chunk_id_source, find_pool
+from kvferry.memory import Device, Pool, cuda, plain
+from kvferry.memory.address_table import touches
+from kvferry.memory.backing import MAX_ADDRESS, Backing, allocations_in, backing_of, joined
+from kvferry.memory.pool import find_pool
 from kvferry.memory.spans import Span
-from kvferry.transport import plain_memory
-from kvferry.transport.descs import MemoryDescs
-from kvferry.transport.geometry import MAX_ADDRESS, Backing, Extent, Geometry, TransferError
-from kvferry.transport.regions import allocations_in
+from kvferry.transport.descs import Hull, MemoryDescs, require_descs
+from kvferry.transport.geometry import Extent, Geometry, TransferError
 
 
 class _Entry(Struct, frozen=True):
@@ -69,34 +70,37 @@ class Registry:
 
     def check_allocated(self, device: Device, span: Span, side: str, is_written: bool) -> None:
         """Refuse a span whose memory is no pool, and has been freed or cannot be written."""
-        hull = None
+        for extent, problem in self.hazards(is_written, span.hull):
+            if extent.device == device and touches(span, extent.start, extent.end):
+                raise TransferError(f"{side} memory at {extent.start:#x} {problem}")
+
+    def hazards(self, is_written: bool, hull: Hull | None = None) -> Iterator[tuple[Extent, str]]:
+        """The registered ranges, within a hull, that would crash a kernel, and why."""
         for entry in self._entries:
-            if entry.pool is None and entry.extent.device == device:
-                hull = hull or span.hull or plain_memory.hull_of(span.extents())
-                start, end = max(hull[0], entry.extent.start), min(hull[1], entry.extent.end)
-                if start < end and not plain_memory.is_allocated(device, start, end):
-                    problem = "has been freed while it was registered"
-                elif start < end and is_written and not entry.is_writable:
-                    problem = "is read-only"
-                else:
-                    continue
-                raise TransferError(f"{side} memory at {entry.extent.start:#x} {problem}")
+            extent = entry.extent
+            if entry.pool is None and (
+                not hull or (extent.start < hull[1] and hull[0] < extent.end)
+            ):
+                if not plain.is_allocated(extent.device, extent.start, extent.end):
+                    yield extent, "has been freed while it was registered"
+                elif is_written and not entry.is_writable:
+                    yield extent, "is read-only"
 
-    def begin_use(self) -> Geometry:
-        """Keep this geometry's memory from being taken away. Never wait on a peer meanwhile."""
+    @contextmanager
+    def using(self, device: Device, span: Span | None, side: str = "local") -> Iterator[None]:
+        """Check a span, and keep its memory from being taken away. Never wait on a peer inside."""
         with self._users_lock:
-            self._users.append(self.geometry.generation)
-            return self.geometry
-
-    def end_use(self, geometry: Geometry) -> None:
-        with self._users_lock:
-            self._users.remove(geometry.generation)
-            if geometry is not self.geometry:
-                self._users_left.notify_all()
-
-    def using(self, device: Device, span: Span, side: str) -> "_Use":
-        """A `with` block that checks a span, and uses its memory."""
-        return _Use(self, device, span, side)
+            geometry = self.geometry
+            self._users.append(geometry.generation)
+        try:
+            if span is not None:
+                geometry.check(device, span, side)
+            yield
+        finally:
+            with self._users_lock:
+                self._users.remove(geometry.generation)
+                if geometry is not self.geometry:
+                    self._users_left.notify_all()
 
     def _replace(self, entries: list[_Entry]) -> None:
         pools = {entry.pool for entry in entries if entry.pool is not None}
@@ -119,8 +123,7 @@ class Registry:
                 watcher(after)
 
     def _snapshot(self, generation: int) -> Geometry:
-        by_pool = {pool: _pool_backing(pool) for pool in self.pools}
-        allocations: dict[int, Backing] = {}
+        by_pool = {pool: backing_of(pool) for pool in self.pools}
         extents = []
         for entry in self._entries:
             device, start, end = entry.extent.device, entry.extent.start, entry.extent.end
@@ -128,37 +131,14 @@ class Registry:
                 end = min(end, entry.pool.base + by_pool[entry.pool].size_bytes)
             if start < end:
                 extents.append(Extent(device, start, end))
-            for allocation in entry.allocations:
-                allocations.setdefault(allocation.base, allocation)
         # An empty pool may be a closed one, whose addresses a newer pool has taken.
         pools = (backing for backing in by_pool.values() if backing.chunk_ids)
-        return Geometry(generation, _merged(extents), (*pools, *_joined(allocations.values())))
-
-
-class _Use:
-    """Not a generator, whose machinery would delay every launch."""
-
-    __slots__ = ("_arguments", "_geometry", "_registry")
-
-    def __init__(self, registry: Registry, device: Device, span: Span, side: str) -> None:
-        self._registry = registry
-        self._arguments = device, span, side
-
-    def __enter__(self) -> None:
-        self._geometry = self._registry.begin_use()
-        try:
-            self._geometry.check(*self._arguments)
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        self._registry.end_use(self._geometry)
+        others = joined(each for entry in self._entries for each in entry.allocations)
+        return Geometry(generation, _merged(extents), (*pools, *others))
 
 
 def _extents(descs: MemoryDescs) -> Iterator[Extent]:
-    if not isinstance(descs, MemoryDescs):
-        raise TypeError(f"memory is named by MemoryDescs, not by {type(descs).__name__}")
+    require_descs(descs)
     for address, length, device_id in descs:
         if address + length > MAX_ADDRESS:
             raise ValueError(f"{address:#x} with length {length} is not an address of this process")
@@ -168,42 +148,18 @@ def _extents(descs: MemoryDescs) -> Iterator[Extent]:
 
 def _make_entry(extent: Extent) -> _Entry:
     device, start, end = extent.device, extent.start, extent.end
-    pool = find_pool(start)
-    if pool is not None:
-        if pool.device != device:
-            raise ValueError(f"{start:#x} is on {pool.device}, not on {device}")
+    if (pool := find_pool(start)) is not None:
         if end > pool.base + pool.reserved_bytes:
             raise ValueError(f"{start:#x} with length {end - start} runs past the end of its pool")
-        return _Entry(extent, pool)
-    if not device.is_cuda:
-        return _Entry(extent, is_writable=plain_memory.is_writable(start, end))
-    allocations = (
-        Backing(device, kind, base, size, (next(chunk_id_source),), (size,))  # type: ignore[arg-type]
-        for base, size, is_chunk in allocations_in(device.index, start, end - start)
-        for kind in ["vmm" if is_chunk else "allocation"]
-    )
-    return _Entry(extent, allocations=tuple(allocations))
-
-
-def _pool_backing(pool: Pool) -> Backing:
-    ids = pool.chunk_ids
-    sizes = (pool.chunk_size,) * len(ids)
-    return Backing(pool.device, "pool", pool.base, pool.reserved_bytes, ids, sizes)
-
-
-def _joined(allocations: Iterable[Backing]) -> Iterator[Backing]:
-    """Adjacent chunks make one backing, so that a peer maps them side by side as they lie here."""
-    runs: list[list[Backing]] = []
-    for each in sorted(allocations, key=lambda each: each.base):
-        last = runs[-1][-1] if runs else each
-        is_alike = last.kind == each.kind == "vmm" and last.device == each.device
-        if is_alike and last.base + last.size_bytes == each.base:
-            runs[-1].append(each)
-        else:
-            runs.append([each])
-    for run in runs:
-        ids, sizes = (each.chunk_ids[0] for each in run), tuple(each.size_bytes for each in run)
-        yield Backing(run[0].device, run[0].kind, run[0].base, sum(sizes), tuple(ids), sizes)
+        entry, found_on = _Entry(extent, pool), pool.device
+    elif device.is_cuda:
+        entry = _Entry(extent, allocations=tuple(allocations_in(device, start, end)))
+        found_on = cuda.device_at(start, device.index)
+    else:
+        return _Entry(extent, is_writable=plain.is_writable(start, end))
+    if found_on != device:
+        raise ValueError(f"{start:#x} is on {found_on}, not on {device}")
+    return entry
 
 
 def _merged(extents: Iterable[Extent]) -> tuple[Extent, ...]:

@@ -13,6 +13,8 @@ class VmmDescSplitter:
     """
 
     def __init__(self, local_regions: VramRegionMap, remote_regions: VramRegionMap) -> None:
+        if not all(isinstance(each, VramRegionMap) for each in (local_regions, remote_regions)):
+            raise TypeError("a splitter takes two VramRegionMaps")
         self._local_regions = local_regions
         self._remote_regions = remote_regions
 

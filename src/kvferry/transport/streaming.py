@@ -9,26 +9,25 @@ as long as the socket keeps up, and the loop does any longer waiting.
 
 import asyncio
 import ctypes
-import errno
 import select
 import socket
 import time
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.memory import Device, host
 from kvferry.memory.checksum import Sums
+from kvferry.memory.cross_memory import IOV_MAX, io_vectors
 from kvferry.memory.spans import Pieces, Span
 from kvferry.transport.backend import Home
 from kvferry.transport.handshake import LinkError, progress_within
 
-IOV_MAX = 1024
-
 _Steps: TypeAlias = Generator[bool, None, None]
-"""Yields whether the socket would block."""
+"""Yields whether the socket would block. It yields only while bytes are still due."""
+_Slot: TypeAlias = NDArray[np.uint8]
 
 _TURN_S = 0.02
 """A stream keeps a worker this long before others get their turn."""
@@ -36,59 +35,40 @@ _PATIENCE_MS = 2
 """A worker waits this long for the socket, which is cheaper than going through the loop."""
 
 
-class _MessageHeader(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_void_p),
-        ("name_length", ctypes.c_uint32),
-        ("vectors", ctypes.c_void_p),
-        ("num_vectors", ctypes.c_size_t),
-        ("control", ctypes.c_void_p),
-        ("control_length", ctypes.c_size_t),
-        ("flags", ctypes.c_int),
-    )
-
-
 class SpanStream:
-    """One side of one streamed copy. Both sides must be given the same `part_bytes`."""
+    """One side of one streamed copy."""
 
     def __init__(
-        self, sock: socket.socket, home: Home, device: Device, part_bytes: int, side: str
+        self, sock: socket.socket, home: Home, device: Device, side: str, is_sending: bool
     ) -> None:
         self._socket = sock
         self._home = home
         self._device = device
-        self._part_bytes = part_bytes
         self._side = side
+        self._is_sending = is_sending
         self._checksum = 0
-        self._event = select.POLLIN
 
-    async def send(self, span: Span) -> int:
-        """Returns the checksum of what was sent."""
-        self._event = select.POLLOUT
+    async def move(self, span: Span | None, shape: Span, part_bytes: int) -> int:
+        """Returns the checksum. With no span, rows of that shape are received but not kept.
+
+        Both sides must be given the same `part_bytes`.
+        """
         if isinstance(span, Pieces) and not self._device.is_cuda:
-            return await self._drive(self._pump(span))
-        return await self._drive(self._pack(span))
-
-    async def receive(self, span: Span | None, shape: Span) -> int:
-        """Returns the checksum of what arrived. With no span, rows of that shape are not kept."""
-        if isinstance(span, Pieces) and not self._device.is_cuda:
-            return await self._drive(self._pump(span))
-        return await self._drive(self._unpack(span, shape))
-
-    async def _drive(self, steps: _Steps) -> int:
-        loop = self._home.loop
+            steps = self._direct(span)
+        else:
+            steps = self._staged(span, shape, part_bytes)
         try:
-            while await loop.socket_work(self._advance, steps):
+            while await self._home.loop.socket_work(self._advance, steps):
                 await self._until_ready()
         except BaseException:
-            await loop.socket_work(steps.close)  # this waits for kernels that are still queued
+            await self._home.loop.socket_work(steps.close)  # it waits for the kernels it queued
             raise
         return self._checksum
 
     def _advance(self, steps: _Steps) -> bool:
         """Work for one turn, or until the socket keeps us waiting. Returns whether any is left."""
         poller, turn_end = select.poll(), time.monotonic() + _TURN_S
-        poller.register(self._socket, self._event)
+        poller.register(self._socket, select.POLLOUT if self._is_sending else select.POLLIN)
         for would_block in steps:
             if (would_block and not poller.poll(_PATIENCE_MS)) or time.monotonic() > turn_end:
                 return True
@@ -96,84 +76,73 @@ class SpanStream:
 
     async def _until_ready(self) -> None:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        is_reading = self._event == select.POLLIN
-        (loop.add_reader if is_reading else loop.add_writer)(self._socket, ready.set)
+        (loop.add_writer if self._is_sending else loop.add_reader)(self._socket, ready.set)
         try:
             async with progress_within(self._home.timeout_s):
                 await ready.wait()
         finally:
-            (loop.remove_reader if is_reading else loop.remove_writer)(self._socket)
+            (loop.remove_writer if self._is_sending else loop.remove_reader)(self._socket)
 
-    def _pack(self, span: Span) -> _Steps:
-        with self._staging(span) as slots:
-            filling: list[tuple[Sums, int, int]] = []
-            for index, part in enumerate[Span](span.parts(self._part_bytes)):
-                sums = self._home.gather(self._device, part, slots[index % 2], self._side)
-                filling.append((sums, slots[index % 2], part.size_bytes))
-                if len(filling) == (2 if self._device.is_cuda else 1):
-                    yield from self._send_slot(*filling.pop(0))
-            for slot in filling:
-                yield from self._send_slot(*slot)
-
-    def _send_slot(self, sums: Sums, address: int, size_bytes: int) -> _Steps:
-        self._checksum += int(sums.wait()[0])
-        yield from self._pump_slot(address, size_bytes)
-
-    def _unpack(self, span: Span | None, shape: Span) -> _Steps:
-        with self._staging(shape) as slots:
-            emptying = Sums.of(0)
-            for index, part in enumerate[Span]((span or shape).parts(self._part_bytes)):
-                yield from self._pump_slot(slots[index % 2], part.size_bytes)
-                self._checksum += int(emptying.wait()[0])
-                packed = part.packed(slots[index % 2])
-                emptying = self._home.scatter(self._device, span and part, packed, self._side)
-            self._checksum += int(emptying.wait()[0])
-
-    @contextmanager
-    def _staging(self, span: Span) -> Iterator[tuple[int, int]]:
-        copier, size = self._home.copier(self._device), min(self._part_bytes, span.size_bytes)
-        # Host copies are synchronous, so one slot serves as both, and stays in the CPU's cache.
-        distance = size + -size % 256 if self._device.is_cuda else 0
-        buffer = copier.host_buffer(distance + size)
+    def _staged(self, span: Span | None, shape: Span, part_bytes: int) -> _Steps:
+        home, device, size = self._home, self._device, min(part_bytes, shape.size_bytes)
+        # Host copies are synchronous, so one slot serves, and stays in the CPU's cache.
+        slots = [home.copier(device).host_buffer(size) for _ in range(1 + device.is_cuda)]
+        queued: list[tuple[Sums, _Slot]] = []
         try:
-            yield buffer.ctypes.data, buffer.ctypes.data + distance
+            for index, part in enumerate[Span]((span or shape).parts(part_bytes)):
+                slot = slots[index % len(slots)][: part.size_bytes]
+                if self._is_sending:
+                    sums = home.gather(device, part, slot.ctypes.data, self._side)
+                else:
+                    yield from self._pump_slot(slot)
+                    packed = part.packed(slot.ctypes.data)
+                    sums = home.scatter(device, span and part, packed, self._side)
+                queued.append((sums, slot))
+                if len(queued) == len(slots):
+                    yield from self._finish(*queued.pop(0))
+            for last in queued:
+                yield from self._finish(*last)
         finally:
-            copier.synchronize()
-            del buffer
+            home.copier(device).synchronize()  # the slots must outlive the kernels
 
-    def _pump_slot(self, address: int, size_bytes: int) -> _Steps:
-        vector = (ctypes.c_size_t * 2)(address, size_bytes)
-        yield False  # only while bytes are still due, as the loop next waits for the socket
-        while vector[1]:
-            moved = self._call(ctypes.addressof(vector), 1)
-            vector[0], vector[1] = vector[0] + moved, vector[1] - moved
-            if vector[1]:
-                yield not moved
+    def _finish(self, sums: Sums, slot: _Slot) -> _Steps:
+        """Wait for a slot's kernel, and send what it has gathered. The slot is then free."""
+        self._checksum += int(sums.wait()[0])
+        if self._is_sending:
+            yield from self._pump_slot(slot)
 
-    def _pump(self, pieces: Pieces) -> _Steps:
+    def _pump_slot(self, slot: _Slot) -> _Steps:
+        call = self._socket.send if self._is_sending else self._socket.recv_into
+        return _pump(len(slot), lambda done: call(slot.data[done:]))
+
+    def _direct(self, pieces: Pieces) -> _Steps:
         """Send or receive registered host pieces with vectored calls, with no Python per piece."""
-        vectors = np.column_stack((pieces.addresses, pieces.lengths))
-        ends, done = np.cumsum(pieces.lengths), 0
-        while done < ends[-1]:
-            first = int(ends.searchsorted(done, "right"))
-            left = ends[first] - done
-            vectors[first] = vectors[first, 0] + vectors[first, 1] - left, left
-            batch = vectors[first : first + IOV_MAX]
-            with self._home.using(self._device, Pieces(*batch.T), self._side):
-                moved = self._call(batch.ctypes.data, len(batch))
-            done += moved
-            if done < ends[-1]:
-                yield not moved
+        call = host.libc().writev if self._is_sending else host.libc().readv
+        vectors, ends = io_vectors(pieces), np.cumsum(pieces.lengths)
 
-    def _call(self, vectors: int, num_vectors: int) -> int:
-        header = _MessageHeader(vectors=vectors, num_vectors=num_vectors)
-        call = host.libc().recvmsg if self._event == select.POLLIN else host.libc().sendmsg
-        moved: int = call(self._socket.fileno(), ctypes.byref(header), socket.MSG_NOSIGNAL)
-        if moved > 0:
-            return moved
-        if moved == 0:
-            raise LinkError("the peer closed the connection in mid-transfer")
-        error = host.last_error()
-        if error.errno in (errno.EAGAIN, errno.EINTR):
-            return 0
-        raise LinkError(f"the connection broke: {error}")
+        def move_some(done: int) -> int:
+            first = int(ends.searchsorted(done, "right"))
+            batch, left = vectors[first : first + IOV_MAX], ends[first] - done
+            batch[0] = batch[0].sum() - left, left
+            with self._home.registry.using(self._device, Pieces(*batch.T), self._side):
+                moved = call(self._socket.fileno(), ctypes.c_void_p(batch.ctypes.data), len(batch))
+                if moved < 0:
+                    raise host.last_error()
+            return int(moved)
+
+        yield from _pump(pieces.size_bytes, move_some)
+
+
+def _pump(size_bytes: int, move_some: Callable[[int], int]) -> _Steps:
+    """`move_some` takes the number of bytes that have moved, and returns how many more it moves."""
+    done, would_block = 0, False
+    while done < size_bytes:
+        yield would_block
+        try:
+            if not (moved := move_some(done)):
+                raise LinkError("the peer closed the connection in mid-transfer")
+            done, would_block = done + moved, False
+        except BlockingIOError:
+            would_block = True
+        except OSError as error:
+            raise LinkError(f"the connection broke: {error}") from error

@@ -11,6 +11,7 @@ from kvferry.errors import KVFerryError
 from kvferry.transport import frames, handshake, messages
 from kvferry.transport.backend import Backend, Home, Peer, together
 from kvferry.transport.frames import FrameError
+from kvferry.transport.geometry import TransferError
 from kvferry.transport.handshake import LinkError, Place, Purpose, progress_within
 from kvferry.transport.link import LinkSocket, expect
 from kvferry.transport.loop import MAX_SOCKET_WORKERS
@@ -35,7 +36,7 @@ class StreamPeer(Peer):
         size_bytes, num_cores = copy.remote.size_bytes, len(os.sched_getaffinity(0))
         count = max(min(size_bytes // _MIN_STRIPE_BYTES, num_cores, MAX_SOCKET_WORKERS), 1)
         if count > 1:  # else one stripe's refusal could come after the others' bytes
-            await self._refresh()
+            await self.refresh()
             self.geometry.check(copy.remote_device, copy.remote, "remote")
         parts = list(copy.parts(min(-(-size_bytes // count), messages.MAX_SPAN_BYTES)))
         return await together([self._stream(write, parts[at::count]) for at in range(count)])
@@ -54,13 +55,10 @@ class StreamPeer(Peer):
                 span = messages.encode_span(part.remote)
                 await _send(home, sock, Stream(write, part.remote_device, span, part_bytes))
                 expect(await _receive(sock, home.timeout_s), Ok)
-                stream = SpanStream(sock, home, part.local_device, part_bytes, "local")
+                stream = SpanStream(sock, home, part.local_device, "local", is_sending=write)
+                checksum += await stream.move(part.local, part.remote, part_bytes)
                 if write:
-                    assert part.local is not None
-                    checksum += await stream.send(part.local)
                     expect(await _receive(sock, home.timeout_s), Ok)
-                else:
-                    checksum += await stream.receive(part.local, part.remote)
         except BaseException:
             sock.close()  # we may have left in the middle of an exchange
             raise
@@ -68,12 +66,9 @@ class StreamPeer(Peer):
         return checksum
 
     async def _dial(self) -> socket.socket:
-        home, is_local = self._home, self.transport == "local"
+        is_local = self.transport == "local"
         port = None if is_local else self._stream_port or self.place.port
-        place = replace(self.place, port=port)
-        return await handshake.dial(
-            home.loop, place, Purpose.STREAM, home.key, home.timeout_s, try_unix=is_local
-        )
+        return await self._home.dial(replace(self.place, port=port), Purpose.STREAM, is_local)
 
 
 class TcpBackend(Backend):
@@ -88,16 +83,16 @@ async def serve_streams(home: Home, sock: socket.socket) -> None:
             request = expect(await _receive(sock, home.timeout_s, is_due=False), Stream)
             span = messages.decode_span(request.span)
             home.admit(request.device, span, "remote", request.write)
-        except KVFerryError as error:
-            if isinstance(error, FrameError) or not isinstance(error, LinkError):
-                await _send(home, sock, Refused(str(error)))
-            if isinstance(error, LinkError):
-                raise
+        except TransferError as error:
+            await _send(home, sock, Refused(str(error)))
             continue
+        except FrameError as error:
+            await _send(home, sock, Refused(str(error)))
+            raise
         await _send(home, sock, Ok())
-        stream = SpanStream(sock, home, request.device, request.part_bytes, "remote")
+        stream = SpanStream(sock, home, request.device, "remote", is_sending=not request.write)
         try:
-            await (stream.receive(span, span) if request.write else stream.send(span))
+            await stream.move(span, span, request.part_bytes)
         except KVFerryError as error:  # a refusal now would be taken for data
             raise LinkError(str(error)) from error
         if request.write:

@@ -8,15 +8,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from copy import deepcopy
 
 import numpy as np
 from msgspec import Struct
 
 from kvferry.memory import Device
-from kvferry.memory.checksum import MASK, Sums
+from kvferry.memory.arguments import wrong_type
+from kvferry.memory.checksum import Sums
+from kvferry.memory.lifetime import Lifetime
 from kvferry.memory.spans import Pieces, Rows, Span
 from kvferry.transport.descs import MemoryDescs, survey
-from kvferry.transport.messages import MAX_NOTIFICATION_BYTES, MAX_PIECES
+from kvferry.transport.messages import MAX_PIECES
 
 CANCELLED = "the transfer was cancelled"
 
@@ -48,6 +52,12 @@ class Copy(Struct, frozen=True, eq=False):
         for local, remote in zip(ours, _parts(self.remote, max_bytes), strict=False):
             yield Copy(self.local_device, local, self.remote_device, remote)
 
+    def snapshot(self) -> "Copy":
+        """The same copy, proof against a caller who refills its descriptor arrays meanwhile."""
+        return Copy(
+            self.local_device, deepcopy(self.local), self.remote_device, deepcopy(self.remote)
+        )
+
 
 def _parts(span: Span, max_bytes: int) -> Iterator[Span]:
     for part in span.parts(max_bytes):
@@ -69,36 +79,27 @@ class TransferRequest(Struct, frozen=True):
 
     def plan(self) -> list[Copy]:
         """Internal: one copy for each pair of devices."""
-        if not (isinstance(self.local, MemoryDescs) and isinstance(self.remote, MemoryDescs)):
-            raise TypeError("a request's `local` and `remote` must be MemoryDescs")
-        if (
-            self.notification is not None
-            and memoryview(self.notification).nbytes > MAX_NOTIFICATION_BYTES
-        ):
-            raise ValueError(f"a notification has at most {MAX_NOTIFICATION_BYTES} bytes")
-        found = survey(self.local, self.remote)
+        local_hull, remote_hull, is_one_device_each = survey(self.local, self.remote)
         if not len(self.local):
             return []
-        local, remote = self.local.pieces(found.local_hull), self.remote.pieces(found.remote_hull)
-        if found.is_one_device_each:
+        local, remote = self.local.pieces(local_hull), self.remote.pieces(remote_hull)
+        if is_one_device_each:
             return [self._copy(0, local, remote)]
         devices = np.column_stack((self.local.array[:, 2], self.remote.array[:, 2]))
         _, firsts, groups = np.unique(devices, axis=0, return_index=True, return_inverse=True)
+        masks = (groups.ravel() == group for group in range(len(firsts)))
         return [
             self._copy(
-                first,
-                Pieces(local.addresses[members], local.lengths[members]),
-                Pieces(remote.addresses[members], remote.lengths[members]),
+                first, *(Pieces(p.addresses[mask], p.lengths[mask]) for p in (local, remote))
             )
-            for group, first in enumerate(firsts)
-            for members in [groups.ravel() == group]
+            for first, mask in zip(firsts, masks, strict=True)
         ]
 
     def _copy(self, example: int, local: Pieces, remote: Pieces) -> Copy:
-        local_device = self.local.device(int(self.local.array[example, 2]))
-        return Copy(
-            local_device, local, self.remote.device(int(self.remote.array[example, 2])), remote
+        here, there = (
+            side.device(int(side.array[example, 2])) for side in (self.local, self.remote)
         )
+        return Copy(here, local, there, remote)
 
 
 class TransferStatus:
@@ -116,17 +117,18 @@ class TransferStatus:
         """Done once nothing more will be issued. The transfer ends when the kernels have."""
         self._interrupt: Callable[[], object] | None = None
         self._lock = threading.Lock()
+        self._lifetime = Lifetime("transfer")
 
     def wait(self, timeout_s: float | None = None) -> TransferState:
         """Wait for the end, or with a timeout of 0 just look. IN_PROGRESS means time ran out."""
-        started = time.monotonic()
-        if timeout_s is not None and not timeout_s < threading.TIMEOUT_MAX:
-            if math.isnan(timeout_s):
-                raise ValueError("timeout_s must be a number of seconds or None, not NaN")
+        started, timeout_s = time.monotonic(), as_seconds(timeout_s)
+        if timeout_s >= threading.TIMEOUT_MAX:
             timeout_s = None
         try:
-            self._outcome.result(timeout_s)
+            # A forked child has no thread that could end it.
+            self._outcome.result(0 if self._lifetime.is_inherited else timeout_s)
         except TimeoutError:
+            self._lifetime.check_process()
             return TransferState.IN_PROGRESS
         for sums in self._sums:
             if timeout_s is None:
@@ -135,13 +137,9 @@ class TransferStatus:
                 return TransferState.IN_PROGRESS
         return TransferState.SUCCESS if self.error is None else TransferState.FAILURE
 
-    @property
-    def checksum(self) -> int:
-        """Internal: after the success of a plan made of rows, the checksum of what was copied."""
-        return sum(int(sums.wait()[0]) for sums in self._sums) & MASK
-
     def cancel(self) -> None:
         """End as soon as that can be done for certain. A transfer may still succeed."""
+        self._lifetime.check_process()
         with self._lock:
             self.is_cancelled, interrupt = True, self._interrupt
         if interrupt is None:
@@ -162,6 +160,14 @@ class TransferStatus:
             if not self._outcome.done():
                 self._sums, self.error, self._interrupt = sums, error, None
                 self._outcome.set_result(None)
+
+
+def as_seconds(timeout_s: float | None) -> float:
+    """A caller's timeout, of which None means no limit."""
+    with suppress(TypeError, ValueError, RuntimeError):  # torch raises the last two
+        if timeout_s is None or not math.isnan(timeout_s):
+            return math.inf if timeout_s is None else float(timeout_s)
+    raise wrong_type("timeout_s", "a number of seconds or None", timeout_s)
 
 
 def poll_until(is_done: Callable[[], bool], started: float, timeout_s: float | None) -> bool:

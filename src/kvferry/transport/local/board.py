@@ -8,22 +8,34 @@ import itertools
 import mmap
 import os
 
-from kvferry.memory import HOST, make_pool
-from kvferry.memory.host import host_array
-from kvferry.transport.geometry import TransferError
+from kvferry.memory import host
 
 _NUM_WORDS = 8192
 """The first is the generation of the owner's geometry. Each other is a lease, or 0."""
 _SIZE_BYTES = 8 * _NUM_WORDS
 
 
-class Board:
+class BoardView:
+    """A peer's board. It is unmapped when the last reference to it goes."""
+
+    def __init__(self, fd: int, access: int = mmap.ACCESS_READ) -> None:
+        self._words = memoryview(mmap.mmap(fd, _SIZE_BYTES, access=access)).cast("q")
+
+    @property
+    def generation(self) -> int:
+        return self._words[0]
+
+    def shows(self, lease: int) -> bool:
+        return lease > _NUM_WORDS and self._words[lease % _NUM_WORDS] == lease
+
+
+class Board(BoardView):
     """A lease is a number that is never used twice, and that says which word shows it."""
 
     def __init__(self) -> None:
-        self.pool = make_pool(HOST, _SIZE_BYTES, _SIZE_BYTES)
-        self.pool.resize(1)
-        self._words = host_array(self.pool.base, _SIZE_BYTES).data.cast("q")
+        self.fd = host.memory_file("kvferry-board")
+        os.ftruncate(self.fd, _SIZE_BYTES)
+        super().__init__(self.fd, mmap.ACCESS_WRITE)
         self._free = list(range(1, _NUM_WORDS))
         self._serials = itertools.count(1)
 
@@ -44,20 +56,4 @@ class Board:
 
     def close(self) -> None:
         self._words = memoryview(bytearray(_SIZE_BYTES)).cast("q")  # for latecomers to write to
-        self.pool.close()
-
-
-class BoardView:
-    """A peer's board. It is unmapped when the last reference to it goes."""
-
-    def __init__(self, fd: int) -> None:
-        if os.fstat(fd).st_size < _SIZE_BYTES:
-            raise TransferError("the peer's board is too small")
-        self._words = memoryview(mmap.mmap(fd, _SIZE_BYTES, prot=mmap.PROT_READ)).cast("q")
-
-    @property
-    def generation(self) -> int:
-        return self._words[0]
-
-    def shows(self, lease: int) -> bool:
-        return lease > _NUM_WORDS and self._words[lease % _NUM_WORDS] == lease
+        os.close(self.fd)

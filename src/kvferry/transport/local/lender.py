@@ -1,25 +1,16 @@
 """The owner's side of `local`: it hands out its memory, and tracks who still maps it."""
 
-import itertools
+import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable
 
 from kvferry.memory import Pool, cuda
-from kvferry.transport.backend import Backend, Home
-from kvferry.transport.geometry import Backing, Geometry, TransferError
+from kvferry.transport.backend import Answer, Backend, Home
+from kvferry.transport.geometry import Geometry, TransferError
 from kvferry.transport.link import LinkSocket, close_fds
 from kvferry.transport.local.board import Board
 from kvferry.transport.local.borrower import LocalPeer
-from kvferry.transport.messages import (
-    Adopted,
-    Describe,
-    Described,
-    Export,
-    ExportBoard,
-    Ok,
-    Request,
-)
+from kvferry.transport.messages import Adopted, Export, ExportBoard, Ok, Request
 
 
 class LocalBackend(Backend):
@@ -27,90 +18,79 @@ class LocalBackend(Backend):
 
     name = "local"
     peer_type = LocalPeer
-    answers = (ExportBoard, Export, Adopted)
 
     def __init__(self, home: Home) -> None:
         super().__init__(home)
         self.board = Board()
-        self._loans: dict[LinkSocket, dict[Pool, set[int]]] = {}
+        self._loans: dict[tuple[LinkSocket, Pool], set[int]] = {}
+        """The ids of the chunks that a peer may have mapped."""
         self._loans_lock = threading.Lock()
 
     def changed(self, geometry: Geometry, backend: bytes = b"") -> None:
         super().changed(geometry, backend)
         self.board.show_generation(geometry.generation)
 
-    async def describe(self, link: LinkSocket, request: Describe) -> Described:
-        _require_unix(link)
-        return await super().describe(link, request)
-
-    async def answer(self, link: LinkSocket, request: Request) -> tuple[Ok, Sequence[int]]:
-        _require_unix(link)
+    async def answer(self, link: LinkSocket, request: Request) -> Answer:
+        if not link.is_unix:
+            raise TransferError(
+                "it is on another host, in another network namespace or another user's"
+            )
         if isinstance(request, Export):
             return await self.home.loop.work(self._export, link, request)
         if isinstance(request, Adopted):
             await self.home.loop.work(self._settle, link, request.chunk_ids)
             return Ok(), ()
-        pool = self.board.pool
-        return Ok(address=pool.base), _export_each(pool.export, pool.chunk_ids)
+        if isinstance(request, ExportBoard):
+            return Ok(address=id(self)), [os.dup(self.board.fd)]  # any address that can be read
+        return await super().answer(link, request)
 
     def lost(self, link: LinkSocket) -> None:
-        if link in self._followers or link in self._loans:
+        if link in self._followers:
             self.home.loop.start(self.home.loop.work(self._settle, link, ()))
         super().lost(link)
 
     def close(self) -> None:
         self.board.close()
 
-    def _export(self, link: LinkSocket, request: Export) -> tuple[Ok, Sequence[int]]:
-        registry = self.home.registry
+    def _export(self, link: LinkSocket, request: Export) -> Answer:
+        registry, ids = self.home.registry, request.chunk_ids
         for pool in registry.pools:
             if pool.base == request.base and pool.chunk_ids:
-                self._lend(link, pool, request.chunk_ids)
-                return Ok(), _export_each(pool.export, request.chunk_ids)
+                self._lend(link, pool, ids)
+                return Ok(), _export_each(pool.export, ids)
         for backing in registry.geometry.backings:
-            if backing.base == request.base and backing.kind != "pool":
+            addresses = [chunk.address for chunk in backing.chunks() if chunk.id in ids]
+            if backing.base == request.base and len(addresses) == len(ids):
                 with cuda.context(backing.device.index):
                     if backing.kind == "vmm":
-                        return Ok(), _export_each(partial(_export_vmm, backing), request.chunk_ids)
-                    if backing.chunk_ids == request.chunk_ids:
-                        return Ok(handle=cuda.make_ipc_handle(backing.base)), ()
+                        return Ok(), _export_each(cuda.export_chunk_at, addresses)
+                    return Ok(handle=cuda.make_ipc_handle(backing.base)), ()
         raise TransferError(f"address {request.base:#x} is outside registered memory")
 
     def _lend(self, link: LinkSocket, pool: Pool, chunk_ids: Iterable[int]) -> None:
         """From now on the peer may map these chunks, beside those that it had."""
         with self._loans_lock:
-            if link.lost is not None:
-                raise TransferError(link.lost)
-            lent = self._loans.setdefault(link, {}).setdefault(pool, set())
+            if link.lost is not None or link not in self._followers:
+                raise TransferError(link.lost or "it has not asked for the geometry")
+            lent = self._loans.setdefault((link, pool), set())
             lent.update(set(chunk_ids).intersection(pool.chunk_ids))
             pool.lend(link, lent)
 
     def _settle(self, link: LinkSocket, kept: tuple[int, ...]) -> None:
         """The peer maps only these chunks now."""
         with self._loans_lock:
-            loans = self._loans.pop(link, {})
-            for pool, chunk_ids in loans.items():
-                chunk_ids.intersection_update(kept)
-                pool.lend(link, chunk_ids)
-            if loans := {pool: chunk_ids for pool, chunk_ids in loans.items() if chunk_ids}:
-                self._loans[link] = loans
+            for (borrower, pool), lent in list(self._loans.items()):
+                if borrower is link:
+                    lent.intersection_update(kept)
+                    pool.lend(link, lent)
+            self._loans = {key: lent for key, lent in self._loans.items() if lent}
 
 
-def _require_unix(link: LinkSocket) -> None:
-    if not link.is_unix:
-        raise TransferError("it is on another host, in another network namespace or another user's")
-
-
-def _export_vmm(backing: Backing, chunk_id: int) -> int:
-    offsets = itertools.accumulate(backing.chunk_sizes, initial=backing.base)
-    return cuda.export_chunk_at(dict(zip(backing.chunk_ids, offsets, strict=False))[chunk_id])
-
-
-def _export_each(export: Callable[[int], int], chunk_ids: Iterable[int]) -> list[int]:
+def _export_each(export: Callable[[int], int], chunks: Iterable[int]) -> list[int]:
     fds: list[int] = []
     try:
-        for chunk_id in chunk_ids:
-            fds.append(export(chunk_id))
+        for chunk in chunks:
+            fds.append(export(chunk))
     except (LookupError, OSError, cuda.CudaError) as error:
         close_fds(fds)
         raise TransferError(f"cannot export a chunk: {error}") from error

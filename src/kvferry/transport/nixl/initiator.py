@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _PARTS_IN_FLIGHT = 2
 """While one part travels, the next is gathered. A stalled peer can keep this many slots."""
 
+_loans = itertools.count()
 _METADATA = msgspec.msgpack.Decoder(Metadata)
 
 
@@ -38,40 +39,36 @@ class NixlPeer(Peer):
         super().__init__(backend, link, place)
         self._nixl, self._slots = backend.nixl, backend.own_slots
         self._metadata = Metadata("", b"", b"")
-        self._is_on_this_host = False
-        self._loans = itertools.count()
 
     async def _adopt(self, geometry: Geometry, backend: bytes) -> None:
         self._metadata = frames.decode(_METADATA, backend)
-        self._is_on_this_host = self._metadata.host_id == host_id()
 
     async def _drop(self) -> None:
         await self._nixl.disconnect(self._metadata.agent, self)
 
     async def _copy(self, write: bool, copy: Copy) -> int:
-        home, descs = self._home, None
-        if not self._must_stage(copy):
-            await self._refresh()  # only asking can tell whether the geometry has changed
-            self.geometry.check(copy.remote_device, copy.remote, "remote")
-            descs = await home.loop.work(self._direct_descs, copy)
+        home = self._home
+        # Only asking can tell whether the geometry has changed.
+        if hazard := (await self.refresh()).hazard:
+            self._note_detour(hazard)  # the owner checks each part that it stages
+        self.geometry.check(copy.remote_device, copy.remote, "remote")
+        descs = None if hazard else await home.loop.work(self._direct_descs, copy)
         if descs is None:
-            await self._refresh(staging_device=copy.remote_device)
-            self.geometry.check(copy.remote_device, copy.remote, "remote")
+            await self.refresh(staging_device=copy.remote_device)
             parts = copy.parts(min(slot_bytes(copy.local_device), slot_bytes(copy.remote_device)))
             async with self._nixl.connected(self._metadata, self):
                 return await together([self._stage(write, parts) for _ in range(_PARTS_IN_FLIGHT)])
         async with self._nixl.connected(self._metadata, self):
             # No deadline: nothing stops these bytes, so only their end frees the caller's memory.
             await uninterrupted(self._move(write, copy, *descs))
+        await self.refresh()  # the memory may have gone in mid-transfer
         if copy.local is None or isinstance(copy.local, Pieces):
             return 0
         return await home.run(home.sum, copy.local_device, copy.local)
 
     def _must_stage(self, copy: Copy) -> bool:
-        if copy.local is None:
-            return True
         # Within a host UCX cannot share VMM memory, and falls back to a path 300 times slower.
-        return self._is_on_this_host and (
+        return self._metadata.host_id == host_id() and (
             _is_vmm(copy.local_device, copy.local, self._home.registry.geometry)
             or _is_vmm(copy.remote_device, copy.remote, self.geometry)
         )
@@ -82,10 +79,9 @@ class NixlPeer(Peer):
 
     def _direct_descs(self, copy: Copy) -> tuple[Table, Table] | None:
         """The copy, coalesced and cut by both sides' chunks, unless staging would be faster."""
-        if copy.local is None or self._must_stage(copy):  # a newer geometry may show VMM memory
+        if copy.local is None or self._must_stage(copy):
             return None
-        ours = self._home.registry.geometry.regions_on(copy.local_device)
-        theirs = self.geometry.regions_on(copy.remote_device)
+        ours, theirs = self._home.registry.geometry.regions, self.geometry.regions
         min_bytes = self._min_direct_bytes(copy)
         # Rows are judged before they are spelled out; flat pieces may yet coalesce.
         pieces = as_pieces(
@@ -104,7 +100,7 @@ class NixlPeer(Peer):
     async def _stage_part(self, write: bool, part: Copy) -> int:
         """Gather a part into a slot on one side, move it to a slot on the other, and scatter it."""
         home, device, size = self._home, part.local_device, part.remote.size_bytes
-        span, loan = messages.encode_span(part.remote), next(self._loans)
+        span, loan = messages.encode_span(part.remote), next(_loans)
         moving, is_returned = None, False
         slot = await self._slots.take(device, home.timeout_s)
         try:
@@ -149,8 +145,8 @@ def _descs(pieces: Pieces, device: Device) -> Table:
     return np.column_stack(columns).view(np.uint64)
 
 
-def _is_vmm(device: Device, span: Span, geometry: Geometry) -> bool:
-    if not device.is_cuda:
+def _is_vmm(device: Device, span: Span | None, geometry: Geometry) -> bool:
+    if span is None or not device.is_cuda:
         return False
     region = geometry.vram_regions.lookup(int(span.extents().addresses[0]))
     return region is not None and region.chunk_size > 0

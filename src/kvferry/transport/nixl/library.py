@@ -6,8 +6,9 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from kvferry.transport.geometry import Geometry, TransferError
 from kvferry.transport.transfer import poll_until
 
 _SHORT_TRANSFER_S = 0.002
+_POLL_S = 300e-6
 _IDLE_WAKE_US = 200_000
 _starting = threading.Lock()
 
@@ -39,6 +41,7 @@ def import_bindings() -> Any:
     )
 
 
+@cache
 def host_id() -> bytes:
     return Path("/proc/sys/kernel/random/boot_id").read_bytes()
 
@@ -61,37 +64,6 @@ class _Remote:
         self.has_failed = False
         self.users: set[object] = set()
         self.moving: set[asyncio.Task[None]] = set()
-
-
-class _Handle:
-    """A transfer in NIXL. It is released at its end, and no sooner: that would not stop it."""
-
-    def __init__(self, api: Any, agent: Any, device: Device, handle: int) -> None:
-        self._api, self._agent, self._device, self._handle = api, agent, device, handle
-        self._has_ended = False
-
-    def post(self) -> None:
-        """Start it, and see a short one through: polling is what drives some of UCX's paths."""
-        self._call(self._agent.postXferReq)
-        poll_until(self.query, time.monotonic(), _SHORT_TRANSFER_S)
-
-    def query(self) -> bool:
-        if not self._has_ended and self._call(self._agent.getXferStatus) != self._api.NIXL_IN_PROG:
-            self._release()
-        return self._has_ended
-
-    def _call(self, function: Any) -> Any:
-        with _errors("move the bytes"), cuda.context_for(self._device):
-            try:
-                return function(self._handle)
-            except Exception:
-                self._release()
-                raise
-
-    def _release(self) -> None:
-        self._has_ended = True
-        with suppress(Exception):
-            self._agent.releaseXferReq(self._handle)
 
 
 class Nixl:
@@ -126,7 +98,7 @@ class Nixl:
         wanted = set()
         for extent in geometry.extents:
             whole = MemoryDescs.on(extent.device, [(extent.start, extent.end - extent.start)]).array
-            chunks, _ = cut_pairs(whole, whole, geometry.regions_on(extent.device).table, NO_EDGES)
+            chunks, _ = cut_pairs(whole, whole, geometry.regions.table, NO_EDGES)
             wanted |= {(extent.device, address, length) for address, length, _ in chunks.tolist()}
         with _errors("register memory"):
             for piece in self._registered.keys() - wanted:
@@ -173,19 +145,36 @@ class Nixl:
         self, write: bool, local: tuple[Device, Table], remote: tuple[Device, Table], agent: str
     ) -> asyncio.Task[None]:
         """Start a transfer whose pieces each lie in one registration. Never cancel the task."""
-        loop, state = self._home.loop, self._remotes[agent]
+        loop, state, nixl = self._home.loop, self._remotes[agent], self._agent
 
-        def post() -> _Handle:
+        def post() -> tuple[int, bool]:
+            """Start it, and see a short one through: polling is what drives some of UCX's paths."""
             lists = [self._api.nixlXferDList(self._segment(d), rows) for d, rows in (local, remote)]
             operation = self._api.NIXL_WRITE if write else self._api.NIXL_READ
             with _errors("start a transfer"), cuda.context_for(local[0]):
-                request = self._agent.createXferReq(operation, *lists, agent)
-            (handle := _Handle(self._api, self._agent, local[0], request)).post()
-            return handle
+                handle = nixl.createXferReq(operation, *lists, agent)
+            query = partial(has_ended, handle, nixl.getXferStatus)
+            if has_ended(handle, nixl.postXferReq):
+                return handle, True
+            return handle, poll_until(query, time.monotonic(), _SHORT_TRANSFER_S)
+
+        def has_ended(handle: int, call: Callable[[int], object]) -> bool:
+            """A transfer is released at its end and no sooner, as that would not stop it."""
+            is_moving = False
+            try:
+                with _errors("move the bytes"), cuda.context_for(local[0]):
+                    is_moving = call(handle) == self._api.NIXL_IN_PROG
+            finally:
+                if not is_moving:
+                    with suppress(Exception):
+                        nixl.releaseXferReq(handle)
+            return not is_moving
 
         async def run() -> None:
             try:
-                await loop.ended(await loop.socket_work(post))
+                handle, is_done = await loop.socket_work(post)
+                while not (is_done or has_ended(handle, nixl.getXferStatus)):
+                    await asyncio.sleep(_POLL_S)
             except TransferError:
                 state.has_failed = (
                     True  # NIXL may have dropped the peer, so the next use reloads it

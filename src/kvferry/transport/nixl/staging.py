@@ -1,11 +1,9 @@
 """Plain buffers that NIXL moves at full speed, whatever the pieces gathered into them were like."""
 
 import asyncio
+from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kvferry.memory import Device, cuda
+from kvferry.memory import Device, plain
 from kvferry.transport.backend import Home
 from kvferry.transport.descs import MemoryDescs
 from kvferry.transport.geometry import TransferError
@@ -26,9 +24,8 @@ class StagingSlots:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._bases: dict[Device, int] = {}
         self._free: dict[Device, asyncio.LifoQueue[int]] = {}
-        self._host_buffer: NDArray[np.uint8] | None = None
+        self._releases: dict[Device, Callable[[], object]] = {}
         self._making = asyncio.Lock()
 
     async def prepare(self, device: Device) -> None:
@@ -37,8 +34,7 @@ class StagingSlots:
                 await self._home.loop.work(self._make, device)
 
     async def take(self, device: Device, timeout_s: float) -> int:
-        if device not in self._free:
-            await self.prepare(device)
+        await self.prepare(device)
         try:
             async with asyncio.timeout(timeout_s):
                 return await self._free[device].get()
@@ -51,21 +47,20 @@ class StagingSlots:
     def close(self) -> None:
         """Free the buffers, but not one that a stalled transfer may yet land in."""
         for device, free in self._free.items():
-            if device.is_cuda and free.qsize() == NUM_SLOTS:
-                with cuda.context(device.index):
-                    cuda.call("cuMemFree", self._bases[device])
+            if free.qsize() == NUM_SLOTS:
+                self._releases[device]()
 
     def _make(self, device: Device) -> None:
-        size_bytes = NUM_SLOTS * slot_bytes(device)
-        if device not in self._bases and device.is_cuda:
-            with cuda.context(device.index):
-                self._bases[device] = int(cuda.call("cuMemAlloc", size_bytes))
-        elif device not in self._bases:
-            self._host_buffer = np.ones(size_bytes, np.uint8)
-            self._bases[device] = self._host_buffer.ctypes.data
-        base = self._bases[device]
-        self._home.registry.add(MemoryDescs.on(device, [(base, size_bytes)]))
+        registry, size_bytes = self._home.registry, NUM_SLOTS * slot_bytes(device)
+        if device.is_cuda and all(each.device != device for each in registry.geometry.extents):
+            raise TransferError(f"{device} is outside registered memory")
+        base, release = plain.allocate(device, size_bytes)
+        try:
+            registry.add(MemoryDescs.on(device, [(base, size_bytes)]))
+        except BaseException:
+            release()
+            raise
         free: asyncio.LifoQueue[int] = asyncio.LifoQueue()
         for slot in range(base, base + size_bytes, slot_bytes(device)):
             free.put_nowait(slot)
-        self._free[device] = free
+        self._releases[device], self._free[device] = release, free

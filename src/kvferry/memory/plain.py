@@ -1,11 +1,12 @@
-"""Asks the system about memory that is no pool of ours. A wrong address would crash a kernel."""
+"""Plain memory, which is no pool of ours. Only the system knows whether it is safe to touch."""
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from pathlib import Path
 
-from kvferry.memory import Device, cuda, host
-from kvferry.memory.spans import Pieces
+from kvferry.memory import cuda, host
+from kvferry.memory.device import Device
 
 _MS_ASYNC = 1
 
@@ -39,5 +40,17 @@ def is_allocated(device: Device, start: int, end: int) -> bool:
     return True
 
 
-def hull_of(pieces: Pieces) -> tuple[int, int]:
-    return int(pieces.addresses.min()), int((pieces.addresses + pieces.lengths).max())
+def allocate(device: Device, size_bytes: int) -> tuple[int, Callable[[], None]]:
+    """The address of a new buffer, and the function that frees it. Keep that as long as it."""
+    if not device.is_cuda:
+        buffer = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+        host.fault_in(address := host.address_of(buffer), size_bytes)
+        return address, buffer.close
+
+    def free() -> None:
+        with cuda.context(device.index):
+            cuda.call("cuMemFree", address)
+
+    with cuda.context(device.index):
+        address = int(cuda.call("cuMemAlloc", size_bytes))
+    return address, free

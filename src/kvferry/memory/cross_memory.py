@@ -4,12 +4,18 @@ import ctypes
 
 import numpy as np
 
+from kvferry.errors import KVFerryError
 from kvferry.memory import host, host_kernels
-from kvferry.memory.spans import Pieces
-from kvferry.transport.geometry import TransferError
-from kvferry.transport.streaming import IOV_MAX
+from kvferry.memory.spans import Ints, Pieces
 
+IOV_MAX = 1024
+"""Linux takes this many pieces in one vectored call."""
 _PART_BYTES = 4 << 20
+
+
+def io_vectors(pieces: Pieces) -> Ints:
+    """An array of `struct iovec`. Linux checks the address even of an empty piece."""
+    return np.column_stack((pieces.addresses * (pieces.lengths > 0), pieces.lengths))
 
 
 def copy_across(pid: int, local: Pieces, remote: Pieces, write: bool) -> None:
@@ -19,7 +25,7 @@ def copy_across(pid: int, local: Pieces, remote: Pieces, write: bool) -> None:
 
     def copy_parts(first: int, end: int) -> None:
         for part in parts[first:end]:
-            ours, theirs = (np.column_stack((side.addresses, side.lengths)) for side in part)
+            ours, theirs = map(io_vectors, part)
             for start in range(0, len(ours), IOV_MAX):
                 batch = ours[start : start + IOV_MAX]
                 count = ctypes.c_ulong(len(batch))
@@ -28,6 +34,6 @@ def copy_across(pid: int, local: Pieces, remote: Pieces, write: bool) -> None:
                 moved = call(pid, here, count, there, count, ctypes.c_ulong(0))
                 if moved != batch[:, 1].sum():
                     cause = host.last_error().strerror if moved < 0 else "part of it is not mapped"
-                    raise TransferError(f"cannot reach the memory of process {pid}: {cause}")
+                    raise KVFerryError(f"cannot reach the memory of process {pid}: {cause}")
 
     host_kernels.divide(len(parts), local.size_bytes, copy_parts)

@@ -1,0 +1,97 @@
+"""The physical chunks that lie under ranges of addresses."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from kvferry.memory import cuda
+from kvferry.memory.device import Device
+from kvferry.memory.pool import Pool, chunk_id_source
+
+MAX_ADDRESS = 2**60
+"""Above every real address, and low enough that adding a few of them cannot overflow."""
+
+Offset = Annotated[int, Meta(ge=0, le=MAX_ADDRESS)]
+
+
+class Chunk(NamedTuple):
+    id: int
+    address: int
+    size_bytes: int
+
+
+class Backing(Struct, frozen=True, array_like=True):
+    """Chunks that lie one after another.
+
+    A `pool` is one of ours. `vmm` is CUDA virtual memory that other code has mapped. An
+    `allocation` is from `cudaMalloc`, and counts as one chunk.
+    """
+
+    device: Device
+    kind: Literal["pool", "vmm", "allocation"]
+    base: Offset
+    reserved_bytes: Offset
+    chunk_ids: tuple[int, ...]
+    """They change when the memory at these addresses does."""
+    chunk_sizes: tuple[Annotated[int, Meta(gt=0, le=MAX_ADDRESS)], ...]
+
+    def __post_init__(self) -> None:
+        """Another process's backing says how much we map and touch, so its numbers must agree."""
+        count = len(self.chunk_ids)
+        if count != len(self.chunk_sizes):
+            raise ValueError(f"{count} chunks have {len(self.chunk_sizes)} sizes")
+        if self.size_bytes > self.reserved_bytes:
+            raise ValueError(f"{self.size_bytes} bytes do not fit in {self.reserved_bytes}")
+        if self.kind != "pool" and not self.device.is_cuda:
+            raise ValueError("host memory that is no pool has no chunks")
+        if self.kind == "allocation" and count != 1:
+            raise ValueError(f"an allocation is one chunk, not {count}")
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(self.chunk_sizes)
+
+    def chunks(self) -> list[Chunk]:
+        addresses = itertools.accumulate(self.chunk_sizes, initial=self.base)
+        return list(map(Chunk, self.chunk_ids, addresses, self.chunk_sizes))
+
+
+def backing_of(pool: Pool) -> Backing:
+    ids = pool.chunk_ids
+    sizes = (pool.chunk_size,) * len(ids)
+    return Backing(pool.device, "pool", pool.base, pool.reserved_bytes, ids, sizes)
+
+
+def allocations_in(device: Device, start: int, end: int) -> list[Backing]:
+    """Ask the driver what lies under a range on a GPU. Each backing is one chunk, with a new id."""
+    found = []
+    with cuda.context(device.index):
+        while start < end:
+            try:
+                base, size = cuda.allocation_at(start)
+            except cuda.CudaError as error:
+                raise ValueError(f"no GPU memory is mapped at {start:#x}") from error
+            kind: Literal["vmm", "allocation"] = "vmm" if cuda.is_vmm(start) else "allocation"
+            found.append(Backing(device, kind, base, size, (next(chunk_id_source),), (size,)))
+            start = base + size
+    return found
+
+
+def joined(allocations: Iterable[Backing]) -> Iterator[Backing]:
+    """Make one backing of adjacent VMM chunks, so that they can be mapped side by side elsewhere.
+
+    Of several allocations at one address the last counts, as the others may have been freed.
+    """
+    runs: list[list[Backing]] = []
+    for base, each in sorted({each.base: each for each in allocations}.items()):
+        last = runs[-1][-1] if runs else each
+        is_alike = last.kind == each.kind == "vmm" and last.device == each.device
+        if is_alike and last.base + last.size_bytes == base:
+            runs[-1].append(each)
+        else:
+            runs.append([each])
+    for run in runs:
+        ids, sizes = (each.chunk_ids[0] for each in run), tuple(each.size_bytes for each in run)
+        yield Backing(run[0].device, run[0].kind, run[0].base, sum(sizes), tuple(ids), sizes)

@@ -1,0 +1,88 @@
+"""Memory that was exported as file descriptors or a CUDA IPC handle, mapped into this process."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from kvferry.memory import cuda, host
+from kvferry.memory.backing import Backing, Chunk
+from kvferry.memory.device import Device
+
+
+class Mapping:
+    """`size_bytes` from `address` show the first chunks of a backing to kernels on `device`."""
+
+    def __init__(self, backing: Backing, device: Device) -> None:
+        self.address = 0
+        self.size_bytes = 0
+        self._backing = backing
+        self._device = device
+        self._chunks: list[Chunk] = []
+        self._undoing: list[ExitStack] = []
+        """What unmaps each chunk. The first also gives back the addresses."""
+
+    def missing(self, backing: Backing) -> list[Chunk]:
+        return backing.chunks()[len(self._chunks) :]
+
+    def extend(self, chunks: Sequence[Chunk], fds: Sequence[int], handle: bytes | None) -> None:
+        """Map the next chunks. An allocation takes a handle, or None if it is in this process."""
+        if self._backing.kind != "allocation" and len(fds) != len(chunks):
+            raise ValueError(f"{len(chunks)} chunks came with {len(fds)} file descriptors")
+        for index, chunk in enumerate(chunks):
+            with cuda.context_for(self._device), ExitStack() as undo:
+                if self._backing.kind == "allocation":
+                    self._open_allocation(undo, chunk.size_bytes, handle)
+                elif self._backing.device.is_cuda:
+                    self._map_gpu_chunk(undo, chunk.size_bytes, fds[index])
+                else:
+                    self._map_host_chunk(undo, chunk.size_bytes, fds[index])
+                self._undoing.append(undo.pop_all())
+            self._chunks.append(chunk)
+            self.size_bytes += chunk.size_bytes
+
+    def keep(self, backing: Backing | None) -> bool:
+        """Unmap the chunks that the backing no longer has. Returns whether any is left."""
+        is_same = backing is not None and _shape(backing) == _shape(self._backing)
+        current = backing.chunks() if backing is not None and is_same else []
+        while self._chunks != current[: len(self._chunks)]:
+            self.size_bytes -= self._chunks.pop().size_bytes
+            with cuda.context_for(self._device):
+                self._undoing.pop().close()
+        return bool(self._chunks)
+
+    def _map_host_chunk(self, undo: ExitStack, size: int, fd: int) -> None:
+        """The pool's memfd is mapped whole. For a GPU's kernels each chunk is page-locked too."""
+        if not self._chunks:
+            if (reserved := self._backing.reserved_bytes) > os.fstat(fd).st_size:
+                raise ValueError("the pool is smaller than its owner says")
+            self.address = host.map_file(fd, reserved)
+            undo.callback(host.unmap, self.address, reserved)
+        host.fault_in(address := self.address + self.size_bytes, size)
+        if self._device.is_cuda:
+            cuda.pin(address, size)
+            undo.callback(cuda.call, "cuMemHostUnregister", address)
+
+    def _map_gpu_chunk(self, undo: ExitStack, size: int, fd: int) -> None:
+        if not self._chunks:
+            self.address = cuda.reserve(reserved := self._backing.reserved_bytes)
+            undo.callback(cuda.call, "cuMemAddressFree", self.address, reserved)
+        chunk, address = cuda.import_chunk(fd), self.address + self.size_bytes
+        try:
+            cuda.map_chunk(chunk, address, size, self._device.index)
+        finally:
+            cuda.call("cuMemRelease", chunk)  # the mapping holds the memory from here on
+        undo.callback(cuda.call, "cuMemUnmap", address, size)
+
+    def _open_allocation(self, undo: ExitStack, size: int, handle: bytes | None) -> None:
+        self.address = self._backing.base if handle is None else cuda.open_ipc_handle(handle)
+        if handle is not None:
+            undo.callback(cuda.call, "cuIpcCloseMemHandle", self.address)
+        elif self._backing.device != self._device:
+            cuda.enable_peer_access(self._device.index, self._backing.device.index)
+        if cuda.allocation_at(self.address)[1] < size:
+            raise ValueError("the allocation is smaller than its owner says")
+
+
+def _shape(backing: Backing) -> tuple[object, ...]:
+    """What never changes under one base."""
+    return backing.device, backing.kind, backing.reserved_bytes
