@@ -8,6 +8,7 @@ from collections import deque
 class Clock:
     def __init__(self):
         self.now = 0.0
+        self.num_events = 0
         self._events = []
         self._order = itertools.count()
 
@@ -24,6 +25,7 @@ class Clock:
             if not self._events or self._events[0][0] > deadline:
                 return False
             self.now, _, action, arguments = heapq.heappop(self._events)
+            self.num_events += 1
             action(*arguments)
         return True
 
@@ -36,6 +38,10 @@ class Process:
         self.is_alive = True
         self._stops = 0
         self._backlog = deque()
+
+    @property
+    def is_running(self):
+        return self.is_alive and not self._stops
 
     def at(self, when, action, *arguments):
         self.clock.at(when, self._due, action, arguments)

@@ -31,6 +31,7 @@ class Sources:
         self.by_endpoint: dict[Endpoint, SourceRank] = {}
         self.routes: dict[tuple[Endpoint, ...], dict[Endpoint, list[Route]]] = {}
         """For the source ranks of a ticket, those that we read from and what we read."""
+        self._shared: dict[Endpoint, SourceRank] = {}
         self._profile = profile
         self._grids = grids
         self._fabric = fabric
@@ -38,12 +39,12 @@ class Sources:
         self._changed = changed
 
     def get(self, endpoint: Endpoint) -> SourceRank:
-        if (source := self.by_endpoint.get(endpoint)) is None:
+        if (source := self.by_endpoint.get(endpoint) or self._shared.get(endpoint)) is None:
             source = SourceRank(endpoint, self._fabric.dial(endpoint))
             source.connection.send(self._profile)
             source.answer_due_since = self._fabric.now()
-            self.by_endpoint[endpoint] = self.by_connection[source.connection] = source
-        return source
+            self.by_connection[source.connection] = source
+        return self.by_endpoint.setdefault(endpoint, source)
 
     def meet(self, endpoint: Endpoint) -> Future[Link]:
         meeting: Future[Link] = Future()
@@ -97,11 +98,13 @@ class Sources:
     def share(self, connection: Connection) -> None:
         """The peer will keep the link that it dialled, so it can serve our direction too."""
         if source := self.by_connection.get(connection):
-            self.by_endpoint.setdefault(source.endpoint, source)
+            self._shared[source.endpoint] = source
 
     def drop(self, source: SourceRank, failure: Failure) -> None:
         if self.by_connection.pop(source.connection, None) is None:
             return
+        if self._shared.get(source.endpoint) is source:
+            del self._shared[source.endpoint]
         self._end_meetings(source, failure)
         self._changed(source, failure)
         if self.by_endpoint.get(source.endpoint) is source:
@@ -117,10 +120,13 @@ class Sources:
             due_since, is_used = source.answer_due_since, source.legs or source.meetings
             lease_s = (source.profile or self._profile).lease_s
             is_due = now - source.renewed_at >= min(lease_s, self._timeout_s) / RENEWALS_PER_LEASE
+            # If two ranks dial each other at once, the one with the greater life hangs up.
+            is_spare = self._shared.get(source.endpoint, source) is not source
+            is_spare = is_spare and self._profile.endpoint.life > source.endpoint.life
             if due_since is not None and now - due_since > self._timeout_s:
                 detail = f"{source.endpoint.place} has not answered for {self._timeout_s:g} s"
                 self.drop(source, Failure(Cause.TIMEOUT, f"the source at {detail}"))
-            elif source.profile and not (is_used or source.is_kept):
+            elif source.profile and not is_used and (is_spare or not source.is_kept):
                 self.drop(source, Failure(Cause.CANCELLED, "the link is not needed"))
             elif is_due and is_used:
                 source.connection.send(messages.Renew())

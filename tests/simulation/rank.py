@@ -1,0 +1,231 @@
+"""One life of one rank of a sharded engine: real hand-off logic under a pretend engine.
+
+A page that is not in use holds poison. So a read after a release brings wrong KV, and a write after
+one is found when the page is next taken, or at the end.
+"""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+
+from kvferry.handoff import Failure
+from kvferry.handoff.core import HandoffCore
+from kvferry.memory import HOST, KVMemory, LayerGroup, PageLayout
+from tests.simulation.clock import Process
+from tests.simulation.fabric import LateEvent, SimulatedFabric
+from tests.simulation.node import KEY
+
+MODEL_ID = "sharded"
+MAX_TOKENS = 30
+MAX_JOBS = 6
+WORDS = 2
+"""In a row. The whole model's KV is an array of `[token, layer, buffer, head, word]`."""
+
+_POISON = 0xDEADBEEF
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    rank: int
+    num_ranks: int
+    groups: tuple[LayerGroup, ...]
+    tokens_per_page: int
+    is_token_major: bool
+
+    @property
+    def planes(self):
+        return {(n, head) for group in self.groups for n in group.layers for head in group.heads}
+
+
+class Pages:
+    """One layer group's memory. The full pages of a common stem stay in it, and keep their sums."""
+
+    def __init__(self, group, shard, stem):
+        self.group, self.size = group, shard.tokens_per_page
+        num_pages = (MAX_JOBS + 1) * -(-MAX_TOKENS // self.size)
+        shape = [num_pages, self.size, len(group.layers), group.num_buffers, group.num_heads, WORDS]
+        order = (2, 3, 0, 1, 4, 5) if shard.is_token_major else (0, 2, 3, 4, 1, 5)
+        memory = np.full([shape[axis] for axis in order], _POISON, np.uint32)
+        self._rows = memory.transpose(np.argsort(order))
+        page, token, layer, buffer, head, _ = self._rows.strides
+        self.extent = memory.ctypes.data, memory.nbytes
+        self.layout = PageLayout(
+            group=group,
+            tokens_per_page=self.size,
+            bases=tuple(
+                self.extent[0] + i * layer + j * buffer
+                for i, j in np.ndindex(len(group.layers), group.num_buffers)
+            ),
+            page_stride=page,
+            head_stride=head,
+            token_stride=token,
+            num_pages=num_pages,
+        )
+        self.records = [SimpleNamespace(sums=None) for _ in range(len(stem) // self.size)]
+        self._free = list(range(len(self.records), num_pages))
+        self.write(np.arange(len(self.records)), stem, 0, len(self.records) * self.size)
+
+    def take(self, num_tokens, num_common):
+        """The pages that were freed last go first. Those behind the window are left out."""
+        table = np.full(-(-num_tokens // self.size), -1)
+        for index in sorted({*(self._visible(num_tokens, 0, num_tokens) // self.size).tolist()}):
+            table[index] = index if index < num_common // self.size else self._free.pop()
+        self.check_untouched(self._own(table))
+        return table
+
+    def free(self, table):
+        self._rows[own := self._own(table)] = _POISON
+        self._free += own.tolist()
+
+    def write(self, table, kv, start, end):
+        tokens = np.arange(start, end)
+        tokens = tokens[table[tokens // self.size] >= 0]
+        self._rows[table[tokens // self.size], tokens % self.size] = self._ours(kv[tokens])
+
+    def holds(self, table, kv):
+        tokens = self._visible(len(kv), 0, len(kv))
+        found = self._rows[table[tokens // self.size], tokens % self.size]
+        return np.array_equal(found, self._ours(kv[tokens]))
+
+    def size_bytes(self, num_tokens, start):
+        return len(self._visible(num_tokens, start, num_tokens)) * self.group.token_bytes
+
+    def check_untouched(self, pages=None):
+        found = self._rows[self._free if pages is None else pages]
+        assert (found == _POISON).all(), "a page was written after it was released"
+
+    def _own(self, table):
+        return table[table >= len(self.records)]
+
+    def _ours(self, kv):
+        return kv[:, self.group.layers, :, self.group.heads.start : self.group.heads.stop]
+
+    def _visible(self, total, start, end):
+        window, sinks = self.group.window or total + 1, self.group.sink_tokens
+        return np.array([t for t in range(start, end) if t < sinks or t > total - window], int)
+
+
+class Rank:
+    """It polls only when it is told of news, so a missed wake-up is a hang."""
+
+    def __init__(self, shard, stem, clock, network, **settings):
+        self.shard = shard
+        self.process = Process(clock)
+        self.fabric = SimulatedFabric(network, self.process, shard.name)
+        self.pools = [Pages(group, shard, stem) for group in shard.groups]
+        self.parts = {}
+        self._clock, self._network = clock, network
+        self._idle_at = 0.0
+        layouts, extents = zip(*((pool.layout, pool.extent) for pool in self.pools), strict=True)
+        self.core = HandoffCore(
+            KVMemory(HOST, layouts, extents, sealed_pages=self._sealed_pages),
+            MODEL_ID,
+            self.fabric,
+            KEY,
+            rank=shard.rank,
+            num_ranks=shard.num_ranks,
+            on_progress=lambda: self.process.after(network.delay_s(), self.poll),
+            **settings,
+        )
+
+    def offer(self, part):
+        job = part.job
+        part.tables = [pool.take(len(job.kv), job.num_common) for pool in self.pools]
+        self._begin(part, self.core.offer(job.ticket))
+
+    def publish(self, part, start, end, payload):
+        if not part.is_released:
+            after = self._write(part, part.job.kv, start, end)
+            self.core.publish(part.handoff, part.tables, end, after, payload)
+
+    def expect(self, part):
+        self._begin(part, self.core.expect(part.job.ticket, part.job.prompt))
+
+    def receive(self, part):
+        """The engine writes the tokens that it has, and rubbish where the others will go."""
+        if not part.is_released:
+            job = part.job
+            part.tables = [pool.take(len(job.kv), 0) for pool in self.pools]
+            kv = np.concatenate([job.kv[: job.start], ~job.kv[job.start :]])
+            after = self._write(part, kv, 0, len(kv))
+            self.core.receive(part.handoff, part.tables, job.start, after)
+
+    def poll(self):
+        progress = self.core.poll()
+        for news in (progress.received, progress.sent, progress.failed):
+            for handoff, outcome in news.items():
+                part = self.parts[handoff]
+                assert part.outcome is None, f"{part} ended twice"
+                part.outcome, part.ended_at = outcome, self._clock.now
+                if not (part.is_source or isinstance(outcome, Failure)):
+                    self._check_received(part)
+        for part in map(self.parts.get, progress.released):
+            assert part.outcome is not None, f"{part} was released before it ended"
+            assert not part.is_released, f"{part} was released twice"
+            part.is_released = True
+            self._network.counts["quarantined"] += part.ended_at < self._clock.now
+            for pool, table in zip(self.pools, part.tables, strict=False):
+                pool.free(table)
+
+    def kill(self):
+        """Its memory stays mapped, as it would in a peer."""
+        self.process.is_alive = False
+        self._network.cut(self.process)
+
+    def check_clean(self):
+        for pool in self.pools:
+            pool.check_untouched()
+        left = {name: held for name, held in leftovers(self.core, self.fabric).items() if held}
+        assert not left, f"{self.shard.name} is not clean: {list(left)}"
+
+    def _begin(self, part, handoff):
+        part.handoff, part.began_at = handoff, self._clock.now
+        self.parts[handoff] = part
+
+    def _write(self, part, kv, start, end):
+        """Writes are done in order, as on a stream, and some only when their event ends."""
+
+        def write():
+            for pool, table in zip(
+                self.pools, () if part.is_released else part.tables, strict=False
+            ):
+                pool.write(table, kv, start, end)
+
+        network, now = self._network, self._clock.now
+        if self._idle_at < now and network.happens(0.6):
+            return write()
+        self._idle_at = max(self._idle_at + 1e-6, now + network.rng.uniform(0, network.event_s))
+        return LateEvent(self._clock, self._idle_at - now, write)
+
+    def _check_received(self, part):
+        job, receipt = part.job, part.outcome
+        pairs = zip(self.pools, part.tables, strict=True)
+        assert all(pool.holds(table, job.kv) for pool, table in pairs), f"wrong KV at {part}"
+        size_bytes = sum(pool.size_bytes(len(job.kv), job.start) for pool in self.pools)
+        assert (receipt.num_tokens, receipt.size_bytes) == (len(job.kv) - job.start, size_bytes)
+        assert receipt.payload == job.payload, f"wrong payload at {part}"
+
+    def _sealed_pages(self, group, first_index, numbers):
+        records = self.pools[group].records
+        found = [records[number] if number < len(records) else None for number in numbers]
+        self._network.counts["kept_sums"] += any(record and record.sums for record in found)
+        return found
+
+
+def leftovers(core, fabric):
+    """All that must be empty once every hand-off has been released."""
+    source, receiver, pages = core._source, core._receiver, core._ledger.pages
+    peers = receiver.sources.by_connection.values()
+    known = (*source._readers, *receiver.sources.by_connection)
+    return {
+        "offers": source._offers or source._by_handoff,
+        "pins": any(reader.pins for reader in source._readers.values()),
+        "intakes": receiver._intakes,
+        "legs": any(peer.legs or peer.waiting for peer in peers),
+        "copies": receiver._flights,
+        "leases": fabric.leases,
+        "pages": pages._reads or pages._writes or any(pages._all_written.values()),
+        "closed links": not all(connection.is_open for connection in known),
+    }
