@@ -5,12 +5,13 @@ import threading
 import numpy as np
 import torch
 
-from kvferry.handoff import Progress, Prompt, Transceiver, issue_ticket
+from kvferry.handoff import Progress, Prompt, Receipt, Transceiver, issue_ticket
 from kvferry.memory import NO_PAGE, Device, KVMemory, LayerGroup, make_pool, record_event
 from kvferry.transport import load_key
 from tests.remote import eventually
 
 GUARD = -7
+SMALL_PROBE_BYTES = 1 << 20
 
 
 def kv_values(layer, buffer, heads, tokens, head_dim, seed):
@@ -80,7 +81,15 @@ class Rank:
             )
         self.reset()
         self.news, self.progress = threading.Event(), Progress()
-        self.tx = Transceiver(self.memory, model_id, on_progress=self.news.set, **options)
+        self.on_progress = None
+        self.tx = Transceiver(self.memory, model_id, on_progress=self._announce, **options)
+
+    def _announce(self):
+        try:
+            if self.on_progress is not None:
+                self.on_progress()
+        finally:
+            self.news.set()
 
     def _make_pool(self, group, device, chunk_size):
         size = self.shape[0] * self.shape[2] * group.token_bytes
@@ -170,6 +179,13 @@ class Rank:
     def cancel(self, handoff):
         self.tx.cancel(handoff)
 
+    def place(self, handoff, pages):
+        """Give a hand-off other pages than those that were allocated for it."""
+        self.sequences[handoff] = pages, *self.sequences[handoff][1:]
+
+    def meet(self, endpoint):
+        return self.tx.meet(endpoint)
+
     def hang_up(self):
         """End the links that are open now, and wait until they are gone."""
         links = self.tx._network.node._links
@@ -218,6 +234,12 @@ class Rank:
 
 def prompt(num_tokens, seed=0):
     return Prompt(range(seed, seed + num_tokens))
+
+
+def is_received(receiver, intake, start=0):
+    """Wait for a hand-off that must succeed, and say whether its KV is right."""
+    assert isinstance(outcome := receiver.outcome(intake), Receipt), outcome
+    return receiver.holds(intake, start)
 
 
 def ticket_for(sources, num_tokens):

@@ -22,6 +22,8 @@ from tests.handoff.ranks import ticket_for
 from tests.handoff.test_layouts import hand_off, shard
 from tests.remote import eventually
 
+pytestmark = pytest.mark.usefixtures("small_probe")
+
 NUMBERS = 0, 1, 3, 255, 1 << 20, 1 << 31, (1 << 60) - 1, (1 << 64) - 1, -1
 STANDINGS = msgspec.msgpack.Decoder(messages.Standing)
 
@@ -106,7 +108,8 @@ def test_a_damaged_message_on_a_link(rank, monkeypatch, kind, rounds):
 
     def send_damaged(link, message, *arguments):
         if type(message).__name__ != kind or (kind == "Profile" and rng.random() < 0.3):
-            return send(link, message, *arguments)
+            send(link, message, *arguments)
+            return
         choices = variants(message, DECODER)
         random.Random(0).shuffle(choices)
         sent.append(choices[len(sent) % len(choices)])

@@ -34,9 +34,6 @@ class Host(Rank):
         os.environ["UCX_NET_DEVICES"], os.environ["UCX_TLS"] = "wire", "tcp"
         super().__init__(key=KEY, timeout_s=TIMEOUT_S, lease_s=LEASE_S, head_dim=512, **options)
 
-    def meet(self, endpoint):
-        return self.tx.meet(endpoint)
-
     def bytes_received(self):
         with open("/proc/thread-self/net/dev") as file:
             return int(next(line for line in file if "wire" in line).split()[1])

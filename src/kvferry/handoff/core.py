@@ -81,10 +81,11 @@ class HandoffCore(Unique):
         rank, num_ranks = as_int(rank, "rank"), as_int(num_ranks, "num_ranks")
         if not 0 <= rank < num_ranks <= MAX_RANKS:
             raise ValueError(f"rank {rank} of {num_ranks}: there can be 1 to {MAX_RANKS} ranks")
-        if not (float(lease_s) > 0 and float(timeout_s) > 0):
-            raise ValueError(f"lease_s and timeout_s must be positive: {lease_s}, {timeout_s}")
+        if not all(hasattr(each, "__float__") and each > 0 for each in (lease_s, timeout_s)):
+            raise ValueError(f"lease_s and timeout_s must be positive: {lease_s!r}, {timeout_s!r}")
         memory.check()
         model_digest(model_id)  # raises unless it is text
+        model_id = str.__str__(model_id)  # a subclass, such as NumPy's, cannot be sent
         grids = [grid.with_num_pages() for grid in make_grids(memory.layouts)]
         self._fabric = fabric
         self._key = key
@@ -179,7 +180,8 @@ class HandoffCore(Unique):
 
     def cancel(self, handoff: HandoffId) -> None:
         """Fail a hand-off on both sides and all ranks, unless it has ended already."""
-        if self._ledger.side_of(as_int(handoff, "handoff")) is None:
+        handoff = handoff if handoff is None else HandoffId(as_int(handoff, "handoff"))
+        if self._ledger.side_of(handoff or 0) is None:
             warn(f"hand-off {handoff} is not this transceiver's, so nothing is cancelled")
         self._ledger.lifetime.check_process()
         self._fabric.catch_up()  # a receiver that saw our lease may have reported success

@@ -95,7 +95,7 @@ def when_ended(
     """Call `ended` now if the event has ended. If not, return a function that gives up on it."""
     has_ended = False
     with suppress(Exception):  # an event that raises will do so again, and that is reported
-        has_ended = event is None or event.query()
+        has_ended = event is None or bool(event.query())
     if event is not None and not has_ended:
         return fabric.watch(event, ended)
     ended(None)

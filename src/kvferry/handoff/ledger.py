@@ -93,5 +93,8 @@ class Ledger:
         if is_news and self._on_progress is not None:
             try:
                 self._on_progress()
-            except Exception:  # this may be the thread that keeps every deadline
+            except BaseException as error:  # this may be the thread that keeps every deadline
+                is_main = threading.current_thread() is threading.main_thread()
+                if is_main and not isinstance(error, Exception):
+                    raise
                 logger.exception("on_progress raised")

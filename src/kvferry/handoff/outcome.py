@@ -4,8 +4,10 @@ import enum
 from typing import Annotated, NewType
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 from kvferry.errors import KVFerryError
+from kvferry.memory.arguments import as_int_array, set_int
 
 HandoffId = NewType("HandoffId", int)
 """Names one side of one hand-off within a transceiver, which mints it."""
@@ -50,11 +52,14 @@ class Payload(Struct, frozen=True):
     draft_tokens: Annotated[tuple[int, ...], Meta(max_length=MAX_DRAFT_TOKENS)] = ()
 
     def __post_init__(self) -> None:
-        if len(self.draft_tokens) > MAX_DRAFT_TOKENS:
+        if self.first_token is not None:
+            set_int(self, "first_token", 0)
+        drafts = tuple(as_int_array(self.draft_tokens, "draft_tokens").tolist())
+        force_setattr(self, "draft_tokens", drafts)
+        if len(drafts) > MAX_DRAFT_TOKENS:
             raise ValueError(f"a payload holds at most {MAX_DRAFT_TOKENS} draft tokens")
-        for token in (self.first_token or 0, *self.draft_tokens):
-            if not isinstance(token, int) or not 0 <= token < 2**32:
-                raise ValueError(f"a payload holds token ids as plain ints, not {token!r}")
+        if wrong := [token for token in (self.first_token or 0, *drafts) if token >> 32]:
+            raise ValueError(f"a payload holds token ids from 0 to 2**32 - 1, not {wrong[0]}")
 
 
 class Receipt(Struct, frozen=True):

@@ -58,7 +58,7 @@ class PagesInUse:
             unique = set(used := _numbers(grid, pages, parts))
             kept = grid.needed(total, 0, tokens.start - tokens.start % grid.layout.tokens_per_page)
             if len(unique) < len(used) or not unique.isdisjoint(_numbers(grid, pages, kept)):
-                _check_rows(grid, pages, parts, kept)
+                _check_rows(grid, pages, parts, grid.needed(total, 0, tokens.start))
             readers = [each.get(space, ()) for each in self._reads.values()] if is_written else []
             for other in (self._all_written[space], *readers):
                 if shared := unique.intersection(other):

@@ -255,8 +255,9 @@ class Receiver:
         if intake.state is State.ENDED:
             self._release(intake)
         elif isinstance(result, Exception):
-            detail = f"a copy from the source at {source.endpoint.place} failed: {result}"
-            self._fail(intake, Failure(Cause.COPY_FAILED, detail))
+            is_ours = str(result).startswith("local ")  # which is what transports call our memory
+            way = "into the receiver" if is_ours else f"from the source at {source.endpoint.place}"
+            self._fail(intake, Failure(Cause.COPY_FAILED, f"a copy {way} failed: {result}"))
         else:
             leg.landed_checksum += result
             if (seconds := self._fabric.now() - flight.started_at) > 0:

@@ -55,11 +55,15 @@ class Grid:
         return is_alike and not set(self.layout.bases).isdisjoint(other.layout.bases)
 
     def overlaps_itself(self) -> bool:
-        """Whether neighbouring rows share bytes, as when K is V or a tensor was expanded."""
+        """Whether rows share bytes, as when K is V, or V is K from a later page on."""
         layout, size = self.layout, self.layout.tokens_per_page
         pages = np.arange(min(self._num_pages, 2)) * layout.page_stride
         tokens = np.array(list({0, 1 % size, size - 1})) * layout.token_stride
         rows = np.add.outer(self.addresses, np.add.outer(pages, tokens))
+        shifts, offsets = np.divmod(self.addresses, max(layout.page_stride, 1))
+        order = np.lexsort((shifts, offsets))
+        if ((np.diff(offsets[order]) == 0) & (np.diff(shifts[order]) < self._num_pages)).any():
+            return True
         return bool((np.diff(np.sort(rows, None)) < layout.group.row_bytes).any())
 
     def needed(self, total: int, start: int, end: int) -> list[range]:
