@@ -99,17 +99,15 @@ class Offer:
         for pin in () if self.is_prepared else self.pins:
             if now - pin.renewed_at > lease_s:
                 return f"the receiver at {pin.reader.profile.endpoint.place} did not renew it"
+        for sibling in self.siblings if self.is_conferring else ():
+            heard_at = self.heard_at.get(sibling, self.claimed_at)
+            if sibling not in self.prepared and now - heard_at > lease_s:
+                return f"no datagram came from the source rank at {sibling.place}"
         if now - self.claimed_at > lease_s:
             if self.handoff is None:
                 return "the source never offered the ticket"
             if len(self.claimed) != self.num_receivers:
                 return f"{'not every' if self.claimed else 'no'} receiver claimed the ticket"
-        for sibling in self.siblings if self.is_conferring else ():
-            if (
-                sibling not in self.prepared
-                and now - self.heard_at.setdefault(sibling, now) > lease_s
-            ):
-                return f"no datagram came from the source rank at {sibling.place}"
         return None
 
     def receipt(self) -> Receipt:
