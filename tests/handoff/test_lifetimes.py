@@ -1,5 +1,6 @@
 """Memory that moves, callbacks that call back, threads that race, forks, and the end of it all."""
 
+import asyncio
 import gc
 import sys
 import threading
@@ -12,6 +13,7 @@ import torch
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Cause, Failure, Receipt, Transceiver, trial
 from kvferry.memory import KVMemory
+from kvferry.transport import handshake
 from tests.handoff.ranks import SMALL_PROBE_BYTES, Gate, Rank, prompt
 from tests.handoff.test_layouts import hand_off
 from tests.memory.misuse import run_script
@@ -177,6 +179,20 @@ def test_leases_still_expire_after_on_progress_has_asked_to_exit(rank, caplog):
         assert source.news.wait(10)
         assert source.outcome(offer).cause is Cause.LEASE_EXPIRED
     assert "on_progress raised" in caplog.text
+
+
+@pytest.mark.parametrize("verb", ["decline", "expect"])
+def test_a_source_hears_from_a_receiver_that_closes_before_they_have_met(rank, verb, monkeypatch):
+    async def dial_slowly(*arguments, dial=handshake.dial, **options):
+        await asyncio.sleep(0.05)
+        return await dial(*arguments, **options)
+
+    monkeypatch.setattr(handshake, "dial", dial_slowly)
+    source, receiver = rank(lease_s=5), rank()
+    ticket, offer = source.offer(16)
+    receiver.tx.decline(ticket) if verb == "decline" else receiver.expect(ticket, 16)
+    receiver.tx.close()
+    assert source.outcome(offer).cause is Cause.CANCELLED
 
 
 def test_a_transceiver_that_is_dropped_unclosed_warns():

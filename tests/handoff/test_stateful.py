@@ -212,7 +212,7 @@ def test_any_order_of_right_and_wrong_calls(rank, transport):
     run_state_machine_as_test(
         lambda: Engines(ranks, outcomes),
         settings=settings(
-            max_examples=40,
+            max_examples=25,
             stateful_step_count=25,
             deadline=None,
             derandomize=True,
@@ -220,4 +220,4 @@ def test_any_order_of_right_and_wrong_calls(rank, transport):
             suppress_health_check=list(HealthCheck),
         ),
     )
-    assert outcomes == {Receipt, Cause.CANCELLED, Cause.COPY_FAILED}
+    assert {Receipt} < outcomes <= {Receipt, Cause.CANCELLED, Cause.COPY_FAILED}

@@ -1,5 +1,6 @@
 """Hands KV from the processes that prefill to those that decode."""
 
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -71,6 +72,11 @@ class Transceiver(HandoffCore):
         """Fail the open hand-offs, and stop using the memory."""
         if self._network.node.is_inherited:
             return
+        # What we have told a source is lost if we hang up while it is still being dialled.
+        for _ in range(0 if self._network.node.home.loop.is_own_thread else 100):
+            if all(each.profile for each in self._receiver.sources.by_connection.copy().values()):
+                break
+            time.sleep(0.01)
         self._network.catch_up()
         with self._ledger:
             self._is_closed = True
