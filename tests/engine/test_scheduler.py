@@ -141,6 +141,18 @@ def test_two_workers_that_hand_off_to_each_other_do_not_deadlock(cluster):
     assert cluster.counts["cancelled"]
 
 
+def test_a_prefill_runs_when_the_only_row_before_it_preempts_itself(cluster):
+    cluster.start("p", Settings())
+    cluster.start("d", Settings())
+    node = cluster.start("w", Settings(max_batch_size=1, max_batch_tokens=1, step_s=0.1))
+    old = cluster.send(request(25, 20), "w", "p", Order.GENERATION_FIRST)
+    cluster.run(lambda: node.scheduler.stats().open_handoffs)
+    cluster.send(request(37), "d", "w", Order.CONTEXT_FIRST)
+    cluster.run(lambda: node.scheduler.stats().preemptions)
+    assert (old.ending, node.scheduler.stats().requests) == (None, 2)
+    assert endings(cluster) == ["served"] * 2
+
+
 def test_a_request_that_can_never_fit_is_refused_and_one_that_just_fits_is_served(cluster):
     cluster.start("w", Settings(cache_tokens=64))
     cluster.send(request(60, 6), "w")

@@ -1,4 +1,7 @@
-"""`python -m tests.simulation FIRST [END]` replays one seed, or runs a range of them."""
+"""`python -m tests.simulation FIRST [END]` replays one seed, or runs a range of them.
+
+Each seed runs a cluster of single-rank workers, and then two engines of several ranks.
+"""
 
 import logging
 import sys

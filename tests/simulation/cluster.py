@@ -10,9 +10,10 @@ from kvferry.handoff import Failure
 from tests.simulation.clock import Clock
 from tests.simulation.fabric import Network
 from tests.simulation.model import reference
-from tests.simulation.node import Node
+from tests.simulation.node import Node, leftovers
 
 _LIMIT_S = 300
+_QUIET_S = 15
 
 
 class Client:
@@ -147,6 +148,17 @@ class Cluster:
         self.run(lambda: not self.num_open and all(node.is_idle for node in self._living()))
         for node in self._living():
             node.check_clean()
+
+    def check_quiet(self):
+        """Soon no transceiver holds anything, and no two workers have more than one link."""
+
+        def find_left():
+            ends = self.network.links()
+            pairs = {frozenset((end.fabric, end.peer.fabric)) for end in ends}
+            left = [kind for n in self._living() for kind in leftovers(n.transceiver, n.fabric)]
+            return left + ["spare links"] * (len(ends) > len(pairs))
+
+        assert self.clock.run(lambda: not find_left(), _QUIET_S), f"not clean: {find_left()}"
 
     def _living(self):
         return (node for node in self.nodes.values() if node.process.is_alive)

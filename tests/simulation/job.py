@@ -71,7 +71,7 @@ class Job:
         """Whether the news of a failure may have to wait for a lease to end."""
         self._has_lost_news = False
         self._conferring = set()
-        self._prepared = set()
+        self.prepared = set()
         self._origins = {}
         """For each failure, the source rank that first told of it."""
 
@@ -102,7 +102,7 @@ class Job:
         if not standing.has_ended:
             self._conferring.add(sender)
         if standing.is_prepared:
-            self._prepared.add(sender)
+            self.prepared.add(sender)
         if standing.failure is not None:
             self._origins.setdefault(standing.failure, sender)
 
@@ -161,7 +161,7 @@ class Job:
 
     def _is_stranded(self, failure):
         """Whether it began at a prepared source rank that never heard the same of all others."""
-        return self._origins.get(failure) in self._prepared and "no datagram" in failure.detail
+        return self._origins.get(failure) in self.prepared and "no datagram" in failure.detail
 
     def _gap_at_receiver(self, part):
         if part.committed == part.claimed:

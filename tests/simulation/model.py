@@ -4,6 +4,8 @@ So one wrong row in view changes every later token, and the right answer to a pr
 without a cache.
 """
 
+from functools import cache
+
 import numpy as np
 
 from kvferry.engine.step import Sample
@@ -34,8 +36,10 @@ def _rows(group, hashes):
     return hashes[:, None, None] ^ _TAGS[group]
 
 
-def _visible(group, num_tokens):
-    return np.array([position for part in group.visible(num_tokens) for position in part], int)
+@cache
+def _visible(group, num_tokens, with_next=False):
+    seen = [position for part in group.visible(num_tokens) for position in part]
+    return np.array(seen + [num_tokens] * with_next, int)
 
 
 def _draw(views, seed):
@@ -44,12 +48,12 @@ def _draw(views, seed):
 
 
 def reference(groups, prompt, max_tokens, seed=None):
-    tokens = list(prompt)
-    for _ in range(max_tokens):
-        hashes, last = _hashes(tokens), len(tokens) - 1
-        views = [_rows(g, hashes[[*_visible(group, last), last]]) for g, group in enumerate(groups)]
+    tokens, hashes = [], np.append(_hashes(prompt), np.zeros(max_tokens, np.uint64))
+    for last in range(len(prompt) - 1, len(prompt) + max_tokens - 1):
+        views = [_rows(g, hashes[_visible(group, last, True)]) for g, group in enumerate(groups)]
         tokens.append(_draw(views, seed))
-    return tokens[len(prompt) :]
+        [hashes[last + 1]] = _hashes(tokens[-1:], int(hashes[last]))
+    return tokens
 
 
 class HashModel:
@@ -80,13 +84,14 @@ class HashModel:
         hashes = _hashes(tokens)
         for group, table in enumerate(self._cache.pages(sequence)):
             positions = _visible(self._cache.groups[group], len(tokens))
-            if (self._read(group, table, positions) != _rows(group, hashes[positions])).any():
+            found = self._read(group, table, positions)
+            if found.tobytes() != _rows(group, hashes[positions]).tobytes():
                 return False
         return True
 
     def _sample(self, step, draw, last):
         views = [
-            self._read(g, step.page_tables[g][draw.row], np.append(_visible(group, last), last))
+            self._read(g, step.page_tables[g][draw.row], _visible(group, last, True))
             for g, group in enumerate(self._cache.groups)
         ]
         return Sample(_draw(views, draw.params.seed))
@@ -96,5 +101,5 @@ class HashModel:
 
     def _locate(self, table, positions):
         pages = table[positions // self._size]
-        assert (pages >= 0).all(), "a token in view has no page"
+        assert min(pages.tolist(), default=0) >= 0, "a token in view has no page"
         return pages, positions % self._size

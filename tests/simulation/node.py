@@ -61,7 +61,7 @@ class Node:
         with mock.patch.object(mover, "ThreadPoolExecutor", return_value=executor):
             self.cache = _CheckedCache(settings.groups, _cache_config(settings), HOST)
         self.cache.model = HashModel(self.cache)
-        fabric = SimulatedFabric(network, process, name)
+        self.fabric = fabric = SimulatedFabric(network, process, name)
         self.transceiver = HandoffCore(
             self.cache.memory,
             "hash",
@@ -147,6 +147,24 @@ class Node:
     def _flush(self):
         for output in self.scheduler.take_outputs():
             self._on_output(self, output)
+
+
+def leftovers(core, fabric):
+    """The kinds of state that a transceiver holds. None may outlast its hand-offs."""
+    source, receiver, pages = core._source, core._receiver, core._ledger.pages
+    peers = receiver.sources.by_connection.values()
+    known = (*source._readers, *receiver.sources.by_connection)
+    held = {
+        "offers": source._offers or source._by_handoff,
+        "pins": any(reader.pins for reader in source._readers.values()),
+        "intakes": receiver._intakes,
+        "legs": any(peer.legs or peer.waiting for peer in peers),
+        "copies": receiver._flights,
+        "leases": fabric.leases,
+        "pages": pages._reads or pages._writes or any(pages._all_written.values()),
+        "closed links": not all(connection.is_open for connection in known),
+    }
+    return [kind for kind, state in held.items() if state]
 
 
 def _cache_config(settings):

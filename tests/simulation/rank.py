@@ -14,11 +14,11 @@ from kvferry.handoff.core import HandoffCore
 from kvferry.memory import HOST, KVMemory, LayerGroup, PageLayout
 from tests.simulation.clock import Process
 from tests.simulation.fabric import LateEvent, SimulatedFabric
-from tests.simulation.node import KEY
+from tests.simulation.node import KEY, leftovers
 
 MODEL_ID = "sharded"
 MAX_TOKENS = 30
-MAX_JOBS = 6
+MAX_JOBS = 5
 WORDS = 2
 """In a row. The whole model's KV is an array of `[token, layer, buffer, head, word]`."""
 
@@ -177,8 +177,7 @@ class Rank:
     def check_clean(self):
         for pool in self.pools:
             pool.check_untouched()
-        left = {name: held for name, held in leftovers(self.core, self.fabric).items() if held}
-        assert not left, f"{self.shard.name} is not clean: {list(left)}"
+        assert not (left := leftovers(self.core, self.fabric)), f"{self.shard.name} keeps {left}"
 
     def _begin(self, part, handoff):
         part.handoff, part.began_at = handoff, self._clock.now
@@ -212,20 +211,3 @@ class Rank:
         found = [records[number] if number < len(records) else None for number in numbers]
         self._network.counts["kept_sums"] += any(record and record.sums for record in found)
         return found
-
-
-def leftovers(core, fabric):
-    """All that must be empty once every hand-off has been released."""
-    source, receiver, pages = core._source, core._receiver, core._ledger.pages
-    peers = receiver.sources.by_connection.values()
-    known = (*source._readers, *receiver.sources.by_connection)
-    return {
-        "offers": source._offers or source._by_handoff,
-        "pins": any(reader.pins for reader in source._readers.values()),
-        "intakes": receiver._intakes,
-        "legs": any(peer.legs or peer.waiting for peer in peers),
-        "copies": receiver._flights,
-        "leases": fabric.leases,
-        "pages": pages._reads or pages._writes or any(pages._all_written.values()),
-        "closed links": not all(connection.is_open for connection in known),
-    }

@@ -2,20 +2,28 @@
 
 import dataclasses
 from contextlib import suppress
+from unittest import mock
 
 from kvferry.cache import Priority
 from kvferry.engine import Order, Request, SamplingParams
 from kvferry.errors import KVFerryError
+from kvferry.memory import host
 from tests.simulation.cluster import Cluster
 from tests.simulation.fabric import Hazards
 from tests.simulation.node import Settings
+from tests.simulation.sharded import simulate_ranks
 
-_NUM_REQUESTS = 16
+_NUMS_OF_REQUESTS = [4, 6, 6, 16]
 
 
 def simulate(seed):
     """Run one seed, and count what happened in it. An AssertionError says what went wrong."""
-    with Cluster(seed) as cluster:
+    return simulate_cluster(seed) + simulate_ranks(seed)
+
+
+def simulate_cluster(seed):
+    # Asking the system for its free memory is slow, and no seed may depend on the answer.
+    with mock.patch.object(host, "free_host_bytes", return_value=1 << 40), Cluster(seed) as cluster:
         is_calm = seed % 3 == 0
         duration_s = cluster.rng.choice([0.1, 2, 6])
         prefills, decodes = _deploy(cluster, is_calm)
@@ -23,6 +31,7 @@ def simulate(seed):
         if not is_calm:
             _add_faults(cluster, duration_s + 2)
         cluster.finish()
+        cluster.check_quiet()
 
         counts = cluster.counts + cluster.network.counts
         for node in cluster.lives:
@@ -33,9 +42,11 @@ def simulate(seed):
             counts["hit_tokens"] += stats.cache.hit_tokens
             counts["reloaded_pages"] += stats.cache.tiers["device"].moved_in_pages
         counts["restarts"] += len(cluster.lives) - len(cluster.nodes)
+        counts["events"] = cluster.clock.num_events
         if is_calm:
             tickets = sum(client.ticket is not None for client in cluster.clients)
-            assert counts["served"] == _NUM_REQUESTS, f"with no fault, a request failed: {counts}"
+            num_requests = len(cluster.clients)
+            assert counts["served"] == num_requests, f"with no fault, a request failed: {counts}"
             assert counts["sent"] == counts["received"] == tickets, f"a hand-off failed: {counts}"
             assert not counts["recomputed"], f"with no fault, KV was recomputed: {counts}"
         return +counts
@@ -80,7 +91,7 @@ def _deploy(cluster, is_calm):
 def _send_traffic(cluster, prefills, decodes, duration_s):
     rng = cluster.rng
     stems = [rng.choices(range(1000), k=40) for _ in range(3)]
-    for _ in range(_NUM_REQUESTS):
+    for _ in range(rng.choice(_NUMS_OF_REQUESTS)):
         length = rng.randint(1, 40)
         common = rng.choice([0, rng.randint(0, length), length])
         request = Request(

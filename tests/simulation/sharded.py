@@ -30,12 +30,11 @@ _LONGEST_FAULT_S = 6
 
 
 def simulate_ranks(seed):
-    """Run one seed, and count what happened in it. An AssertionError says what went wrong."""
     return Engines(seed).run()
 
 
 class Engines:
-    def __init__(self, seed, shapes=None):
+    def __init__(self, seed, shapes=None, **settings):
         self.rng = rng = random.Random(f"ranks {seed}")
         self.weather = ("calm", "brisk", "stormy", "brisk", "stormy")[seed % 5]
         self.clock, self.network = Clock(), Network(rng)
@@ -43,11 +42,12 @@ class Engines:
         self._ranks_by_fabric = {}
         self._random = np.random.default_rng(seed)
         self._is_stormy = is_stormy = self.weather == "stormy"
-        self._faults_per_done = 0.0
+        self._commit_faults = 0.0
         self._settings = {
             "lease_s": rng.choice([1.2, 2]) if is_stormy else 5,
             "timeout_s": rng.choice([0.8, 3]) if is_stormy else 5,
             "checksum": rng.random() < 0.5,  # or it would hide faults of the protocol
+            **settings,
         }
         self.network.tap = self._tap
         self.network.max_delay_s = rng.choice([0.002, 0.03])
@@ -72,7 +72,7 @@ class Engines:
 
         with mock.patch.object(Receiver, "_slice_bytes", slice_bytes):
             duration_s = self.rng.choice([0.05, 1])
-            for _ in range(self.rng.randint(2, MAX_JOBS - 2)):
+            for _ in range(self.rng.randint(1, MAX_JOBS - 2)):
                 is_backward = self._is_mutual and self.network.happens(0.5)
                 self.clock.after(self.rng.uniform(0, duration_s), self.hand_off, is_backward)
             if self.weather != "calm":
@@ -180,7 +180,11 @@ class Engines:
 
     def _tap(self, kind, sender, receiver, message):
         if isinstance(message, Standing):
-            self.jobs[message.ticket].note_datagram(kind, sender, message)
+            job = self.jobs[message.ticket]
+            is_news = message.is_prepared and sender not in job.prepared
+            job.note_datagram(kind, sender, message)
+            if is_news:
+                self._tempt_fate(job)
         elif hasattr(message, "claim"):
             is_answer = message.claim in self._ranks_by_fabric[receiver].parts
             ours, theirs = (receiver, sender) if is_answer else (sender, receiver)
@@ -189,12 +193,15 @@ class Engines:
             job = self.jobs[message.ticket] if hasattr(message, "ticket") else None
             part = rank.parts.get(message.claim) or next(p for p in job.receivers if p.rank is rank)
             part.job.note_message(kind, part, theirs, message)
-            is_critical = kind == "sent" and isinstance(message, Done | Commit)
-            if is_critical and self.network.happens(self._faults_per_done / len(part.job.parts)):
-                self.clock.after(self.network.delay_s(), self._fault, part.job)
+            if kind == "sent" and isinstance(message, Done | Commit):
+                self._tempt_fate(part.job)
+
+    def _tempt_fate(self, job):
+        """A commit takes so little time that a fault at a random moment would seldom meet it."""
+        if self.network.happens(self._commit_faults / len(job.parts)):
+            self.clock.after(self.network.delay_s() / 2, self._fault, job)
 
     def _add_faults(self, duration_s):
-        """Some come at any time, and some in the few moments that a commit takes."""
         rng, network = self.rng, self.network
         chances = {field.name: rng.choice([0, 0, 0.05]) for field in dataclasses.fields(Hazards)}
         chances["corrupt"] *= self._settings["checksum"]
@@ -203,12 +210,12 @@ class Engines:
         else:
             chances["stall"] = chances["stop_receiver"] = 0
         network.hazards = Hazards(**chances)
-        self._faults_per_done = rng.choice([0, 0.5, 1])
+        self._commit_faults = rng.choice([0, 0.5, 1])
         for _ in range(rng.randint(0, 3)):
             self.clock.after(rng.uniform(0, duration_s), self._fault)
 
     def _end_faults(self):
-        self._faults_per_done = 0
+        self._commit_faults = 0
         self.network.hazards, self.network.loses_runs = Hazards(), False
         self.network.datagram_loss = min(self.network.datagram_loss, 0.3)
 

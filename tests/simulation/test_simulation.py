@@ -1,20 +1,29 @@
 """Replay a seed that fails here with `python -m tests.simulation SEED`."""
 
+import re
 from collections import Counter
 
 import pytest
 
-from kvferry.cache import KVCacheManager
-from kvferry.handoff import Cause
-from kvferry.handoff.messages import Commit, Done
-from kvferry.handoff.receiver import Receiver
-from kvferry.handoff.source import Source
-from tests.simulation.scenario import simulate
+from tests.simulation import sabotage
+from tests.simulation.scenario import simulate, simulate_cluster
+from tests.simulation.sharded import Engines, simulate_ranks
 
-NUM_SEEDS = 240
+NUM_SEEDS = 300
+
+CAUSES = "cancelled", "lease_expired", "peer_lost", "timeout", "copy_failed", "corrupt"
+IN_BOTH = *CAUSES, "quarantined", "restarts", "late_events", "seen_leases", "sum_only_copies"
+IN_CLUSTERS = (
+    *("served", "disconnected", "lost", "handoff_failed", "step_failed", "cache_too_small"),
+    *("recomputed", "preemptions", "reloaded_pages"),
+)
+IN_RANKS = (
+    *("lost_datagrams", "doubled_datagrams", "kept_sums", "sent_with_no_reader", "timed_failures"),
+    *("gap_cancel_after_done", "gap_commit_not_heard", "gap_between_sources"),
+)
 
 
-def run(seeds):
+def run(simulate, seeds):
     totals = Counter()
     for seed in seeds:
         try:
@@ -26,82 +35,60 @@ def run(seeds):
 
 
 def test_every_request_ends_with_the_right_tokens_and_every_worker_ends_clean():
-    totals = run(range(NUM_SEEDS))
-    unseen = {
-        *("served", "disconnected", "lost", "handoff_failed", "step_failed", "cache_too_small"),
-        *("cancelled", "lease_expired", "peer_lost", "timeout", "copy_failed", "corrupt"),
-        *("quarantined", "recomputed", "preemptions", "reloaded_pages", "restarts"),
-        *("late_events", "seen_leases", "sum_only_copies"),
-    } - totals.keys()
+    totals = run(simulate_cluster, range(NUM_SEEDS))
+    unseen = {*IN_BOTH, *IN_CLUSTERS} - totals.keys()
     assert not unseen, "the seeds no longer reach every kind of event"
 
 
-def test_a_prefill_runs_when_the_only_row_before_it_preempts_itself():
-    assert run([3484])["preemptions"]
+def test_every_rank_ends_each_hand_off_once_with_the_right_kv_or_a_failure():
+    totals = run(simulate_ranks, range(NUM_SEEDS))
+    unseen = {f"ranks.{kind}" for kind in IN_BOTH + IN_RANKS} - totals.keys()
+    assert not unseen, "the seeds no longer reach every kind of event"
 
 
 def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(6)] == [simulate(seed) for seed in range(6)]
 
 
-def break_lease_checking(patch):
-    """A source takes back granted pages in silence, and confirms whoever says that it is done."""
-    end, heard = Source._end, Source.heard
-
-    def end_in_silence(self, offer, failure):
-        if failure and failure.cause is Cause.LEASE_EXPIRED:
-            for pin in [pin for pin in offer.pins if _has_every_grant(pin)]:
-                self._fabric.leases.discard(pin.lease)
-                offer.pins.remove(pin)
-                del pin.reader.pins[pin.claim]
-        end(self, offer, failure)
-
-    def confirm_anyone(self, connection, message):
-        heard(self, connection, message)
-        if isinstance(message, Done):
-            connection.send(Commit(message.claim, None))
-
-    patch.setattr(Source, "_end", end_in_silence)
-    patch.setattr(Source, "heard", confirm_anyone)
+def simulate_one_to_one(seed):
+    return Engines(seed, [(1, 1), (1, 1)], checksum=False).run()
 
 
-def _has_every_grant(pin):
-    offer = pin.offer
-    return offer.published == offer.num_tokens and pin.num_granted == len(offer.chunks)
-
-
-def break_quarantine(patch):
-    """A receiver releases a failed hand-off's pages while a copy may still write to them."""
-
-    def release_at_once(self, intake):
-        if not vars(intake).get("is_released"):
-            intake.is_released = True
-            self._ledger.release(intake.handoff)
-
-    patch.setattr(Receiver, "_release", release_at_once)
-
-
-def break_slot_detachment(patch):
-    """A sequence goes on naming the index slot that it has released."""
-    release = KVCacheManager.release_index_slot
-
-    def release_and_remember(self, sequence):
-        slot = sequence.index_slot
-        release(self, sequence)
-        sequence.index_slot = slot
-
-    patch.setattr(KVCacheManager, "release_index_slot", release_and_remember)
+def simulate_two_to_two(seed):
+    return Engines(seed, [(2, 1), (2, 1)], checksum=False).run()
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "symptom"),
+    ("simulate", "plant", "symptom"),
     [
-        (break_lease_checking, "wrong KV|wrong token"),
-        (break_quarantine, "wrong KV|wrong token"),
-        (break_slot_detachment, "wrong KV|wrong token|has no page|not clean"),
+        (simulate_cluster, sabotage.break_lease_checking, "wrong KV|wrong token"),
+        (simulate_one_to_one, sabotage.trust_the_lease_word, "wrong KV"),
+        (simulate_cluster, sabotage.break_quarantine, "wrong KV|wrong token"),
+        (
+            simulate_cluster,
+            sabotage.break_slot_detachment,
+            "wrong KV|wrong token|has no page|not clean",
+        ),
+        (simulate_cluster, sabotage.keep_stale_sums, "with no fault|a hand-off failed"),
+        (simulate_ranks, sabotage.break_quarantine, "written after it was released"),
+        (simulate_ranks, sabotage.ignore_other_receivers, "a receiver was never done"),
+        (simulate_two_to_two, sabotage.ignore_other_sources, "the ranks disagree"),
+        (simulate_two_to_two, sabotage.fail_when_prepared, "the ranks disagree"),
+        (simulate_ranks, sabotage.keep_failures_from_siblings, "slow to reach"),
+        (simulate_ranks, sabotage.keep_every_link, "links lie between"),
+        (simulate_two_to_two, sabotage.swap_source_ranks, "wrong KV"),
     ],
+    ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_it_catches_a_broken_safeguard(monkeypatch, sabotage, symptom):
-    sabotage(monkeypatch)
-    with pytest.raises(AssertionError, match=symptom):
-        run(range(NUM_SEEDS))
+def test_it_catches_a_broken_safeguard(monkeypatch, simulate, plant, symptom):
+    """Earlier seeds may trip over the fault in other ways."""
+    plant(monkeypatch)
+    others = {}
+    for seed in range(NUM_SEEDS):
+        try:
+            simulate(seed)
+        except Exception as error:
+            if isinstance(error, AssertionError) and re.search(symptom, str(error)):
+                return
+            others[seed] = repr(error)[:100]
+    pytest.fail(f"no seed showed the symptom; other failures: {others}")
