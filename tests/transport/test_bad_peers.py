@@ -4,7 +4,7 @@ import os
 import socket
 import stat
 import struct
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ from kvferry.transport import (
     make_transfer_agent,
     messages,
 )
+from kvferry.transport.loop import MAX_SOCKET_WORKERS
 from kvferry.transport.messages import Borrow, Describe, Ok, Refused, Return, Stream
 from kvferry.transport.nixl.staging import NUM_SLOTS
 from tests.fuzz import damaged
@@ -37,8 +38,8 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExce
 
 
 class Victim(Owner):
-    def __init__(self, backend):
-        super().__init__(backend, "victim")
+    def __init__(self, backend, **options):
+        super().__init__(backend, "victim", **options)
         self.backend = backend
         _, self.base = self.allocate("host-pool", 2 * MIB)
 
@@ -107,6 +108,19 @@ def test_an_interrupted_writer_keeps_its_staging_slots_only_until_it_hangs_up():
                 lent.append({wire.ask(Borrow(n, HOST, None)).address for n in range(NUM_SLOTS)})
         assert len(lent[0]) == NUM_SLOTS
         assert lent[0] == lent[1] == lent[2]
+
+
+@pytest.mark.parametrize("backend", ["local", "tcp"])
+def test_more_stalled_streams_than_workers_hold_up_no_other_peer(backend):
+    with closing(Victim(backend, timeout_s=600)) as victim, ExitStack() as stack:
+        for _ in range(2 * MAX_SOCKET_WORKERS):
+            wire = stack.enter_context(victim.dial(STREAM))
+            assert isinstance(wire.ask(Stream(True, HOST, span(victim.base + MIB, MIB), MIB)), Ok)
+            wire.socket.sendall(b"the rest never comes")
+        with victim.dial(STREAM) as wire:
+            victim.fill(victim.base, MIB, seed=5)
+            assert isinstance(wire.ask(Stream(False, HOST, span(victim.base, MIB), MIB)), Ok)
+            assert wire.read(MIB) == pattern(MIB, 5).tobytes()
 
 
 def test_damaged_replies_never_harm_the_asker(victim, monkeypatch):

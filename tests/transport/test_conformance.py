@@ -163,7 +163,7 @@ def test_a_plan_of_rows_changes_layout_and_returns_its_checksum(pair, op, local_
 @pytest.mark.parametrize("kind", POOLS)
 @pytest.mark.parametrize("op", [READ, WRITE])
 def test_a_copy_large_enough_to_be_divided_is_whole(pair, op, kind):
-    size = 36 * MIB
+    size = 60 * MIB  # enough for several stripes, and for each staging slot to be used twice
     pair.allocate(kind, kind, size)
     pair.succeed(op, [(0, 5, size - 5), (size - 5, 0, 5)])
     ours, theirs = pair.ours.read(pair.base, size), pair.theirs.read(pair.far, size)

@@ -20,7 +20,7 @@ SIZE = 48 * MIB  # more than two of torch's segments
 
 class ForeignOwner(Owner):
     def __init__(self):
-        # Torch reads this when it first uses the GPU, which is after the fork.
+        # Some builds read this on import, before the fork, so the setter is called too.
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         super().__init__("local", "theirs")
 

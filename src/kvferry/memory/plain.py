@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from kvferry.memory import cuda, host
@@ -44,8 +45,9 @@ def allocate(device: Device, size_bytes: int) -> tuple[int, Callable[[], None]]:
     """The address of a new buffer, and the function that frees it. Keep that as long as it."""
     if not device.is_cuda:
         buffer = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
-        host.fault_in(address := host.address_of(buffer), size_bytes)
-        return address, buffer.close
+        with suppress(OSError):  # not every kernel has huge pages
+            buffer.madvise(host.MADV_HUGEPAGE)
+        return host.address_of(buffer), buffer.close
 
     def free() -> None:
         with cuda.context(device.index):

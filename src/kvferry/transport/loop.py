@@ -2,7 +2,7 @@
 
 One thread runs an event loop, which does all the waiting: for sockets, for deadlines and for the
 GPU. Work that keeps a core busy, such as a host copy, goes to a few workers in bounded pieces. No
-worker ever waits on a peer, so a stalled peer holds up nobody else.
+worker waits on a peer for longer than one such piece, so a stalled peer holds up nobody else.
 """
 
 import asyncio
@@ -70,6 +70,11 @@ class Loop:
     @property
     def is_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether a job from `socket_work` is waiting for a worker."""
+        return len(self._socket_workers.unfinished) > MAX_SOCKET_WORKERS
 
     def soon(self, callback: Callable[..., object], *args: object) -> bool:
         """Have the loop's thread make a call. Returns False if the loop has ended."""
@@ -213,14 +218,14 @@ class _Workers:
         self._limit = limit
         self._device = device
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._unfinished: set[Future[Any]] = set()
+        self.unfinished: set[Future[Any]] = set()
         self._threads: list[threading.Thread] = []
 
     def submit(self, job: Callable[[], _Result]) -> Future[_Result]:
         outcome: Future[_Result] = Future()
-        self._unfinished.add(outcome)
-        outcome.add_done_callback(self._unfinished.discard)
-        if len(self._threads) < min(len(self._unfinished), self._limit):
+        self.unfinished.add(outcome)
+        outcome.add_done_callback(self.unfinished.discard)
+        if len(self._threads) < min(len(self.unfinished), self._limit):
             self._threads.append(threading.Thread(target=self._run, name=self._name, daemon=True))
             self._threads[-1].start()
         self._jobs.put((job, outcome))

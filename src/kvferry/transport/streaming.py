@@ -3,8 +3,8 @@
 Host pieces go straight between their memory and the socket. Rows and GPU memory go through two
 staging slots, so that a kernel fills or empties one while the other is on the wire.
 
-The work is a generator, which yields whenever it could give up its thread. Workers advance it for
-as long as the socket keeps up, and the loop does any longer waiting.
+The work is a generator, which yields whenever it could give up its thread. Workers advance it a
+turn at a time, and between turns the loop waits until the socket is ready.
 """
 
 import asyncio
@@ -29,10 +29,8 @@ _Steps: TypeAlias = Generator[bool, None, None]
 """Yields whether the socket would block. It yields only while bytes are still due."""
 _Slot: TypeAlias = NDArray[np.uint8]
 
-_TURN_S = 0.02
-"""A stream keeps a worker this long before others get their turn."""
-_PATIENCE_MS = 2
-"""A worker waits this long for the socket, which is cheaper than going through the loop."""
+_TURN_S, _LONE_TURN_S = 0.01, 0.1
+"""A stream keeps a worker this long if other work waits for one, and this long if none does."""
 
 
 class SpanStream:
@@ -66,11 +64,15 @@ class SpanStream:
         return self._checksum
 
     def _advance(self, steps: _Steps) -> bool:
-        """Work for one turn, or until the socket keeps us waiting. Returns whether any is left."""
-        poller, turn_end = select.poll(), time.monotonic() + _TURN_S
+        """Work for one turn. Returns whether any is left."""
+        loop, poller, started = self._home.loop, select.poll(), time.monotonic()
         poller.register(self._socket, select.POLLOUT if self._is_sending else select.POLLIN)
         for would_block in steps:
-            if (would_block and not poller.poll(_PATIENCE_MS)) or time.monotonic() > turn_end:
+            # Within its turn a worker waits for the socket, which is cheaper than asking the loop.
+            while time.monotonic() - started < (_TURN_S if loop.is_backed_up else _LONE_TURN_S):
+                if not would_block or poller.poll(2):
+                    break
+            else:
                 return True
         return False
 

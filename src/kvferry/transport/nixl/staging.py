@@ -12,8 +12,8 @@ NUM_SLOTS = 8
 
 
 def slot_bytes(device: Device) -> int:
-    """Two processes on one GPU take turns, so its parts are large. The host's fit in its cache."""
-    return 64 << 20 if device.is_cuda else 4 << 20
+    """Each part costs two round trips, and two processes on one GPU must also take turns for it."""
+    return 64 << 20 if device.is_cuda else 16 << 20
 
 
 class StagingSlots:
