@@ -7,7 +7,9 @@ from unittest import mock
 from kvferry.handoff.network import Network
 from kvferry.memory import HOST
 from kvferry.memory.copier import Copier
+from kvferry.memory.route import Stretch
 from kvferry.transport.link import LinkSocket
+from kvferry.transport.transfer import Copy
 
 PATIENCE_S = 60
 
@@ -42,9 +44,9 @@ def held_copy(halfway=False):
     hold, copy, copier, threads = Hold(), Network.copy, Copier(HOST), []
 
     def land_late(network, plan, ended):
-        size = sum(each.remote.size_bytes for each in plan)
-        checksum = 0
-        for index, part in enumerate(part for each in plan for part in each.parts(size // 2)):
+        copies = [Copy(HOST, ours, HOST, theirs) for ours, theirs in map(Stretch.rows, plan)]
+        size, checksum = sum(each.remote.size_bytes for each in copies), 0
+        for index, part in enumerate(part for each in copies for part in each.parts(size // 2)):
             if index == halfway:
                 hold.reached.set()
                 hold.released.wait(2 * PATIENCE_S)

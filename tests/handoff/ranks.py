@@ -174,7 +174,10 @@ class Rank:
         with self.tx._ledger:
             if (intake := self.tx._receiver._intakes.get(handoff)) is None:
                 return or_ended
-            return all(leg.granted == intake.ticket.num_tokens for leg in intake.legs)
+            total, has_sums = intake.ticket.num_tokens, self.tx._profile.checksum
+            return all(
+                leg.granted == total and (leg.page_sums or not has_sums) for leg in intake.legs
+            )
 
     def cancel(self, handoff):
         self.tx.cancel(handoff)

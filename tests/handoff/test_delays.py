@@ -62,7 +62,7 @@ def test_the_copy_of_a_long_host_prompt_takes_turns_with_a_short_one(rank, trans
     copy, sizes, both_wait = Network.copy, [], threading.Event()
 
     def note(network, connection, plan, ended):
-        sizes.append(sum(each.remote.size_bytes for each in plan))
+        sizes.append(sum(len(each.tokens) * each.route.token_bytes for each in plan))
         return copy(network, connection, plan, ended)
 
     monkeypatch.setattr(Network, "copy", note)

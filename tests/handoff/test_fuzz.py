@@ -90,7 +90,7 @@ def _nothing_raises(caplog):
     ("kind", "rounds"),
     [
         *((kind, 12) for kind in ("Abort", "Withdraw", "Decline", "Linked", "Commit")),
-        *((kind, 40) for kind in ("Claim", "Grant", "Done", "Profile")),
+        *((kind, 40) for kind in ("Claim", "Grant", "Checksums", "Done", "Profile")),
     ],
 )
 def test_a_damaged_message_on_a_link(rank, monkeypatch, kind, rounds):
@@ -123,8 +123,13 @@ def test_a_damaged_message_on_a_link(rank, monkeypatch, kind, rounds):
         for seed in range(rounds):
             if kind in ("Profile", "Linked"):
                 receiver.hang_up()
-            ticket, offer = source.offer(40, seed % 4, payload=Payload(1, (2,)))
+            ticket, offer = source.offer(40, seed % 4, written=0)
+            if kind != "Checksums":
+                source.publish(offer, 40, payload=Payload(1, (2,)))
             intake = receiver.expect(ticket, 40, seed % 4)
+            if kind == "Checksums":  # they travel apart only if the claim is there first
+                eventually(lambda offer=offer: source.tx._source._by_handoff[offer].pins)
+                source.publish(offer, 40)
             if kind in ("Abort", "Withdraw", "Decline"):
                 eventually(lambda intake=intake: receiver.is_granted(intake, or_ended=True))
             if kind == "Abort":

@@ -17,6 +17,8 @@ from kvferry.handoff.ticket import Endpoint
 from kvferry.memory import HOST
 from kvferry.memory.copier import Copier
 from kvferry.memory.host import host_array
+from kvferry.memory.route import Stretch
+from kvferry.transport.transfer import Copy
 from tests.simulation.links import End
 
 TICK_S = 0.1
@@ -178,8 +180,9 @@ class SimulatedFabric:
             seconds += network.rng.uniform(0.5, 5)
         if network.happens(hazards.stop_receiver):
             process.stop_for(network.rng.uniform(0.5, 3))
-        half = max(sum(each.remote.size_bytes for each in plan) // 2, 1024)
-        parts = [part for each in plan for part in each.parts(half)]
+        copies = [Copy(HOST, ours, HOST, theirs) for ours, theirs in map(Stretch.rows, plan)]
+        half = max(sum(each.remote.size_bytes for each in copies) // 2, 1024)
+        parts = [part for each in copies for part in each.parts(half)]
         checksums = []
 
         def land(local, remote):

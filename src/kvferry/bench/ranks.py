@@ -15,6 +15,7 @@ from kvferry.cache import CacheConfig, KVCacheManager, Sequence
 from kvferry.errors import KVFerryError
 from kvferry.handoff import HandoffId, Prompt, Transceiver
 from kvferry.memory import Device, KVMemory, LayerGroup, Pool, make_pool, record_event
+from kvferry.transport import MemoryDescs, VramRegionMap
 
 MODEL_ID = "Llama-3.1-8B's shape"
 NUM_LAYERS, NUM_HEADS, HEAD_DIM = 32, 8, 128
@@ -114,7 +115,10 @@ class Rank:
         """Sums for each head that depend on every word and its token. Torch alone takes them."""
         held, [layout] = self._held, self._held.memory.layouts
         shape = (2 * NUM_LAYERS, layout.group.num_heads, layout.tokens_per_page, -1)
-        pool, size = held.pool.tensor().view(torch.int64), layout.page_stride // 8
+        pool, size = (
+            held.pool.tensor()[: held.pool.size_bytes].view(torch.int64),
+            layout.page_stride // 8,
+        )
         pages = (pool[page * size : (page + 1) * size] for page in held.pages.tolist())
         rows = torch.cat([page.view(shape).sum(3) for page in pages], dim=2)
         weights = 2 * torch.arange(rows.shape[2], device=rows.device) + 1
@@ -167,11 +171,13 @@ class Rank:
             memory = KVMemory.from_pools([group], [pool], shard.tokens_per_page)
         else:
             [pool], memory = cache.pools, cache.memory
-        words = pool.tensor().view(torch.int64).view(pool.num_chunks, -1)
+        words = pool.tensor()[: pool.size_bytes].view(torch.int64).view(pool.num_chunks, -1)
         words[0].random_()
         for index in range(1, len(words)):
             torch.add(words[0], index, out=words[index])
         record_event(self._device).synchronize()
+        # Numba loads SciPy at its first use in a process, and that starts a thread for each core.
+        VramRegionMap().split(MemoryDescs.on(self._device, [(0, 1)]))
         self._resources = _count_resources()
         transceiver = Transceiver(
             memory,

@@ -8,17 +8,18 @@ from kvferry.handoff.fabric import Connection, Fabric
 from kvferry.handoff.ledger import Ledger, Side
 from kvferry.handoff.messages import OnLink, Profile, Standing, ToReceiver
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload, Progress
-from kvferry.handoff.pages import Pages, PagesInUse
 from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.source import Source
-from kvferry.handoff.ticket import MAX_RANKS, Prompt, Ticket, model_digest, prompt_digest
+from kvferry.handoff.ticket import MAX_RANKS, Prompt, Ticket, model_digest, read_prompt
 from kvferry.memory import Event, KVMemory
 from kvferry.memory.arguments import as_int, warn, wrong_type
 from kvferry.memory.grid import make_grids
 from kvferry.memory.lifetime import Unique
+from kvferry.memory.page_lists import Pages, PagesInUse
 
 _CLOSED = Failure(Cause.CANCELLED, "the transceiver is closed")
 _DECLINED = Failure(Cause.CANCELLED, "the ticket was declined")
+_OTHER_PROMPT = Failure(Cause.BAD_TICKET, "the ticket is for another prompt")
 
 
 class _Switchboard:
@@ -95,9 +96,17 @@ class HandoffCore(Unique):
             endpoint, probe = fabric.start(ledger, board := _Switchboard())
             layouts = tuple(grid.layout for grid in grids)
             self._profile = board.profile = profile = Profile(
-                model_id, rank, num_ranks, endpoint, memory.device, layouts, float(lease_s), probe
+                model_id,
+                rank,
+                num_ranks,
+                endpoint,
+                memory.device,
+                layouts,
+                float(lease_s),
+                bool(checksum),
+                probe,
             )
-            parts = profile, memory, grids, fabric, ledger, bool(checksum)
+            parts = profile, memory, grids, fabric, ledger
             self._source = board.source = Source(*parts)
             self._receiver = board.receiver = Receiver(*parts, float(timeout_s))
 
@@ -152,19 +161,21 @@ class HandoffCore(Unique):
 
     def expect(self, ticket: str, prompt: Prompt) -> HandoffId:
         """Claim a ticket, on every receiving rank, and keep its lease renewed from now on."""
-        digest = prompt_digest(prompt)
+        prompt = read_prompt(prompt)
         try:
             opened = Ticket.open(ticket, self._key)
-            if opened.prompt_digest != digest or opened.num_tokens != len(prompt.tokens):
-                self.decline(ticket)
-                raise HandoffError(Cause.BAD_TICKET, "the ticket is for another prompt")
         except HandoffError as error:
             with self._ledger:
                 return self._ledger.refuse(Side.RECEIVER, error.failure)
         with self._ledger:
             if self._is_closed:
                 return self._ledger.refuse(Side.RECEIVER, _CLOSED)
-            return self._receiver.expect(opened)
+            handoff = self._receiver.expect(opened)
+            # The claim is on its way while we hash the prompt.
+            if opened.prompt_digest != prompt.digest() or opened.num_tokens != len(prompt.tokens):
+                self._decline(opened)
+                self._receiver.cancel(handoff, _OTHER_PROMPT)
+        return handoff
 
     def receive(
         self, handoff: HandoffId, pages: Pages, start: int = 0, after: Event | None = None
@@ -187,19 +198,14 @@ class HandoffCore(Unique):
         self._fabric.catch_up()  # a receiver that saw our lease may have reported success
         with self._ledger:
             self._source.cancel(handoff)
-            self._receiver.cancel(handoff)
+            self._receiver.cancel(handoff, Failure(Cause.CANCELLED, "the receiver cancelled"))
 
     def decline(self, ticket: str) -> None:
         """Tell a ticket's source that nobody will fetch it. A bad ticket is ignored."""
         with suppress(HandoffError):
             opened = Ticket.open(ticket, self._key)
             with self._ledger:
-                for endpoint in () if self._is_closed else opened.sources:
-                    if endpoint == self._profile.endpoint:
-                        self._source.decline(opened.id, _DECLINED)
-                    else:
-                        source = self._receiver.sources.get(endpoint)
-                        source.connection.send(messages.Decline(opened.id, _DECLINED))
+                self._decline(opened)
 
     def poll(self) -> Progress:
         """The news since the last call. It looks for itself, so it waits for no other thread."""
@@ -210,9 +216,17 @@ class HandoffCore(Unique):
         with self._ledger:
             return self._receiver.links + self._source.links
 
+    def _decline(self, ticket: Ticket) -> None:
+        for endpoint in () if self._is_closed else ticket.sources:
+            if endpoint == self._profile.endpoint:
+                self._source.decline(ticket.id, _DECLINED)
+            else:
+                connection = self._receiver.sources.get(endpoint).connection
+                connection.send(messages.Decline(ticket.id, _DECLINED))
+
     def _check_call(self, handoff: HandoffId, side: Side, after: object) -> HandoffId:
         handoff = HandoffId(as_int(handoff, "handoff"))
-        if self._ledger.side_of(handoff) is not side:
+        if self._ledger.side_of(handoff) != side:
             verb = "offer" if side is Side.SOURCE else "expect"
             raise ValueError(f"hand-off {handoff} did not come from this transceiver's `{verb}`")
         if after is not None and not callable(getattr(after, "query", None)):

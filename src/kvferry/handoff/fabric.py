@@ -5,20 +5,17 @@ as callbacks and events that are made with the `lock` given to `start` held.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kvferry.handoff.messages import OnLink, Probe, Profile, Standing
 from kvferry.handoff.outcome import Failure, Link
 from kvferry.handoff.ticket import Endpoint
 from kvferry.memory import Event
+from kvferry.memory.checksum import Words
+from kvferry.memory.route import Stretch
 from kvferry.memory.spans import Rows
-from kvferry.transport.transfer import Copy
 
-Words: TypeAlias = NDArray[np.uint32]
 Stop: TypeAlias = Callable[[], object]
 
 
@@ -72,7 +69,7 @@ class Fabric(Protocol):
         """Take `Copier.run_sums` of each."""
 
     def copy(
-        self, connection: Any, plan: Sequence[Copy], ended: Callable[[int | Exception], None]
+        self, connection: Any, plan: Sequence[Stretch], ended: Callable[[int | Exception], None]
     ) -> Stop:
         """Read a plan. Returns a function that asks it to stop.
 
@@ -93,10 +90,11 @@ def when_ended(
     fabric: Fabric, event: Event | None, ended: Callable[[Exception | None], None]
 ) -> Stop | None:
     """Call `ended` now if the event has ended. If not, return a function that gives up on it."""
-    has_ended = False
-    with suppress(Exception):  # an event that raises will do so again, and that is reported
-        has_ended = event is None or bool(event.query())
-    if event is not None and not has_ended:
-        return fabric.watch(event, ended)
-    ended(None)
+    error = None
+    try:
+        if event is not None and not event.query():
+            return fabric.watch(event, ended)
+    except Exception as raised:
+        error = raised
+    ended(error)
     return None

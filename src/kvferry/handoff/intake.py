@@ -5,20 +5,17 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
-from kvferry.handoff.fabric import Connection, Stop, Words
-from kvferry.handoff.messages import Grant, Profile
+from kvferry.handoff.fabric import Connection, Stop
+from kvferry.handoff.messages import Checksums, Grant, Profile
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload
-from kvferry.handoff.routes import Route
 from kvferry.handoff.ticket import Endpoint, Ticket
-from kvferry.memory import Device
 from kvferry.memory.checksum import MASK
 from kvferry.memory.grid import Grid, NoSuchPageError, Runs
-from kvferry.memory.spans import Ints, Rows
-from kvferry.transport.transfer import Copy
+from kvferry.memory.route import Route, Stretch
+from kvferry.memory.spans import Ints
 
 
 class State(enum.Enum):
@@ -68,16 +65,10 @@ class Intake:
     stop_waiting: Stop | None = None
     is_writable: bool = False
     """Whether the engine has given its pages, and their event has ended."""
+    has_grant: bool = False
+    asked_at: float = 0.0
     started_at: float = 0.0
     payload: Payload | None = None
-
-
-class _Granted(NamedTuple):
-    route: Route
-    start: int
-    end: int
-    pages: Ints
-    sums: Words | None
 
 
 @dataclass(eq=False)
@@ -89,71 +80,88 @@ class Leg:
     routes: Sequence[Route] = ()
     granted: int | None = None
     lease: int = 0
-    unplanned: list[_Granted] = field(default_factory=list)
-    copies: deque[Copy] = field(default_factory=deque)
+    unplanned: list[tuple[Route, int, int, Ints]] = field(default_factory=list)
+    """From each grant, for each route: its first token, its end, and the source's pages."""
+    copies: deque[Stretch] = field(default_factory=deque)
     is_copying: bool = False
     size_bytes: int = 0
+    page_sums: list[memoryview] = field(default_factory=list)
+    num_skipped: list[int] = field(default_factory=list)
+    """For each grant and route: the source's sums, and how many of them precede what we read."""
     owed_checksum: int = 0
+    num_owed: int = 0
+    """How many of `page_sums` are in `owed_checksum`."""
     landed_checksum: int = 0
     is_committed: bool = False
 
-    @property
-    def has_landed(self) -> bool:
-        is_granted = self.granted == self.intake.ticket.num_tokens
-        return is_granted and not (self.unplanned or self.copies or self.is_copying)
+    def has_landed(self, checksum: bool) -> bool:
+        if self.unplanned or self.copies or self.is_copying:
+            return False
+        has_sums = not checksum or self.num_owed == len(self.num_skipped)
+        return has_sums and self.granted == self.intake.ticket.num_tokens
 
-    def accept(self, grant: Grant, checksum: bool) -> None:
-        """Check a grant. Pages are found by token position, and all must be there."""
-        start, total, place = self.granted or 0, self.intake.ticket.num_tokens, self._place
-        if checksum and grant.sums is None:
-            raise HandoffError(
-                Cause.MISMATCH, f"checksum is on at the receiver, but off at {place}"
-            )
+    def accept(self, message: Grant | Checksums) -> None:
+        """Pages are found by the position of their tokens, and all must be there."""
+        start, total = self.granted or 0, self.intake.ticket.num_tokens
         try:
-            if not self.routes or not start <= grant.end <= total:
-                raise ValueError(f"it is for tokens {start} to {grant.end} of {total}")
-            for index, route in enumerate(self.routes if start < grant.end else ()):
-                pages = np.frombuffer(grant.pages[index], "<i8")
-                parts = route.ours.needed(total, start, grant.end)
-                route.theirs.check_pages(pages, parts, route.theirs.page_span(start, total).start)
-                sums = np.frombuffer((grant.sums or ())[index], "<u4") if checksum else None
-                self.unplanned.append(_Granted(route, start, grant.end, pages, sums))
-        except (ValueError, IndexError, NoSuchPageError) as error:
-            raise HandoffError(Cause.CORRUPT, f"the grant from {place} is wrong: {error}") from None
-        self.granted, self.lease = grant.end, grant.lease
-        self.intake.payload = grant.payload or self.intake.payload
+            self.page_sums += [memoryview(each).cast("I") for each in message.sums]
+            if isinstance(message, Checksums):
+                return
+            if not self.routes or not start <= message.end <= total:
+                raise ValueError(f"it is for tokens {start} to {message.end} of {total}")
+            for route, packed in zip(self.routes, message.pages, strict=True):
+                pages, parts = (
+                    np.frombuffer(packed, np.int64),
+                    route.ours.needed(total, start, message.end),
+                )
+                route.theirs.check_pages(pages, parts, _first_page(route, start))
+                self.unplanned.append((route, start, message.end, pages))
+        except (ValueError, TypeError, NoSuchPageError) as error:
+            detail = f"the grant from {self._place} is wrong: {error}"
+            raise HandoffError(Cause.CORRUPT, detail) from None
+        self.granted, self.lease = message.end, message.lease
+        self.intake.payload = message.payload or self.intake.payload
 
-    def plan(self, device: Device, slice_bytes: int) -> None:
+    def plan(self, slice_bytes: int, checksum: bool) -> None:
         """Turn the grants so far into copies of the tokens that we lack."""
         intake, total = self.intake, self.intake.ticket.num_tokens
         assert intake.pages is not None
-        assert self.source.profile is not None
-        their_device = self.source.profile.device
-        for granted in self.unplanned:
-            route, start, end, _, sums = granted
-            if not (parts := route.ours.needed(total, max(start, intake.start), end)):
-                continue
-            runs = Runs.of(parts, route.ours, route.theirs)
-            ours = route.ours.rows(route.our_planes, runs, intake.pages[route.our_group])
-            copy = Copy(device, ours, their_device, _their_rows(granted, runs))
-            self.size_bytes += ours.size_bytes
-            self.copies += copy.parts(slice_bytes) if ours.size_bytes > slice_bytes else [copy]
-            if sums is not None and start < intake.start:
+        for route, start, end, pages in self.unplanned:
+            theirs, step = (pages, _first_page(route, start)), slice_bytes // route.token_bytes or 1
+            ours = intake.pages[route.our_group]
+            parts = route.ours.needed(total, max(start, intake.start), end)
+            for part in parts:
+                self.size_bytes += len(part) * route.token_bytes
+                for first in range(0, len(part), step):
+                    self.copies.append(Stretch(route, part[first : first + step], ours, *theirs))
+            self.num_skipped.append(0 if parts else len(pages) + 1)
+            if parts and checksum and start < intake.start:
                 # Sums are of whole pages. We read the rest of the first page, and only sum it.
                 edges = Runs.of(route.ours.needed(total, start, end), route.theirs).first_tokens
-                first = int(edges.searchsorted(parts[0].start, "right")) - 1
-                sums = sums[first:]
+                self.num_skipped[-1] = first = int(edges.searchsorted(parts[0].start, "right")) - 1
                 if head := range(edges[first], parts[0].start):
-                    theirs = _their_rows(granted, Runs.of([head], route.theirs))
-                    self.copies += Copy(device, None, their_device, theirs).parts(slice_bytes)
-            self.owed_checksum += 0 if sums is None else sum(sums.tolist())
+                    self.copies.append(Stretch(route, head, None, *theirs))
         self.unplanned.clear()
 
-    def next_slice(self, slice_bytes: int) -> list[Copy]:
-        plan = [self.copies.popleft()]
-        while self.copies and _size_bytes(plan) + self.copies[0].remote.size_bytes <= slice_bytes:
+    def next_slice(self, slice_bytes: int) -> tuple[list[Stretch], int]:
+        """The next copies, and their size."""
+        plan: list[Stretch] = []
+        size_bytes = 0
+        while self.copies:
+            more = len(self.copies[0].tokens) * self.copies[0].route.token_bytes
+            if plan and size_bytes + more > slice_bytes:
+                break
             plan.append(self.copies.popleft())
-        return plan
+            size_bytes += more
+        return plan, size_bytes
+
+    def add_up(self) -> None:
+        """Add the source's sums for what is planned. Call it while the copy runs."""
+        while self.num_owed < min(len(self.page_sums), len(self.num_skipped)):
+            self.owed_checksum += sum(
+                self.page_sums[self.num_owed][self.num_skipped[self.num_owed] :]
+            )
+            self.num_owed += 1
 
     def verify(self) -> None:
         if (self.owed_checksum - self.landed_checksum) & MASK:
@@ -165,10 +173,5 @@ class Leg:
         return f"the source at {self.source.endpoint.place}"
 
 
-def _their_rows(granted: _Granted, runs: Runs) -> Rows:
-    route, first_page = granted.route, granted.start // granted.route.theirs.layout.tokens_per_page
-    return route.theirs.rows(route.their_planes, runs, granted.pages, first_page)
-
-
-def _size_bytes(plan: Sequence[Copy]) -> int:
-    return sum(copy.remote.size_bytes for copy in plan)
+def _first_page(route: Route, start: int) -> int:
+    return start // route.theirs.layout.tokens_per_page

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable
 
 from kvferry.handoff.outcome import Failure, HandoffId, Progress
-from kvferry.handoff.pages import PagesInUse
 from kvferry.memory.lifetime import Lifetime
+from kvferry.memory.page_lists import PagesInUse
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ class Ledger:
         self._num_open += 1
         return HandoffId(self._next_id - 2 + side)
 
-    def side_of(self, handoff: int) -> Side | None:
+    def side_of(self, handoff: int) -> int | None:
         """None for an id that is not ours."""
-        return Side(handoff & 1) if self._first_id <= handoff < self._next_id else None
+        return handoff & 1 if self._first_id <= handoff < self._next_id else None
 
     def refuse(self, side: Side, failure: Failure) -> HandoffId:
         """A hand-off that ends as it begins."""

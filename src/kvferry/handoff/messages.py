@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from kvferry.handoff.outcome import Failure, Link, Payload
 from kvferry.handoff.ticket import MAX_RANKS, Endpoint, Id
 from kvferry.memory import Device, PageLayout
-from kvferry.transport.messages import MAX_ROW_BYTES, Message
+from kvferry.memory.spans import MAX_ROW_BYTES
+from kvferry.transport.messages import Message
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 60)]
 Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
@@ -32,6 +33,7 @@ class Profile(Message, frozen=True):
     device: Device
     layouts: tuple[PageLayout, ...]
     lease_s: Annotated[float, Meta(gt=0)]
+    checksum: bool
     probe: Probe
 
 
@@ -41,7 +43,7 @@ class Claim(Message, frozen=True):
     claim: Count
     ticket: Id
     planes: tuple[tuple[Count, bytes], ...]
-    """Some of the source's layer groups, each with the indices of the planes wanted, as u32."""
+    """Some of the source's layer groups, each with the indices of the planes wanted, as i64."""
     is_partial: bool
     """Whether this rank leaves out some source ranks, which then hear of it from the others."""
 
@@ -53,11 +55,18 @@ class Grant(Message, frozen=True):
     end: Count
     pages: tuple[bytearray, ...]
     """The pages that hold those tokens, as i64."""
-    sums: tuple[bytearray, ...] | None
+    sums: tuple[bytes, ...]
     """The checksum of the claimed planes in each of those pages that decode attends to, as u32."""
     payload: Payload | None
     lease: Count
     """Unless 0, the source shows this number in shared memory while it holds the ticket."""
+
+
+class Checksums(Message, frozen=True):
+    """The sums of a grant that went without them, so that they were taken during its copy."""
+
+    claim: Count
+    sums: tuple[bytes, ...]
 
 
 class Done(Message, frozen=True):
@@ -130,5 +139,5 @@ class Standing(Message, frozen=True):
 
 
 ToSource: TypeAlias = Claim | Done | Withdraw | Decline | Renew | Linked
-ToReceiver: TypeAlias = Grant | Commit | Abort | Renewed
+ToReceiver: TypeAlias = Grant | Checksums | Commit | Abort | Renewed
 OnLink: TypeAlias = Profile | ToSource | ToReceiver

@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from kvferry.errors import KVFerryError
 from kvferry.handoff import messages, trial
 from kvferry.handoff.datagrams import Datagrams
-from kvferry.handoff.fabric import Events, Stop, Words
+from kvferry.handoff.fabric import Events, Stop
 from kvferry.handoff.messages import Probe, Profile, Standing
 from kvferry.handoff.outcome import Cause, Failure, Link
 from kvferry.handoff.ticket import Endpoint
-from kvferry.memory import Event, KVMemory, make_pool
-from kvferry.memory.checksum import Sums
+from kvferry.memory import Device, Event, KVMemory, make_pool
+from kvferry.memory.checksum import Sums, Words
+from kvferry.memory.route import Stretch
 from kvferry.memory.spans import Rows
 from kvferry.transport import Address, MemoryDescs, TransferOp
 from kvferry.transport.backend import Home, Peer
@@ -63,7 +64,8 @@ class Network:
         self._settings = key, timeout_s, address
         self._has_siblings = has_siblings
         self._datagrams: Datagrams | None = None
-        self._peers: dict[LinkSocket, Peer] = {}
+        self._peers: dict[LinkSocket, tuple[Peer, Device]] = {}
+        """The transport that was chosen for each link, and the device of the peer's KV."""
         self._clock = 0.0, time.monotonic()
         """Our own time at the last tick, and the system's."""
 
@@ -99,8 +101,7 @@ class Network:
         return ours + min(time.monotonic() - systems, _MAX_TICK_S)
 
     def catch_up(self) -> None:
-        self.node.read_links()
-        self._loop.look()
+        self.node.catch_up()
 
     def dial(self, endpoint: Endpoint) -> LinkSocket:
         return self.node.dial(Place(endpoint.life, endpoint.host, endpoint.port))
@@ -124,7 +125,7 @@ class Network:
             with self._lock:
                 if connection.lost is None:  # else its loss is what the receiver hears of
                     if isinstance(result, Link):
-                        self._peers[connection] = through
+                        self._peers[connection] = through, peer.device
                     chosen(result)
 
         self._loop.soon(self.node.serve, choose)
@@ -141,23 +142,30 @@ class Network:
         launched: list[Sums] = []
         try:
             launched.extend(map(self._launch_sums, rows))
+            result: list[Words] | Exception = [sums.values for sums in launched]
         except Exception as error:
-            self._when_run(launched, ended, lambda _, failure=error: failure)
-        else:
-            self._when_run(launched, ended, lambda values: values)
+            result = error
+        # Kernels run in order, so the last one's end is the end of all.
+        self.watch((launched or [Sums.of(0)])[-1].event, lambda error: ended(error or result))
 
     def copy(
-        self, connection: LinkSocket, plan: Sequence[Copy], ended: Callable[[int | Exception], None]
+        self,
+        connection: LinkSocket,
+        plan: Sequence[Stretch],
+        ended: Callable[[int | Exception], None],
     ) -> Stop:
-        peer, tasks = self._peers[connection], []
-        with suppress(Exception):  # what goes wrong here goes wrong on the loop, and is reported
-            if launched := peer.launch(TransferOp.READ, plan):
-                self._when_run(launched, ended, lambda values: sum(int(v[0]) for v in values))
+        (peer, theirs), ours, tasks = self._peers[connection], self._memory.device, []
+        try:
+            if ours.is_cuda and (copiers := peer.launch_stretches(plan, theirs)):
+                self.watch(copiers[-1], lambda e: ended(e or sum([c.checksum for c in copiers])))
                 return lambda: None
+        except Exception:  # the copy below is queued behind any kernel that was launched
+            logger.exception("a copy could not be launched")
 
         async def transfer() -> int:
             self._memory.check()
-            return await peer.transfer(TransferOp.READ, plan)
+            copies = [Copy(ours, to, theirs, of) for to, of in map(Stretch.rows, plan)]
+            return await peer.transfer(TransferOp.READ, copies)
 
         def finish(task: asyncio.Task[int]) -> None:
             error = peer.explain(task)
@@ -179,7 +187,7 @@ class Network:
             local.board.end_lease(lease)
 
     def has_lease(self, connection: LinkSocket, lease: int) -> bool:
-        return connection in self._peers and self._peers[connection].has_lease(lease)
+        return connection in self._peers and self._peers[connection][0].has_lease(lease)
 
     def opened(self, link: LinkSocket) -> None:
         self._events.opened(link)
@@ -196,14 +204,6 @@ class Network:
     def _deliver(self, callback: Callable[..., None], *args: object) -> None:
         with self._lock:
             callback(*args)
-
-    def _when_run(
-        self, launched: list[Sums], ended: Callable[[Any], None], result: Callable[..., object]
-    ) -> None:
-        """Kernels run in order, so the last one's end is the end of all."""
-        values = [sums.values for sums in launched]
-        event = launched[-1].event if launched else Sums.of(0).event
-        self.watch(event, lambda error: ended(error or result(values)))
 
     async def _tick(self) -> None:
         while True:

@@ -2,12 +2,27 @@
 
 from dataclasses import dataclass, field
 
-from kvferry.handoff.chunk import Chunk
-from kvferry.handoff.fabric import Connection, Words
-from kvferry.handoff.messages import Done, Profile, Standing
+from kvferry.handoff.fabric import Connection, Stop
+from kvferry.handoff.messages import Checksums, Done, Grant, Profile, Standing
 from kvferry.handoff.outcome import HandoffId, Link, Payload, Receipt
 from kvferry.handoff.ticket import Endpoint
+from kvferry.memory.page_sums import PageSums
 from kvferry.memory.spans import Ints
+
+
+@dataclass(eq=False)
+class Chunk:
+    """The tokens that one `publish` adds."""
+
+    start: int
+    end: int
+    pages: list[bytearray]
+    """For each layer group, as a `Grant` has them."""
+    published_at: float
+    stop_waiting: Stop | None = None
+    is_written: bool = False
+    sums: list[PageSums] | None = None
+    """For each layer group, once they are taken. It is empty if the checksum is off."""
 
 
 @dataclass(eq=False)
@@ -18,6 +33,8 @@ class Reader:
     profile: Profile
     pins: "dict[int, Pin]" = field(default_factory=dict)
     link: Link | None = None
+    planes: dict[object, list[tuple[int, Ints]]] = field(default_factory=dict)
+    """Those of its latest claim, by their form in the message. Most claims name the same."""
 
 
 @dataclass(eq=False)
@@ -27,12 +44,30 @@ class Pin:
     claim: int
     reader: Reader
     offer: "Offer"
-    planes: list[tuple[int, Words]]
+    planes: list[tuple[int, Ints]]
     renewed_at: float
     lease: int
     num_granted: int = 0
-    """Of the offer's chunks."""
+    num_summed: int = 0
+    """How many of the offer's chunks it has had the pages of, and the sums."""
     done: Done | None = None
+
+    def send_news(self) -> None:
+        """Send what the receiver has not had yet, in the order of the chunks."""
+        chunks, send = self.offer.chunks, self.reader.connection.send
+        while self.num_summed < self.num_granted and (sums := self._next_sums()):
+            send(Checksums(self.claim, sums))
+        while self.num_granted < len(chunks) and (chunk := chunks[self.num_granted]).is_written:
+            pages = tuple([chunk.pages[group] for group, _ in self.planes])
+            sums = self._next_sums() if self.num_summed == self.num_granted else ()
+            send(Grant(self.claim, chunk.end, pages, sums, self.offer.payload, self.lease))
+            self.num_granted += 1
+
+    def _next_sums(self) -> tuple[bytes, ...]:
+        if not (sums := self.offer.chunks[self.num_summed].sums):
+            return ()
+        self.num_summed += 1
+        return tuple([sums[group].of_planes(planes) for group, planes in self.planes])
 
 
 @dataclass(eq=False)
@@ -75,7 +110,7 @@ class Offer:
             len(self.done) == self.num_receivers
             and bool(self.chunks)
             and self.published == self.num_tokens
-            and all(chunk.is_ready for chunk in self.chunks)
+            and all(chunk.sums is not None for chunk in self.chunks)
             and all(pin.done for pin in self.pins)
         )
 

@@ -8,21 +8,22 @@ A failure is reported at once, but its pages are released only when its last cop
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvferry.errors import KVFerryError
 from kvferry.handoff import messages
 from kvferry.handoff.fabric import Connection, Fabric, Stop, when_ended
 from kvferry.handoff.intake import Intake, Leg, SourceRank, State
 from kvferry.handoff.ledger import Ledger, Side
-from kvferry.handoff.messages import Abort, Claim, Done, Grant, Profile, ToReceiver
+from kvferry.handoff.messages import Abort, Checksums, Claim, Done, Grant, Profile, ToReceiver
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Receipt
-from kvferry.handoff.routes import Route
 from kvferry.handoff.sources import Sources
 from kvferry.handoff.ticket import Endpoint, Ticket, model_digest
 from kvferry.memory import Event, KVMemory
 from kvferry.memory.arguments import warn
 from kvferry.memory.grid import Grid, NoSuchPageError, whole_pages
+from kvferry.memory.route import Route
 from kvferry.memory.spans import Ints
 
 _SLICE_S = 0.1
@@ -30,7 +31,7 @@ _MIN_SLICE_BYTES = 4 << 20
 _MAX_SLICE_BYTES = 2 << 30
 
 
-class _Flight(NamedTuple):
+class _Flight(Struct):
     leg: Leg
     started_at: float
     size_bytes: int
@@ -45,7 +46,6 @@ class Receiver:
         grids: Sequence[Grid],
         fabric: Fabric,
         ledger: Ledger,
-        checksum: bool,
         timeout_s: float,
     ) -> None:
         self.sources = Sources(profile, grids, fabric, timeout_s, self._source_changed)
@@ -54,7 +54,7 @@ class Receiver:
         self._start_unit = whole_pages(grids)
         self._fabric = fabric
         self._ledger = ledger
-        self._checksum = checksum
+        self._checksum = profile.checksum
         self._timeout_s = timeout_s
         self._intakes: dict[HandoffId, Intake] = {}
         # One copy at a time for each source, across reconnections: a stalled source can keep one
@@ -98,12 +98,13 @@ class Receiver:
         except NoSuchPageError as error:
             self._fail(intake, Failure(Cause.COPY_FAILED, f"at the receiver, {error}"))
             return
-        intake.pages, intake.start, intake.started_at = pages, start, self._fabric.now()
+        intake.pages, intake.start = pages, start
+        intake.asked_at = intake.started_at = self._fabric.now()
         intake.stop_waiting = when_ended(self._fabric, after, partial(self._writable, intake))
 
-    def cancel(self, handoff: HandoffId) -> None:
+    def cancel(self, handoff: HandoffId, failure: Failure) -> None:
         if intake := self._intakes.get(handoff):
-            self._fail(intake, Failure(Cause.CANCELLED, "the receiver cancelled"))
+            self._fail(intake, failure)
 
     def close(self) -> None:
         failure = Failure(Cause.CANCELLED, "the receiver is shutting down")
@@ -120,10 +121,12 @@ class Receiver:
         try:
             if isinstance(message, Abort):
                 self._fail(intake, message.failure, is_known_to_a_source=True)
+            elif isinstance(message, Checksums):
+                leg.accept(message)
             elif isinstance(message, Grant):
-                if intake.is_writable and all(each.granted is None for each in intake.legs):
-                    intake.started_at = self._fabric.now()  # until now the KV was being computed
-                leg.accept(message, self._checksum)
+                if not intake.has_grant:  # until now the KV was being computed
+                    intake.has_grant, intake.started_at = True, self._fabric.now()
+                leg.accept(message)
             elif intake.state is State.CONFIRMING:
                 leg.is_committed, intake.payload = True, message.payload or intake.payload
             else:
@@ -147,7 +150,7 @@ class Receiver:
                 for leg in (flight.leg, *(source.waiting if source else ())):
                     self._fail(leg.intake, Failure(Cause.TIMEOUT, detail))
         for intake in list(self._intakes.values()):
-            if intake.stop_waiting is not None and intake.started_at < too_early:
+            if intake.stop_waiting is not None and intake.asked_at < too_early:
                 detail = f"the receiver's own `after` event has not ended in {self._timeout_s:g} s"
                 self._fail(intake, Failure(Cause.TIMEOUT, detail))
 
@@ -172,28 +175,22 @@ class Receiver:
                 known = self.sources.routes.get(intake.ticket.sources)
                 if routes := known or self.sources.find_routes([leg.source for leg in intake.legs]):
                     self._claim(intake, routes)
-            legs = intake.legs
-            is_linked = all(leg.source.link for leg in legs)
-            if intake.state is State.CLAIMED and intake.is_writable and is_linked:
+            is_ready = intake.state is State.CLAIMED and intake.is_writable
+            if is_ready and not [leg for leg in intake.legs if leg.source.link is None]:
                 intake.state = State.COPYING
             if intake.state is State.COPYING:
                 self._memory.check()
-                for leg in legs:
+                has_landed = True
+                for leg in intake.legs:
                     if leg.unplanned:
                         self._plan(leg)
-                if all(leg.has_landed for leg in legs):
+                for leg in intake.legs:
+                    leg.add_up()
+                    has_landed &= leg.has_landed(self._checksum)
+                if has_landed:
                     self._finish(intake)
-            if intake.state is State.CONFIRMING and all(leg.is_committed for leg in legs):
-                self._ledger.progress.received[intake.handoff] = Receipt(
-                    num_tokens=intake.ticket.num_tokens - intake.start,
-                    size_bytes=sum(leg.size_bytes for leg in legs),
-                    seconds=self._fabric.now() - intake.started_at,
-                    transport="+".join(
-                        sorted({x.source.link.transport for x in legs if x.source.link})
-                    ),
-                    payload=intake.payload,
-                )
-                self._end(intake)
+            if intake.state is State.CONFIRMING:
+                self._report_if_committed(intake)
         except HandoffError as error:
             self._fail(intake, error.failure)
         except KVFerryError as error:
@@ -207,17 +204,18 @@ class Receiver:
         for leg in intake.legs:
             leg.routes = routes.get(leg.source.endpoint, ())
             if leg.routes:
-                planes = tuple((route.their_group, route.claimed_planes) for route in leg.routes)
+                planes = tuple([route.packed_planes for route in leg.routes])
                 is_partial = len(routes) < len(ticket.sources)
                 leg.source.connection.send(Claim(intake.handoff, ticket.id, planes, is_partial))
-                self.sources.advance(leg.source)
+                if leg.source.link is None:
+                    self.sources.advance(leg.source)
             else:
                 del leg.source.legs[intake.handoff]
         intake.legs, intake.state = [leg for leg in intake.legs if leg.routes], State.CLAIMED
 
     def _plan(self, leg: Leg) -> None:
         is_idle = not leg.copies and not leg.is_copying
-        leg.plan(self._memory.device, self._slice_bytes(leg.source))
+        leg.plan(self._slice_bytes(leg.source), self._checksum)
         if is_idle and leg.copies:
             leg.source.waiting.append(leg)
             self._fly(leg.source.endpoint)
@@ -232,6 +230,22 @@ class Receiver:
             leg.source.connection.send(Done(intake.handoff, intake.start, leg.size_bytes, seconds))
         intake.state = State.CONFIRMING
 
+    def _report_if_committed(self, intake: Intake) -> None:
+        size_bytes, transports = 0, set()
+        for leg in intake.legs:
+            if not leg.is_committed or leg.source.link is None:
+                return
+            size_bytes += leg.size_bytes
+            transports.add(leg.source.link.transport)
+        self._ledger.progress.received[intake.handoff] = Receipt(
+            num_tokens=intake.ticket.num_tokens - intake.start,
+            size_bytes=size_bytes,
+            seconds=self._fabric.now() - intake.started_at,
+            transport="+".join(sorted(transports)),
+            payload=intake.payload,
+        )
+        self._end(intake)
+
     def _slice_bytes(self, source: SourceRank) -> int:
         """A slice is the unit of progress, and of fairness between hand-offs."""
         size = int(source.best_bytes_per_s * min(_SLICE_S, self._timeout_s / 10))
@@ -243,10 +257,9 @@ class Receiver:
             return
         leg = source.waiting.popleft()
         leg.is_copying = True
-        plan, started_at = leg.next_slice(self._slice_bytes(source)), self._fabric.now()
+        plan, size_bytes = leg.next_slice(self._slice_bytes(source))
         stop = self._fabric.copy(source.connection, plan, partial(self._landed, leg))
-        size_bytes = sum(copy.remote.size_bytes for copy in plan)
-        self._flights[endpoint] = _Flight(leg, started_at, size_bytes, stop)
+        self._flights[endpoint] = _Flight(leg, self._fabric.now(), size_bytes, stop)
 
     def _landed(self, leg: Leg, result: int | Exception) -> None:
         intake, source = leg.intake, leg.source
@@ -296,5 +309,5 @@ class Receiver:
         self._release(intake)
 
     def _release(self, intake: Intake) -> None:
-        if not any(leg.is_copying for leg in intake.legs):
+        if not [leg for leg in intake.legs if leg.is_copying]:
             self._ledger.release(intake.handoff)

@@ -17,15 +17,16 @@ from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
 from kvferry.handoff import messages
-from kvferry.handoff.chunk import Chunk, PageSums
-from kvferry.handoff.fabric import Connection, Fabric, Words, when_ended
+from kvferry.handoff.fabric import Connection, Fabric, when_ended
 from kvferry.handoff.ledger import Ledger, Side
-from kvferry.handoff.messages import Abort, Claim, Commit, Grant, Profile, Standing, ToSource
-from kvferry.handoff.offer import Offer, Pin, Reader
+from kvferry.handoff.messages import Abort, Claim, Commit, Profile, Standing, ToSource
+from kvferry.handoff.offer import Chunk, Offer, Pin, Reader
 from kvferry.handoff.outcome import Cause, Failure, HandoffId, Link, Payload
 from kvferry.handoff.ticket import Ticket
 from kvferry.memory import Event, KVMemory
+from kvferry.memory.checksum import Words
 from kvferry.memory.grid import Grid, NoSuchPageError, whole_pages
+from kvferry.memory.page_sums import PageSums
 from kvferry.memory.spans import Ints
 
 MAX_REMEMBERED_TICKETS = 16384
@@ -46,14 +47,13 @@ class Source:
         grids: Sequence[Grid],
         fabric: Fabric,
         ledger: Ledger,
-        checksum: bool,
     ) -> None:
         self._profile = profile
         self._memory = memory
         self._grids = grids
         self._fabric = fabric
         self._ledger = ledger
-        self._checksum = checksum
+        self._unit = whole_pages(grids)
         self._offers: dict[bytes, Offer] = {}
         self._by_handoff: dict[HandoffId, Offer] = {}
         self._ended: OrderedDict[bytes, Standing] = OrderedDict()
@@ -93,13 +93,12 @@ class Source:
         if (offer := self._by_handoff.get(handoff)) is None:
             return  # it has failed, which the engine may not have heard yet
         total, start = offer.num_tokens, offer.published
-        end = total if num_tokens >= total else num_tokens - num_tokens % whole_pages(self._grids)
+        end = total if num_tokens >= total else num_tokens - num_tokens % self._unit
         if end > start:
             for grid, before, now in zip(self._grids, offer.pages, pages, strict=False):
-                for part in grid.needed(total, 0, start):
-                    span = grid.page_span(part.start, part.stop)
-                    if not np.array_equal(before[span], now[span]):
-                        raise ValueError(f"the pages of the first {start} tokens have changed")
+                parts = grid.needed(total, 0, start)
+                if (grid.pages_of(before, parts) != grid.pages_of(now, parts)).any():
+                    raise ValueError(f"the pages of the first {start} tokens have changed")
             try:
                 self._ledger.pages.take(handoff, pages, total, range(end), is_written=False)
             except NoSuchPageError as error:
@@ -178,7 +177,7 @@ class Source:
                 self._end(offer, Failure(Cause.LEASE_EXPIRED, detail))
             elif offer.published < offer.num_tokens and self._engine_seen_at < too_early:
                 self._end(offer, Failure(Cause.TIMEOUT, "the source's prefill made no progress"))
-            elif any(not c.is_ready and c.published_at < too_early for c in offer.chunks):
+            elif any(c.sums is None and c.published_at < too_early for c in offer.chunks):
                 self._end(offer, Failure(Cause.TIMEOUT, "the source's `after` event never ended"))
             elif offer.is_conferring and now - offer.told_at >= repeat_s:
                 self._tell(offer, offer.standing(self._profile.endpoint))
@@ -192,7 +191,8 @@ class Source:
         """Check and pin in one step, once for each receiving rank."""
         rank, num_ranks = reader.profile.rank, reader.profile.num_ranks
         offer, refusal = self._offers.get(claim.ticket), None
-        planes = self._read_planes(claim)
+        if (planes := reader.planes.get(claim.planes)) is None:
+            reader.planes = {claim.planes: (planes := self._read_planes(claim))}
         if ending := self._ended.get(claim.ticket):
             refusal = ending.failure or _USED
         elif offer is None and len(reader.pins) >= MAX_REMEMBERED_TICKETS:
@@ -218,28 +218,24 @@ class Source:
         offer.is_conferring |= claim.is_partial
         self._advance(offer)
 
-    def _read_planes(self, claim: Claim) -> list[tuple[int, Words]]:
+    def _read_planes(self, claim: Claim) -> list[tuple[int, Ints]]:
         """None of them, unless we have them all."""
         try:
-            planes = [(group, np.frombuffer(indices, "<u4")) for group, indices in claim.planes]
-            is_ours = all(each.max() < len(self._grids[group].keys) for group, each in planes)
+            planes = [(group, np.frombuffer(indices, np.int64)) for group, indices in claim.planes]
+            is_ours = all(0 <= p.min() <= p.max() < len(self._grids[g].keys) for g, p in planes)
         except (ValueError, IndexError):
             return []
         return planes if is_ours else []
 
     def _add_chunk(self, offer: Offer, pages: list[Ints], end: int, after: Event | None) -> None:
-        start, grids = offer.published, self._grids
-        sums = [
-            PageSums(self._memory, n, grid, pages[n], grid.needed(offer.num_tokens, start, end))
-            for n, grid in enumerate(grids if self._checksum else ())
-        ]
-        spans = [each[grid.page_span(start, end)] for grid, each in zip(grids, pages, strict=True)]
-        offer.chunks.append(chunk := Chunk(end, spans, sums, self._fabric.now()))
+        spans = (grid.page_span(offer.published, end) for grid in self._grids)
+        packed = [bytearray(each[span].data) for each, span in zip(pages, spans, strict=True)]
+        offer.chunks.append(chunk := Chunk(offer.published, end, packed, self._fabric.now()))
         offer.pages = pages
         chunk.stop_waiting = when_ended(self._fabric, after, partial(self._written, offer, chunk))
 
     def _written(self, offer: Offer, chunk: Chunk, error: Exception | None) -> None:
-        chunk.stop_waiting = None
+        """Grant the chunk first, and then take its sums."""
         if offer.has_ended:
             return
         offer.num_summing += 1
@@ -247,30 +243,37 @@ class Source:
             self._memory.check()
         except KVFerryError as moved:
             error = moved
-        rows = [sums.rows for sums in chunk.sums if len(sums.rows.runs)]
-        if error is not None or not rows:
-            self._summed(offer, chunk, error or [])
+        sums = []
+        if error is None:
+            chunk.is_written = True
+            self._advance(offer)
+            for group, grid in enumerate(self._grids if self._profile.checksum else ()):
+                parts = grid.needed(offer.num_tokens, chunk.start, chunk.end)
+                sums.append(PageSums(self._memory, group, grid, offer.pages[group], parts))
+        if rows := [each.rows for each in sums if len(each.rows.runs)]:
+            self._fabric.take_sums(rows, partial(self._summed, offer, chunk, sums))
         else:
-            self._fabric.take_sums(rows, partial(self._summed, offer, chunk))
+            self._summed(offer, chunk, sums, error or [])
 
-    def _summed(self, offer: Offer, chunk: Chunk, result: list[Words] | Exception) -> None:
+    def _summed(
+        self, offer: Offer, chunk: Chunk, sums: list[PageSums], taken: list[Words] | Exception
+    ) -> None:
         offer.num_summing -= 1
         if offer.has_ended:
             self._release(offer)
-        elif isinstance(result, Exception):
-            detail = f"the source cannot read its pages: {result}"
+        elif isinstance(taken, Exception):
+            detail = f"the source cannot read its pages: {taken}"
             self._fail(offer, Failure(Cause.COPY_FAILED, detail))
         else:
-            for sums in chunk.sums:
-                sums.fill(result.pop(0) if len(sums.rows.runs) else None)
-            chunk.is_ready = True
+            for each in sums:
+                each.fill(taken.pop(0) if len(each.rows.runs) else None)
+            chunk.sums = sums
             self._advance(offer)
 
     def _advance(self, offer: Offer, has_news: bool = False) -> None:
         """Every forward transition of an offer."""
         for pin in offer.pins:
-            while pin.num_granted < len(offer.chunks) and offer.chunks[pin.num_granted].is_ready:
-                self._grant(pin, offer.chunks[pin.num_granted])
+            pin.send_news()
         if not offer.is_prepared and offer.is_complete:
             offer.is_prepared = has_news = True
         awaited = offer.siblings if offer.is_conferring else ()
@@ -278,15 +281,6 @@ class Source:
             self._end(offer, None)
         elif has_news and offer.is_conferring:
             self._tell(offer, offer.standing(self._profile.endpoint))
-
-    def _grant(self, pin: Pin, chunk: Chunk) -> None:
-        pages = tuple(bytearray(chunk.pages[group].data) for group, _ in pin.planes)
-        sums = None
-        if self._checksum:
-            sums = tuple(chunk.sums[group].of_planes(planes) for group, planes in pin.planes)
-        pin.num_granted += 1
-        grant = Grant(pin.claim, chunk.end, pages, sums, pin.offer.payload, pin.lease)
-        pin.reader.connection.send(grant)
 
     def _tell(self, offer: Offer, standing: Standing) -> None:
         offer.told_at = self._fabric.now()
@@ -323,7 +317,7 @@ class Source:
         for chunk in offer.chunks:
             if chunk.stop_waiting is not None:
                 chunk.stop_waiting()
-            for sums in () if failure else chunk.sums:
+            for sums in () if failure else chunk.sums or ():
                 sums.keep()
         offer.pins.clear()  # they point back at it, and would keep its sums until a collection
         self._release(offer)

@@ -5,13 +5,14 @@ from concurrent.futures import Future
 from functools import partial
 
 from kvferry.handoff import messages
+from kvferry.handoff.compare import compare
 from kvferry.handoff.fabric import Connection, Fabric
 from kvferry.handoff.intake import SourceRank
 from kvferry.handoff.messages import Profile
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, Link
-from kvferry.handoff.routes import Route, compare, find_routes, shares_planes
 from kvferry.handoff.ticket import Endpoint
 from kvferry.memory.grid import Grid, make_grids
+from kvferry.memory.route import Route, find_routes, shares_planes
 
 RENEWALS_PER_LEASE = 4
 
@@ -61,7 +62,10 @@ class Sources:
         if any(each.profile and each.profile.num_ranks != len(sources) for each in sources):
             raise HandoffError(Cause.BAD_TICKET, "the ticket does not name every source rank")
         endpoints = tuple(each.endpoint for each in sources)
-        found = find_routes(self._grids, [each.grids for each in sources], self._profile.rank)
+        try:  # where heads are replicated, receiving ranks start their search at different sources
+            found = find_routes(self._grids, [each.grids for each in sources], self._profile.rank)
+        except LookupError as error:
+            raise HandoffError(Cause.MISMATCH, str(error)) from None
         self.routes[endpoints] = {
             at: some for at, some in zip(endpoints, found, strict=True) if some
         }

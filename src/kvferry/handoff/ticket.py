@@ -4,10 +4,12 @@ import base64
 import hashlib
 import hmac
 import secrets
-from collections.abc import Sequence, Sized
-from typing import Annotated, Self
+from collections.abc import Sequence
+from operator import length_hint
+from typing import Annotated, Any, Self
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from kvferry.handoff.outcome import Cause, HandoffError
@@ -33,17 +35,19 @@ class Prompt(Struct, frozen=True):
 
     def digest(self) -> bytes:
         """Internal: what a ticket holds of the prompt."""
-        if isinstance(self.tokens, Sized) and len(self.tokens) >= MAX_TOKENS:
-            raise ValueError(f"a prompt has fewer than {MAX_TOKENS} tokens, not {len(self.tokens)}")
-        scope = (str(part).encode(errors="surrogatepass") for part in (self.salt, self.adapter))
+        scope = [str(part).encode(errors="surrogatepass") for part in (self.salt, self.adapter)]
         header = msgspec.msgpack.encode((self.salt is None, self.adapter is None, *scope))
-        return hashlib.sha256(header + as_int_array(self.tokens, "a prompt's tokens").data).digest()
+        return hashlib.sha256(header + np.asarray(self.tokens, "<i8").data).digest()
 
 
-def prompt_digest(prompt: Prompt) -> bytes:
+def read_prompt(prompt: Prompt) -> Prompt:
+    """The same prompt with an array for its tokens. Raises unless they are a list of integers."""
     if not isinstance(prompt, Prompt):
         raise wrong_type("prompt", "a Prompt", prompt)
-    return prompt.digest()
+    if length_hint(prompt.tokens) >= MAX_TOKENS:
+        raise ValueError(f"a prompt has fewer than {MAX_TOKENS} tokens, not {len(prompt.tokens)}")
+    tokens: Any = as_int_array(prompt.tokens, "a prompt's tokens")
+    return Prompt(tokens, prompt.salt, prompt.adapter)
 
 
 class Endpoint(Struct, frozen=True, array_like=True):
@@ -91,7 +95,8 @@ class Ticket(Struct, frozen=True, array_like=True):
 
     @classmethod
     def new(cls, model_id: str, prompt: Prompt, sources: tuple[Endpoint, ...]) -> Self:
-        identity = secrets.token_bytes(16), model_digest(model_id), prompt_digest(prompt)
+        prompt = read_prompt(prompt)
+        identity = secrets.token_bytes(16), model_digest(model_id), prompt.digest()
         return cls(*identity, len(prompt.tokens), sources)
 
     def seal(self, key: bytes) -> str:
@@ -99,7 +104,7 @@ class Ticket(Struct, frozen=True, array_like=True):
         return base64.urlsafe_b64encode(body + sign(key, "ticket", body)).decode()
 
     @classmethod
-    def open(cls, text: object, key: bytes) -> Self:
+    def open(cls, text: object, key: bytes) -> "Ticket":
         """Nothing in a ticket is read, let alone dialled, before its signature is verified."""
         if not isinstance(text, str) or len(text) > MAX_TICKET_CHARS:
             raise _bad(f"a ticket is text of at most {MAX_TICKET_CHARS} characters")
@@ -113,9 +118,12 @@ class Ticket(Struct, frozen=True, array_like=True):
         if body[0] != TICKET_VERSION:
             raise _bad(f"unknown ticket version {body[0]}: we read {TICKET_VERSION}")
         try:
-            return msgspec.msgpack.decode(body[1:], type=cls)
+            return _DECODER.decode(body[1:])
         except (ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise _bad(f"the ticket is malformed: {error}") from error
+
+
+_DECODER = msgspec.msgpack.Decoder(Ticket)
 
 
 def model_digest(model_id: str) -> bytes:

@@ -51,6 +51,8 @@ def as_int(value: Any, name: str) -> int:
 
 def as_int_array(values: Any, name: str) -> NDArray[np.int64]:
     """Our own copy of a flat list of whole numbers, be it a list, a range, an array or a tensor."""
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "i":
+        return values.astype(np.int64)
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -9,9 +9,7 @@ from msgspec import Meta, Struct
 from kvferry.memory import cuda
 from kvferry.memory.device import Device
 from kvferry.memory.pool import Pool, chunk_id_source
-
-MAX_ADDRESS = 2**60
-"""Above every real address, and low enough that adding a few of them cannot overflow."""
+from kvferry.memory.spans import MAX_ADDRESS
 
 Offset = Annotated[int, Meta(ge=0, le=MAX_ADDRESS)]
 

@@ -12,7 +12,7 @@ No address enters it and addition commutes, so it holds across layouts, parts an
 is a bijection, so one changed word always shows; misplaced or stale rows escape once in 2**32.
 """
 
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 
 from kvferry.memory.device import EndedEvent, Event
 from kvferry.memory.spans import Ints
+
+Words: TypeAlias = NDArray[np.uint32]
 
 WORD_BYTES = 4
 MASK = 0xFFFFFFFF

@@ -1,13 +1,17 @@
 """One interface to the copy kernels of the host and of CUDA."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kvferry.memory.address_table import AddressTable
 from kvferry.memory.checksum import Sums
 from kvferry.memory.device import Device, Event
 from kvferry.memory.spans import NO_SHIFTS, Ints, Pieces, Rows, Shifts, Span
+
+if TYPE_CHECKING:
+    from kvferry.memory.cuda_route import RouteCopiers
 
 _NO_CHECKSUM = np.zeros(1, np.uint32)
 
@@ -39,7 +43,8 @@ class Copier:
             from kvferry.memory.cuda_kernels import CudaKernels
             from kvferry.memory.cuda_queue import Queue
 
-            self._kernels = CudaKernels(Queue(device.index, own_stream))
+            self._queue = Queue(device.index, own_stream)
+            self._kernels = CudaKernels(self._queue)
         else:
             from kvferry.memory import host_kernels
 
@@ -73,6 +78,12 @@ class Copier:
     def run_sums(self, rows: Rows) -> Sums:
         """The checksum of each run of each plane, as `[run, plane]`."""
         return self._kernels.run_sums(rows)
+
+    def for_routes(self, ours: AddressTable, theirs: AddressTable) -> "RouteCopiers":
+        """On CUDA: a way to copy pages from one peer, on the same stream, that starts sooner."""
+        from kvferry.memory.cuda_route import RouteCopiers
+
+        return RouteCopiers(self._queue, ours, theirs)
 
     def host_buffer(self, size_bytes: int) -> NDArray[np.uint8]:
         """New host memory that this copier's kernels can reach."""

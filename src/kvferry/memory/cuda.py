@@ -49,17 +49,24 @@ def call(function: str, *args: object) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+def check(result: tuple[Any], harmless: str = "") -> None:
+    """For calls that are made directly, to save the time that `call` takes."""
+    if result[0] and result[0].name != harmless:
+        raise CudaError(f"the CUDA driver reports {result[0].name}")
+
+
 class _Context:
     """Not a generator, whose machinery would delay every launch."""
 
     def __init__(self, index: int) -> None:
         self._primary = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))
+        self._api = api()
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent", self._primary)
+        check(self._api.cuCtxPushCurrent(self._primary))
 
     def __exit__(self, *_: object) -> None:
-        call("cuCtxPopCurrent")
+        self._api.cuCtxPopCurrent()
 
 
 @functools.cache

@@ -1,7 +1,5 @@
 """The copy kernels on CUDA: packs their address tables and chooses their tiles."""
 
-import functools
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -73,7 +71,6 @@ class CudaKernels:
     def _launch_rows(self, dst: Rows | None, src: Rows, shifts: Shifts, by_run: bool) -> Sums:
         queue, to = self._queue, src if dst is None else dst
         num_planes, num_runs = len(src.planes), len(src.runs)
-        row_words, planes, tokens, words = _row_tile(src.row_bytes)
         # One checksum adds up in the table's first entry, which is uploaded as zero: that saves a
         # launch to clear it. The sums of single runs go after the table's end.
         size = 1 + 3 * num_planes + 4 * num_runs
@@ -93,22 +90,17 @@ class CudaKernels:
                     *shifts,
                     table.numbers,
                 )
+                strides = to.token_stride, src.token_stride
+                bits |= to.token_stride | src.token_stride
+                constants = row_constants(src.row_bytes, bits, dst is not None, by_run)
                 queue.launch(
                     triton_kernels.copy_rows,
-                    -(-num_planes // planes) * num_runs,
+                    -(-num_planes // constants["PLANES"]) * num_runs,
                     queue.upload(table, size),
                     sums_address,
                     num_planes,
-                    num_runs,
-                    to.token_stride,
-                    src.token_stride,
-                    ROW_WORDS=row_words,
-                    ALIGN=_alignment(bits | to.token_stride | src.token_stride, WORD_BYTES),
-                    STORE=dst is not None,
-                    SUM_EACH_RUN=by_run,
-                    PLANES=planes,
-                    TOKENS=tokens,
-                    WORDS=words,
+                    *strides,
+                    **constants,
                 )
                 values = queue.download(table, sums_address, num_sums)
             finally:
@@ -116,13 +108,21 @@ class CudaKernels:
         return Sums(event, values)
 
 
-@functools.cache
-def _row_tile(row_bytes: int) -> tuple[int, int, int, int]:
-    """The words of a row, and how many planes, tokens and words one program takes at a time."""
+def row_constants(row_bytes: int, bits: int, store: bool, by_run: bool) -> dict[str, int]:
+    """For `triton_kernels.copy_rows`. `bits` is the OR of its addresses, offsets and strides."""
     row_words = row_bytes // WORD_BYTES
     words = min(1 << (row_words - 1).bit_length(), 256)
     tokens = min(16, _ROW_TILE_BYTES // WORD_BYTES // words)
-    return row_words, _ROW_TILE_BYTES // WORD_BYTES // words // tokens, tokens, words
+    return {
+        "ROW_WORDS": row_words,
+        "ALIGN": _alignment(bits, WORD_BYTES),
+        "STORE": store,
+        "SUM_EACH_RUN": by_run,
+        "PLANES": _ROW_TILE_BYTES // WORD_BYTES // words // tokens,
+        "TOKENS": tokens,
+        "WORDS": words,
+        "num_warps": 2,  # as fast as 4 for a copy, and a third faster for sums alone
+    }
 
 
 def _alignment(bits: int, otherwise: int) -> int:
@@ -161,13 +161,13 @@ def _pack_rows(
     """Fill the table. Returns the OR of its addresses and offsets."""
     table[0] = bits = 0
     planes = table[1 : 1 + 3 * len(keys)].reshape(3, -1)
-    runs = table[1 + 3 * len(keys) :][: 4 * len(num_tokens)].reshape(4, -1)
+    runs = table[1 + 3 * len(keys) :][: 4 * len(num_tokens)].reshape(-1, 4)
     for plane in range(len(keys)):
         to, source = dst_planes[plane] + dst_shift, src_planes[plane] + src_shift
         planes[0, plane], planes[1, plane], planes[2, plane] = to, source, keys[plane]
         bits |= to | source
     for run in range(len(num_tokens)):
-        runs[0, run], runs[1, run] = dst_runs[run], src_runs[run]
-        runs[2, run], runs[3, run] = first_tokens[run], num_tokens[run]
+        runs[run, 0], runs[run, 1] = dst_runs[run], src_runs[run]
+        runs[run, 2], runs[run, 3] = first_tokens[run], num_tokens[run]
         bits |= dst_runs[run] | src_runs[run]
     return bits

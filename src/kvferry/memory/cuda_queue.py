@@ -6,6 +6,7 @@ current, so a thread that never chose a device does not open a context on GPU 0.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from kvferry.memory.spans import Ints
 _MAX_TABLES = 16
 _MIN_TABLE_SIZE = 8192
 _CELLS_AT_ONCE = 256
+_WARP_THREADS = 32
 
 
 class Table:
@@ -86,53 +88,72 @@ class Queue:
         try:
             table = self._tables.popleft()
         except IndexError:
-            return self._make_table(size)
+            return self.make_table(max(2 * size, _MIN_TABLE_SIZE))
         if not table.last_use.query():
             if len(self._tables) < _MAX_TABLES:
                 self._tables.appendleft(table)
-                return self._make_table(size)
+                return self.make_table(max(2 * size, _MIN_TABLE_SIZE))
             table.last_use.synchronize()
-        return table if size <= len(table.numbers) else self._make_table(size)
+        return (
+            table if size <= len(table.numbers) else self.make_table(max(2 * size, _MIN_TABLE_SIZE))
+        )
+
+    def make_table(self, size: int) -> Table:
+        # Torch reuses a block only on the stream that it was taken for, so nothing else writes it.
+        with torch.cuda.stream(self._own):
+            return Table(size, self._index)
 
     def give_back(self, table: Table) -> Event:
         """Returns an event that ends with the launch that used the table."""
-        table.last_use = event = _StreamEvent(self._index, self._stream(), self._spare_handles)
+        table.last_use = event = _StreamEvent(self._index, self.stream, self._spare_handles)
         self._tables.append(table)
         return event
 
     def upload(self, table: Table, size: int) -> int:
         """Returns where the next launch finds the table's first `size` numbers on the GPU."""
-        cuda.call("cuMemcpyHtoDAsync", table.address, table.host_address, 8 * size, self._stream())
+        cuda.call("cuMemcpyHtoDAsync", table.address, table.host_address, 8 * size, self.stream)
         return table.address
 
     def launch(self, kernel: Any, programs: int, *args: int, **constants: object) -> None:
         key = (kernel.fn, *constants.values())
         if known := self._compiled.get(key):  # skips Triton's inspection of the arguments
-            known[programs, 1, 1](*args, *constants.values(), stream=self._stream())
+            constants.pop("num_warps", None)  # an option of the compiler, not a parameter
+            known[programs, 1, 1](*args, *constants.values(), stream=self.stream)
         else:
             with torch.cuda.stream(self._own):
                 self._compiled[key] = kernel[programs,](*args, **constants)
 
+    def prepare(self, kernel: Any, *args: int, **constants: object) -> Callable[[int], None]:
+        """A function that launches so many programs of a kernel, straight through the driver."""
+        self.launch(kernel, 0, *args, **constants)  # compiles and loads it
+        known, api = self._compiled[kernel.fn, *constants.values()], cuda.api()
+        # Triton gives its kernels further parameters, for scratch memory that ours do not use.
+        values = np.array([*args, 0, 0, 0, 0], np.int64)
+        pointers = values.ctypes.data + 8 * np.arange(len(values))
+        block = _WARP_THREADS * known.metadata.num_warps, 1, 1, known.metadata.shared
+        function, rest = api.CUfunction(known.function), (self.stream, pointers.ctypes.data, 0)
+
+        def launch(programs: int, _kept: object = (values, pointers)) -> None:
+            cuda.check(api.cuLaunchKernel(function, programs, 1, 1, *block, *rest))
+
+        return launch
+
     def download(self, table: Table, address: int, count: int) -> NDArray[np.uint32]:
         """Queue a copy to the host of the checksums that a kernel leaves in a table."""
         table.results = results = self._next_cell() if count == 1 else _pinned_words(count)
-        cuda.call("cuMemcpyDtoHAsync", results.ctypes.data, address, 4 * count, self._stream())
+        cuda.call("cuMemcpyDtoHAsync", results.ctypes.data, address, 4 * count, self.stream)
         return results
 
     def record(self) -> Event:
         with self.context:
-            return _StreamEvent(self._index, self._stream(), self._spare_handles)
+            return _StreamEvent(self._index, self.stream, self._spare_handles)
 
     def pinned_bytes(self, size_bytes: int) -> NDArray[np.uint8]:
         return _pinned_words(-(-size_bytes // 4)).view(np.uint8)
 
-    def _stream(self) -> int:
+    @property
+    def stream(self) -> int:
         return self._own_handle or torch.cuda.current_stream(self._index).cuda_stream
-
-    def _make_table(self, size: int) -> Table:
-        # Torch reuses a block only on the stream that it was taken for, so nothing else writes it.
-        with torch.cuda.stream(self._own):
-            return Table(max(2 * size, _MIN_TABLE_SIZE), self._index)
 
     def _next_cell(self) -> NDArray[np.uint32]:
         try:

@@ -36,7 +36,7 @@ class Grid:
         self.keys = checksum.plane_keys(layers, buffers, heads)
         """The same for a plane on every rank and in every layout, and different for any other."""
         most = MAX_ADDRESS // max(layout.page_stride, 1)
-        self._num_pages = most if layout.num_pages is None else min(layout.num_pages, most)
+        self.num_pages = most if layout.num_pages is None else min(layout.num_pages, most)
 
     def with_num_pages(self) -> "Grid":
         """For our own memory: pages end where the pool does, or where the next plane begins."""
@@ -57,12 +57,12 @@ class Grid:
     def overlaps_itself(self) -> bool:
         """Whether rows share bytes, as when K is V, or V is K from a later page on."""
         layout, size = self.layout, self.layout.tokens_per_page
-        pages = np.arange(min(self._num_pages, 2)) * layout.page_stride
+        pages = np.arange(min(self.num_pages, 2)) * layout.page_stride
         tokens = np.array(list({0, 1 % size, size - 1})) * layout.token_stride
         rows = np.add.outer(self.addresses, np.add.outer(pages, tokens))
         shifts, offsets = np.divmod(self.addresses, max(layout.page_stride, 1))
         order = np.lexsort((shifts, offsets))
-        if ((np.diff(offsets[order]) == 0) & (np.diff(shifts[order]) < self._num_pages)).any():
+        if ((np.diff(offsets[order]) == 0) & (np.diff(shifts[order]) < self.num_pages)).any():
             return True
         return bool((np.diff(np.sort(rows, None)) < layout.group.row_bytes).any())
 
@@ -85,18 +85,26 @@ class Grid:
         size = self.layout.tokens_per_page
         return slice(start // size, -(-end // size))
 
-    def check_pages(self, pages: Ints, parts: Sequence[range], first_page: int = 0) -> None:
-        """Raise ValueError unless every token of `parts` has a page, or else NoSuchPageError."""
+    def pages_of(self, pages: Ints, parts: Sequence[range], first_page: int = 0) -> Ints:
+        """The entries of a list for the tokens of `parts`. Raises ValueError if it is too short."""
+        size, found = self.layout.tokens_per_page, []
         for part in parts:
-            span = self.page_span(part.start, part.stop)
-            least, most = _bounds(pages, span.start - first_page, span.stop - first_page)
-            if least < 0:
+            if len(pages) < (end := -(-part.stop // size) - first_page):
                 raise ValueError(f"pages are missing for tokens {part.start} to {part.stop}")
-            if most >= self._num_pages:
-                raise NoSuchPageError(
-                    f"page {most} is outside registered memory: layer "
-                    f"{self.layout.group.layers[0]} has room for {self._num_pages} pages"
-                )
+            found.append(pages[part.start // size - first_page : end])
+        return found[0] if len(found) == 1 else np.concatenate([pages[:0], *found])
+
+    def check_pages(self, pages: Ints, parts: Sequence[range], first_page: int = 0) -> Ints:
+        """As `pages_of`, but a negative page is missing too, and one too high NoSuchPageError."""
+        least, most = _bounds(used := self.pages_of(pages, parts, first_page))
+        if least < 0:
+            raise ValueError(f"pages are missing for tokens {parts[0].start} to {parts[-1].stop}")
+        if most >= self.num_pages:
+            raise NoSuchPageError(
+                f"page {most} is outside registered memory: layer "
+                f"{self.layout.group.layers[0]} has room for {self.num_pages} pages"
+            )
+        return used
 
     def rows(self, planes: Ints | slice, runs: "Runs", pages: Ints, first_page: int = 0) -> Rows:
         layout = self.layout
@@ -137,7 +145,7 @@ def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
     if sum(len(layout.bases) * layout.group.num_heads for layout in layouts) > MAX_PLANES:
         raise ValueError(f"a rank can hand off at most {MAX_PLANES} planes")
     grids, page = [Grid(layout) for layout in layouts], np.zeros(1, np.int64)
-    _bounds(page, 0, 1)  # compiles the loops before a hand-off waits for them
+    _bounds(page)  # compiles the loops before a hand-off waits for them
     grids[0].rows(slice(None), Runs.of([range(1)], grids[0]), page)
     return grids
 
@@ -168,9 +176,8 @@ def _check_limits(layout: PageLayout) -> None:
 
 
 @compiled
-def _bounds(pages: Ints, first: int, end: int) -> tuple[int, int]:
-    """The least and the greatest of some entries. The least is -1 if the list is too short."""
-    return (-1, 0) if end > len(pages) else (pages[first:end].min(), pages[first:end].max())
+def _bounds(pages: Ints) -> tuple[int, int]:
+    return (pages.min(), pages.max()) if len(pages) else (0, -1)
 
 
 @compiled

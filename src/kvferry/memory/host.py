@@ -1,10 +1,13 @@
 """Host memory by address."""
 
+import contextlib
 import ctypes
 import errno
 import functools
 import mmap
 import os
+import struct
+import time
 
 import numpy as np
 import psutil
@@ -36,6 +39,28 @@ def libc() -> ctypes.CDLL:
 def last_error() -> OSError:
     code = ctypes.get_errno()
     return OSError(code, os.strerror(code))
+
+
+class Timer:
+    """A descriptor that can be read once a short time has passed. Any thread may set it."""
+
+    def __init__(self) -> None:
+        self.fd: int = libc().timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self.fd < 0:
+            raise last_error()
+        self._set = libc().timerfd_settime
+
+    def set(self, seconds: float) -> None:
+        """Replace any earlier setting. The time must be above zero, and under a second."""
+        self._set(self.fd, 0, struct.pack("4l", 0, 0, 0, int(seconds * 1e9)), None)
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # another thread has set it again
+            os.read(self.fd, 8)
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        os.close(fd)
 
 
 def free_host_bytes() -> int:

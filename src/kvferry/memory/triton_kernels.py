@@ -36,12 +36,11 @@ def _row_pointers(planes, run, tokens, stride, ALIGN: tl.constexpr):
     return tl.multiple_of(addresses.to(tl.pointer_type(tl.uint32)), [ALIGN, ALIGN])[:, :, None]
 
 
-@triton.jit(do_not_specialize=list(range(6)))
+@triton.jit(do_not_specialize=list(range(5)))
 def copy_rows(
     table_address: tl.int64,
     sums_address: tl.int64,
     num_planes: tl.int32,
-    num_runs: tl.int32,
     dst_stride: tl.int32,
     src_stride: tl.int32,
     ROW_WORDS: tl.constexpr,
@@ -54,8 +53,8 @@ def copy_rows(
 ):
     """One program reads one run of PLANES planes, and if STORE writes it.
 
-    After one spare entry, the table is [dst, src, key][plane], then [dst, src, first token,
-    tokens][run]. The checksum is added to `sums[0]`, or with SUM_EACH_RUN goes to
+    After one spare entry, the table is [dst, src, key][plane], then [run][dst, src, first token,
+    tokens]. The checksum is added to `sums[0]`, or with SUM_EACH_RUN goes to
     `sums[run, plane]`.
     """
     table = table_address.to(tl.pointer_type(tl.int64)) + 1
@@ -68,11 +67,11 @@ def copy_rows(
     plane_keys = tl.load(table + 2 * num_planes + planes, is_plane, 0).to(tl.uint32)
 
     run_index = tl.program_id(0) // num_blocks
-    run = table + 3 * num_planes + run_index
+    run = table + 3 * num_planes + 4 * run_index
     dst_run = tl.load(run)
-    src_run = tl.load(run + num_runs)
-    first_token = tl.load(run + 2 * num_runs).to(tl.int32)
-    num_tokens = tl.load(run + 3 * num_runs).to(tl.int32)
+    src_run = tl.load(run + 1)
+    first_token = tl.load(run + 2).to(tl.int32)
+    num_tokens = tl.load(run + 3).to(tl.int32)
 
     mixed = tl.zeros((PLANES, TOKENS, WORDS), tl.uint32)
     start = 0

@@ -8,7 +8,6 @@ from msgspec import Struct
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
 from kvferry.memory.address_table import AddressTable, touches
-from kvferry.memory.backing import MAX_ADDRESS as MAX_ADDRESS
 from kvferry.memory.backing import Backing, Offset
 from kvferry.memory.spans import Span
 from kvferry.transport.regions import VramRegionMap
@@ -39,13 +38,16 @@ class Geometry(Struct, frozen=True, dict=True):
 
     def check(self, device: Device, span: Span, side: str) -> None:
         """Refuse a span that strays from registered memory."""
-        outside = self._tables.get(device, _NOTHING).translate(span)
+        outside = self.table_for(device).translate(span)
         if isinstance(outside, int):
             extents = span.extents()
             raise TransferError(
                 f"{side} address {int(extents.addresses[outside]) % 2**64:#x} with length "
                 f"{int(extents.lengths[outside]) % 2**64} on {device} is outside registered memory"
             )
+
+    def table_for(self, device: Device) -> AddressTable:
+        return self._tables.get(device, _NOTHING)
 
     def check_kept(self, before: "Geometry", device: Device, span: Span) -> None:
         """Refuse a span whose memory has gone, or been replaced, since an older geometry."""

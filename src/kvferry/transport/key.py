@@ -1,6 +1,7 @@
 """The deployment key, which authenticates peers and signs tickets."""
 
 import contextlib
+import functools
 import hmac
 import logging
 import os
@@ -89,7 +90,15 @@ def use_key(key: bytes | None) -> bytes:
 
 def sign(key: bytes, purpose: str, message: bytes = b"") -> bytes:
     """A signature that is worthless for any other purpose."""
-    return hmac.digest(key, purpose.encode() + b"\0" + message, "sha256")
+    signer = _signer(key, purpose).copy()
+    signer.update(message)
+    return signer.digest()
+
+
+@functools.lru_cache(16)
+def _signer(key: bytes, purpose: str) -> hmac.HMAC:
+    """Setting a key up takes longer than signing a ticket with it."""
+    return hmac.new(key, purpose.encode() + b"\0", "sha256")
 
 
 def derive_token(key: bytes, purpose: str) -> str:

@@ -72,6 +72,12 @@ class LinkSocket:
             if self.lost is not None:
                 close_fds(fds)
                 return
+            if self.socket is not None and not self._unsent and not fds:
+                try:  # nearly every message goes whole, here
+                    if not (data := data[self.socket.send(data, socket.MSG_NOSIGNAL) :]):
+                        return
+                except OSError:
+                    pass
             self._unsent.append((memoryview(data), fds))
             self._unsent_bytes += len(data)
             if self.socket is not None and len(self._unsent) == 1 and not self._send_unsent():

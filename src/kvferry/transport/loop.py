@@ -7,11 +7,10 @@ worker waits on a peer for longer than one such piece, so a stalled peer holds u
 
 import asyncio
 import contextlib
-import ctypes
+import os
 import select
 import selectors
 import signal
-import struct
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -32,8 +31,9 @@ _MAX_MEMORY_WORKERS = 2
 
 _MIN_PAUSE_S, _MAX_PAUSE_S = 50e-6, 500e-6
 """Between two looks at an event. In this range the pause is a sixteenth of the wait so far."""
-_BUSY_LOOKS = 4
-"""If other threads have looked this often since the loop did, one of them is polling flat out."""
+_FIRST_PAUSE_S = 200e-6
+_SPIN_GAP_S, _SPIN_LOOKS, _SPIN_PAUSE_S = 50e-6, 3, 1e-3
+"""A caller that looks so soon, so many times running, is spinning. The loop then sleeps so long."""
 
 
 class Pending(Protocol):
@@ -53,14 +53,17 @@ class Loop:
 
     def __init__(self, device: Device = HOST) -> None:
         self._device = device
-        self._asyncio = asyncio.SelectorEventLoop(_FineSelector())
+        selector = selectors.EpollSelector()
+        self._asyncio = asyncio.SelectorEventLoop(selector)
+        self._epoll = select.epoll.fromfd(os.dup(selector.fileno()))
+        self._muted: int | None = None
+        self._called_at, self._num_quick = 0.0, 0
         self._memory_workers = _Workers("kvferry-work", _MAX_MEMORY_WORKERS, device)
         self._socket_workers = _Workers("kvferry-stream", MAX_SOCKET_WORKERS, device)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._watches: dict[_Watch, bool] = {}
-        self._next_look: asyncio.TimerHandle | None = None
-        self._is_look_requested = False
-        self._num_looks = 0
+        self._timer = host.Timer()  # asyncio's are a millisecond coarse, longer than most copies
+        self._asyncio.add_reader(self._timer.fd, self._look_again)
         self._closing = asyncio.Event()
         self._ending = threading.RLock()
         self._has_ended = False
@@ -125,15 +128,11 @@ class Loop:
         """
         watch = _Watch(event, ended, time.monotonic())
         self._watches[watch] = True
-        if not self._is_look_requested:
-            self._is_look_requested = True
-            self._num_looks = 0
-            self.soon(self._look_again)
+        self._timer.set(_FIRST_PAUSE_S)
         return partial(self._watches.pop, watch, False)
 
     def look(self) -> None:
         """Report the watched events that have ended, on this thread."""
-        self._num_looks += 1
         for watch in tuple(self._watches):
             error = None
             try:
@@ -144,30 +143,41 @@ class Loop:
             if self._watches.pop(watch, False):
                 watch.ended(error)
 
+    def note_caller(self, fd: int) -> None:
+        """A caller has just read a descriptor that the loop waits on, and has called `look`.
+
+        If it is spinning it will see all news first, and the loop would only take the GIL from it.
+        """
+        before, self._called_at = self._called_at, time.monotonic()
+        self._num_quick = self._num_quick + 1 if self._called_at - before < _SPIN_GAP_S else 0
+        if self._num_quick >= _SPIN_LOOKS and self._muted is None:
+            self._wait_for(fd, 0)
+            self._muted = fd
+        if self._muted is not None:
+            self._timer.set(_SPIN_PAUSE_S if self._num_quick else _FIRST_PAUSE_S)
+
     def close(self, timeout_s: float) -> None:
         """End the threads once every task and event has. A stalled network copy outlives this."""
         self.soon(self._closing.set)
         self._thread.join(timeout_s)
 
+    def _wait_for(self, fd: int, events: int) -> None:
+        with contextlib.suppress(OSError, ValueError):  # the loop is closing
+            self._epoll.modify(fd, events)
+
     def _look_again(self) -> None:
-        self._is_look_requested = False
-        if self._next_look is not None:
-            self._next_look.cancel()
-        # A caller that polls flat out sees the end first, and taking the GIL would only delay it.
-        is_polled = self._num_looks >= _BUSY_LOOKS
-        if not is_polled:
-            self.look()
-        self._num_looks = 0
+        self._timer.clear()
+        if (fd := self._muted) is not None:
+            self._muted = None
+            self._wait_for(fd, select.EPOLLIN)
+        self.look()
         if watches := tuple(self._watches):
-            pause_s = min(
-                max((time.monotonic() - watches[-1].since) / 16, _MIN_PAUSE_S), _MAX_PAUSE_S
-            )
-            pause_s = 2 * _MAX_PAUSE_S if is_polled else pause_s
-            self._next_look = self._asyncio.call_later(pause_s, self._look_again)
+            waited_s = time.monotonic() - watches[-1].since
+            self._timer.set(min(max(waited_s / 16, _MIN_PAUSE_S), _MAX_PAUSE_S))
 
     def _run(self) -> None:
         _prepare_thread(self._device)
-        with contextlib.closing(self._asyncio):
+        with self._epoll, contextlib.closing(self._timer), contextlib.closing(self._asyncio):
             self._asyncio.run_until_complete(self._serve())
         self._memory_workers.close()
         self._socket_workers.close()
@@ -245,16 +255,3 @@ class _Workers:
             except Exception as error:
                 taken[1].set_exception(error)
             del taken  # it may hold a large plan, and the next one may be long in coming
-
-
-class _FineSelector(selectors.EpollSelector):
-    """Epoll rounds a timeout up to a millisecond, which is longer than most copies on a GPU."""
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout is not None and 0 < timeout < _MAX_PAUSE_S:
-            waited_for = ctypes.create_string_buffer(
-                struct.pack("ihh", self.fileno(), select.POLLIN, 0)
-            )
-            host.libc().ppoll(waited_for, 1, struct.pack("ll", 0, int(timeout * 1e9)), None)
-            timeout = 0
-        return super().select(timeout)

@@ -8,14 +8,13 @@ from msgspec import Meta, Struct
 
 from kvferry.memory import Device
 from kvferry.memory.checksum import WORD_BYTES
-from kvferry.memory.spans import Ints, Pieces, Rows, Span
+from kvferry.memory.spans import MAX_ADDRESS, MAX_ROW_BYTES, Ints, Pieces, Rows, Span
 from kvferry.transport.frames import MAX_FDS, Decoder
-from kvferry.transport.geometry import MAX_ADDRESS, Geometry, TransferError
+from kvferry.transport.geometry import Geometry, TransferError
 
 MAX_PIECES = 1 << 20
 MAX_SPAN_BYTES = 1 << 36
 """Of one message. An agent cuts larger transfers to fit."""
-MAX_ROW_BYTES = 1 << 19
 MAX_NOTIFICATION_BYTES = 1 << 16
 
 Name = Annotated[str, Meta(max_length=256)]

@@ -75,6 +75,7 @@ class Node:
         self._tenant = tenant
         self._lock = lock
         self._poller = select.epoll()
+        self._poller_fd = self._poller.fileno()
         self._links: set[LinkSocket] = set()
         self._by_fd: dict[int, LinkSocket] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -139,6 +140,12 @@ class Node:
                 for fd, events in ready:
                     if (link := self._by_fd.get(fd)) and link.lost is None:
                         self._read(link, events)
+
+    def catch_up(self) -> None:
+        """Deal with all the messages and events that are due, on a caller's thread."""
+        self.read_links()
+        self.home.loop.look()
+        self.home.loop.note_caller(self._poller_fd)
 
     def serve(self, work: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
         """On the loop's thread: start a task that `close` cancels."""

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from kvferry.memory import Device, Pool, cuda, plain
 from kvferry.memory.address_table import touches
-from kvferry.memory.backing import MAX_ADDRESS, Backing, allocations_in, backing_of, joined
+from kvferry.memory.backing import Backing, allocations_in, backing_of, joined
 from kvferry.memory.pool import find_pool
-from kvferry.memory.spans import Span
+from kvferry.memory.spans import MAX_ADDRESS, Span
 from kvferry.transport.descs import Hull, MemoryDescs, require_descs
 from kvferry.transport.geometry import Extent, Geometry, TransferError
 
@@ -34,8 +34,9 @@ class Registry:
         self._changing = threading.RLock()
         self._users: list[int] = []
         """For each use under way, the generation that it was checked against."""
-        self._users_lock = threading.Lock()
-        self._users_left = threading.Condition(self._users_lock)
+        self.unchanging = threading.Lock()
+        """While it is held the geometry stays as it is, and so does the memory."""
+        self._users_left = threading.Condition(self.unchanging)
 
     def watch(self, watcher: Callable[[Geometry], None]) -> None:
         """Call it with the geometry now, and with each new one."""
@@ -89,7 +90,7 @@ class Registry:
     @contextmanager
     def using(self, device: Device, span: Span | None, side: str = "local") -> Iterator[None]:
         """Check a span, and keep its memory from being taken away. Never wait on a peer inside."""
-        with self._users_lock:
+        with self.unchanging:
             geometry = self.geometry
             self._users.append(geometry.generation)
         try:
@@ -97,7 +98,7 @@ class Registry:
                 geometry.check(device, span, side)
             yield
         finally:
-            with self._users_lock:
+            with self.unchanging:
                 self._users.remove(geometry.generation)
                 if geometry is not self.geometry:
                     self._users_left.notify_all()

@@ -9,10 +9,9 @@ from unittest import mock
 
 import msgspec
 import pytest
-from kvferry.handoff.connection import SourceConnection
-from kvferry.handoff.sockets import _ReceiverConnection
 
 from kvferry.handoff.messages import Grant, Renew
+from kvferry.transport.link import LinkSocket
 from tests.handoff.faults import held_copy
 from tests.serve.worker.harness import GREEDY, prompt_of, running, wait_until
 from tests.tiny_models import reference_tokens
@@ -134,17 +133,17 @@ def test_a_read_that_outlasts_its_lease_never_gives_other_text(
     llama, answer, background, halfway, renewed
 ):
     """Without checksums, so that only the lease protects the reader."""
-    options, send = {"lease_s": 2, "checksum": False}, SourceConnection.send
+    options, send = {"lease_s": 2, "checksum": False}, LinkSocket.send
 
-    def send_but_renewals(connection, message):
+    def send_but_renewals(link, message, *arguments):
         if renewed or not (isinstance(message, Renew) and hold.reached.is_set()):
-            send(connection, message)
+            send(link, message, *arguments)
 
     with (
         running(llama, "prefill", cache_tokens=128, **options) as prefill,
         running(llama, "decode", **options, **PATIENT) as decode,
         held_copy(halfway) as hold,
-        mock.patch.object(SourceConnection, "send", send_but_renewals),
+        mock.patch.object(LinkSocket, "send", send_but_renewals),
     ):
         decode.admin("/peers/meet", endpoint=prefill.status.endpoint)
         reply = background(decode.tokens, prefill.prefill(ask(60)))
@@ -223,14 +222,14 @@ def test_decode_hears_at_once_that_a_prefill_chunk_failed(prefill, small_decode,
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_grant_that_is_a_page_short_is_an_error_and_no_token(prefill, small_decode, stream):
-    send = _ReceiverConnection.send
+    send = LinkSocket.send
 
-    def send_short(connection, message):
+    def send_short(link, message, *arguments):
         if isinstance(message, Grant):
-            message = msgspec.structs.replace(message, pages=(message.pages[0][:-4],))
-        send(connection, message)
+            message = msgspec.structs.replace(message, pages=(message.pages[0][:-8],))
+        send(link, message, *arguments)
 
-    with mock.patch.object(_ReceiverConnection, "send", send_short):
+    with mock.patch.object(LinkSocket, "send", send_short):
         reply = small_decode.post(prefill.prefill(ask(90)) | {"stream": stream})
     assert reply.status_code == 502
     assert "(corrupt)" in reply.json()["error"]["message"]

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from kvferry.memory.backing import Backing
 from kvferry.memory.checksum import Sums
 from kvferry.memory.cross_memory import copy_across
 from kvferry.memory.mappings import Mapping
+from kvferry.memory.route import Stretch
 from kvferry.memory.spans import Pieces, Span, as_pieces
 from kvferry.transport.backend import Backend
 from kvferry.transport.frames import MAX_FDS, FrameError
@@ -23,6 +25,9 @@ from kvferry.transport.local.board import BoardView
 from kvferry.transport.messages import Adopted, Export, ExportBoard, Ok
 from kvferry.transport.tcp import StreamPeer
 from kvferry.transport.transfer import Copy, TransferOp
+
+if TYPE_CHECKING:
+    from kvferry.memory.cuda_route import RouteCopier, RouteCopiers
 
 _MIN_CROSS_MEMORY_BYTES = 2048
 """The kernel pins each remote piece on its own, so smaller ones are faster through the socket."""
@@ -39,6 +44,8 @@ class LocalPeer(StreamPeer):
         """For the kernels of each of our devices, by the peer's base address."""
         self._tables: dict[tuple[Device, Device], AddressTable] = {}
         """By our device and the peer's, for the mappings that have caught up with the geometry."""
+        self._prepared: tuple[Geometry, RouteCopiers] | None = None
+        """With the geometry of our own memory that they were made for."""
         self._launching = threading.Lock()
         """Held by a caller's thread while it launches, so that nothing is unmapped under it."""
         self._board: BoardView | None = None
@@ -66,6 +73,19 @@ class LocalPeer(StreamPeer):
                     launched.wait()
                 raise
             return sums
+
+    def launch_stretches(self, plan: Sequence[Stretch], theirs: Device) -> "list[RouteCopier]":
+        home = self._home
+        with self._launching, home.registry.unchanging:
+            if self.lost is not None or self._is_stale():
+                return []
+            if self._prepared is None or self._prepared[0] is not home.registry.geometry:
+                if (table := self._tables.get((home.device, theirs))) is None:
+                    return []
+                ours = home.registry.geometry
+                copiers = home.copier(home.device).for_routes(ours.table_for(home.device), table)
+                self._prepared = ours, copiers
+            return self._prepared[1].launch(plan)
 
     def has_lease(self, lease: int) -> bool:
         board = self._board
@@ -165,7 +185,7 @@ class LocalPeer(StreamPeer):
 
     def _unmap_all_but(self, geometry: Geometry) -> None:
         with self._launching:
-            self._tables = {}
+            self._tables, self._prepared = {}, None
         backings = {backing.base: backing for backing in geometry.backings}
         for device, mappings in self._mappings.items():
             self._home.copier(device).synchronize()

@@ -1,14 +1,12 @@
-"""What one `publish` adds to an offer: the pages of some tokens, and their checksums."""
+"""The checksums of pages that are about to be sent, taken once however often that happens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from kvferry.handoff.fabric import Stop, Words
-from kvferry.memory import KVMemory
+from kvferry.memory.checksum import Words
 from kvferry.memory.grid import Grid, Runs
-from kvferry.memory.layout import SealedPage
+from kvferry.memory.layout import KVMemory, SealedPage
 from kvferry.memory.spans import Ints
 
 
@@ -45,30 +43,16 @@ class PageSums:
             joined = bytearray().join([kept or blank for kept in self._kept])
             fresh, sums = sums, np.frombuffer(joined, np.uint32).reshape(-1, num_planes)
             sums[self._fresh] = fresh
-        self._sums, self._totals = sums, sums.sum(axis=1, dtype=np.uint32)
+        self._sums, self._totals = sums, bytes(sums.sum(axis=1, dtype=np.uint32).data)
 
-    def of_planes(self, planes: Words) -> bytearray:
+    def of_planes(self, planes: Ints) -> bytes:
         """For each page, the checksum of these planes. It launches nothing."""
         if len(planes) == self._sums.shape[1]:
-            return bytearray(self._totals.data)
-        return bytearray(self._sums.take(planes, axis=1).sum(axis=1, dtype=np.uint32).data)
+            return self._totals
+        return bytes(self._sums.take(planes, axis=1).sum(axis=1, dtype=np.uint32).data)
 
     def keep(self) -> None:
         """Leave the sums with their pages. Call it only once a receiver has found them right."""
         for run, record in enumerate(self._records):
             if record is not None and record.sums is None:
                 record.sums = self._sums[run].tobytes()
-
-
-@dataclass(eq=False)
-class Chunk:
-    end: int
-    pages: list[Ints]
-    """For each layer group, the pages from the last chunk's end up to `end`."""
-    sums: list[PageSums]
-    """For each layer group. It is empty if the checksum is off."""
-    published_at: float
-    stop_waiting: Stop | None = None
-    """Set while the engine's event for it has yet to end."""
-    is_ready: bool = False
-    """Whether it is written and summed."""

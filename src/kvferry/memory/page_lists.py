@@ -1,0 +1,98 @@
+"""Checks the lists of pages that an engine passes for a copy.
+
+A checksum cannot tell that the right bytes went to the wrong page, or were overwritten there.
+"""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kvferry.memory.arguments import as_int_array, wrong_type
+from kvferry.memory.grid import Grid
+from kvferry.memory.jit import compiled
+from kvferry.memory.spans import Ints
+
+Pages: TypeAlias = Sequence[ArrayLike]
+"""For each layer group, the page of tokens 0 to `tokens_per_page`, then the next, and so on."""
+
+_Use: TypeAlias = list[tuple[int, Ints]]
+"""Pages, each list with its address space. Layer groups that lie in the same memory share one."""
+
+_NONE = np.empty(0, np.int64)
+
+
+class PagesInUse:
+    """The pages of open copies. Any number may read a page, or else one may write it."""
+
+    def __init__(self, grids: Sequence[Grid]) -> None:
+        self._groups = [(g, next(n for n, h in enumerate(grids) if h.aliases(g))) for g in grids]
+        self._overlapping = [index for index, grid in enumerate(grids) if grid.overlaps_itself()]
+        self._reads: dict[int, _Use] = {}
+        self._writes: dict[int, _Use] = {}
+        _survey(_NONE, _NONE, _NONE)  # compiles it before a copy waits for it
+
+    def read_lists(self, pages: Pages) -> list[Ints]:
+        """Our own copy of a caller's page lists."""
+        if not hasattr(pages, "__iter__"):
+            raise wrong_type("pages", "a list of pages for each layer group", pages)
+        lists, count = list(pages), len(self._groups)
+        if len(lists) != count or isinstance(lists[0], (int, np.integer)):
+            raise ValueError(f"expected {count} list(s) of pages, one for each layer group")
+        return [as_int_array(each, "a list of pages") for each in lists]
+
+    def take(
+        self, user: int, lists: list[Ints], total: int, tokens: range, is_written: bool
+    ) -> None:
+        """Raises ValueError unless each token has a place of its own that is free for this use."""
+        if is_written and self._overlapping:
+            raise ValueError(f"layer group {self._overlapping[0]} overlaps itself in memory")
+        taken: _Use = []
+        rivals = [taken, *self._writes.values(), *(self._reads.values() if is_written else ())]
+        for (grid, space), pages in zip(self._groups, lists, strict=True):
+            if not (parts := grid.needed(total, tokens.start, tokens.stop)):
+                continue
+            kept = grid.needed(total, 0, tokens.start - tokens.start % grid.layout.tokens_per_page)
+            used = grid.check_pages(pages, parts)
+            others = [each for use in rivals for where, each in use if where == space]
+            has_repeats, shared = _survey(
+                used,
+                grid.pages_of(pages, kept) if kept else _NONE,
+                np.concatenate(others) if others else _NONE,
+            )
+            if has_repeats:
+                _check_rows(grid, pages, parts, grid.needed(total, 0, tokens.start))
+            if any(where == space and shared in each for where, each in taken if shared >= 0):
+                raise ValueError(f"page {shared} is named for two groups that share memory")
+            if shared >= 0:
+                raise ValueError(f"page {shared} is in a hand-off that is not released")
+            taken.append((space, used))
+        (self._writes if is_written else self._reads)[user] = taken
+
+    def free(self, user: int) -> None:
+        self._reads.pop(user, None)
+        self._writes.pop(user, None)
+
+
+@compiled
+def _survey(used: Ints, kept: Ints, others: Ints) -> tuple[bool, int]:
+    """Whether a used page is there twice or is also kept, and one that others use, or -1."""
+    seen = set(used)
+    has_repeats, shared = len(seen) < len(used), -1
+    for page in kept:
+        has_repeats |= page in seen
+    for page in others:
+        shared = page if shared < 0 and page in seen else shared
+    return has_repeats, shared
+
+
+def _check_rows(grid: Grid, pages: Ints, parts: list[range], kept: list[range]) -> None:
+    """A ring of pages rightly names one twice: for the window's oldest rows, and for its newest."""
+    size = grid.layout.tokens_per_page
+    tokens = np.concatenate([np.arange(part.start, part.stop) for part in parts + kept])
+    rows = pages[tokens // size] * size + tokens % size
+    used, others = np.split(rows, [sum(map(len, parts))])
+    rows, counts = np.unique(np.append(used, np.unique(others)), return_counts=True)
+    if counts.max() > 1:
+        raise ValueError(f"page {rows[counts.argmax()] // size} is named twice in one prompt")
