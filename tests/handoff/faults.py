@@ -53,9 +53,9 @@ def held_copy(halfway=False):
             checksum += int(copier.copy_span(part.local, part.remote).wait()[0])
         network._deliver(ended, checksum)
 
-    def hold_the_first(network, connection, plan, ended):
+    def hold_the_first(network, connection, theirs, plan, ended):
         if threads:
-            return copy(network, connection, plan, ended)
+            return copy(network, connection, theirs, plan, ended)
         threads.append(threading.Thread(target=land_late, args=(network, plan, ended)))
         threads[0].start()
         return lambda: None

@@ -61,9 +61,9 @@ def test_the_copy_of_a_long_host_prompt_takes_turns_with_a_short_one(rank, trans
     eventually(lambda: receiver.tx.links() and all(map(receiver.is_granted, (long, short))))
     copy, sizes, both_wait = Network.copy, [], threading.Event()
 
-    def note(network, connection, plan, ended):
+    def note(network, connection, theirs, plan, ended):
         sizes.append(sum(len(each.tokens) * each.route.token_bytes for each in plan))
-        return copy(network, connection, plan, ended)
+        return copy(network, connection, theirs, plan, ended)
 
     monkeypatch.setattr(Network, "copy", note)
     receiver.tx._network.node.home.loop.soon(both_wait.wait, PATIENCE_S)
@@ -158,7 +158,6 @@ def test_a_process_that_was_itself_stopped_blames_no_peer(rank, impatient):
         assert is_received(receiver, intake)
 
 
-@pytest.mark.xfail(strict=True, reason="a transport's deadlines count the time that it was stopped")
 def test_a_receiver_that_was_stopped_while_it_waited_for_bytes_blames_no_source(rank, impatient):
     source, resumed = rank(transport="tcp"), threading.Event()
     impatient.meet(source.endpoint())

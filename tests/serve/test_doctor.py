@@ -19,7 +19,7 @@ def test_a_problem_comes_with_its_way_out(monkeypatch, capsys):
     def fail(*_):
         raise OSError("Unix sockets are forbidden")
 
-    monkeypatch.setattr("kvferry.transport.local.LocalAgent._listen", fail)
+    monkeypatch.setattr("kvferry.transport.node.Node.listen_on_host", fail)
     monkeypatch.setattr("resource.getrlimit", lambda _: (256, 256))
     assert not doctor.run_doctor([], None)
     printed = capsys.readouterr().out

@@ -170,7 +170,10 @@ class SimulatedFabric:
 
         self.turn_after(self.network.delay_s(), finish)
 
-    def copy(self, connection, plan, ended):
+    def prepare_to_copy(self):
+        pass
+
+    def copy(self, connection, theirs, plan, ended):
         network, process, hazards = self.network, self.process, self.network.hazards
         assert connection.has_transport, "a copy began before a transport was chosen"
         network.copied.add(frozenset((self, connection.peer.fabric)))

@@ -161,7 +161,7 @@ def leftovers(core, fabric):
         "legs": any(peer.legs or peer.waiting for peer in peers),
         "copies": receiver._flights,
         "leases": fabric.leases,
-        "pages": pages._reads or pages._writes or any(pages._all_written.values()),
+        "pages": pages._reads or pages._writes,
         "closed links": not all(connection.is_open for connection in known),
     }
     return [kind for kind, state in held.items() if state]

@@ -112,6 +112,7 @@ class Engines:
 
     def wait(self, seconds):
         end = self.clock.now + seconds
+        self.clock.at(end, lambda: None)  # time passes even while every process is stopped
         self.clock.run(lambda: self.clock.now >= end, seconds + 1)
 
     def settle(self, must_succeed):

@@ -84,7 +84,7 @@ def test_it_catches_a_broken_safeguard(monkeypatch, simulate, plant, symptom):
     """Earlier seeds may trip over the fault in other ways."""
     plant(monkeypatch)
     others = {}
-    for seed in range(NUM_SEEDS):
+    for seed in range(5 * NUM_SEEDS):
         try:
             simulate(seed)
         except Exception as error:

@@ -142,12 +142,13 @@ class Holding:
                 whole = list(filter(None, pages[part]))
                 self._store.offer(group, whole, part.start, chain.pages[part], self._sequence)
 
-    def note_sealed_pages(self) -> None:
+    def note_sealed_pages(self, numbers: list[list[int]]) -> None:
         """Let a transceiver find the records of its full, committed pages by their numbers."""
         end = self._sequence.num_committed // self._tokens_per_page
         for group, pages in enumerate(self.pages):
             for part in self._sound(group, 0, end):
-                self._store.sealed.note(group, part.start, pages[part])
+                whole = list(filter(None, pages[part]))
+                self._store.sealed.note(group, part.start, whole, numbers[group][part])
 
     def offer_last_page(self) -> None:
         """Offer the page that is partly filled, now that nothing more will be written to it."""

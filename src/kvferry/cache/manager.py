@@ -222,9 +222,10 @@ class KVCacheManager(Unique):
     def pages(self, sequence: Sequence) -> list[PageNumbers]:
         """Per layer group, its page numbers by `token // tokens_per_page`; NO_PAGE if hidden."""
         holding = self._holding(sequence)
+        numbers = [page_numbers(row) for row in holding.pages]
         if self._roster.is_pinned(sequence):
-            holding.note_sealed_pages()
-        return [np.array(page_numbers(row), np.int32) for row in holding.pages]
+            holding.note_sealed_pages(numbers)
+        return [np.fromiter(row, np.int32, len(row)) for row in numbers]
 
     def page_tables(self, sequences: Iterable[Sequence]) -> list[PageNumbers]:
         """Per layer group, a row as in `pages` for each sequence, padded with NO_PAGE."""

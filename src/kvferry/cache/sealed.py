@@ -1,5 +1,7 @@
 """Finding a full page's record by its number, so that a transceiver can keep checksums in it."""
 
+from itertools import count
+
 from kvferry.cache.page import Page
 from kvferry.memory.layout import SealedPage
 
@@ -15,11 +17,8 @@ class SealedPages:
     def __init__(self, num_groups: int) -> None:
         self._entries: list[dict[int, tuple[Page, int]]] = [{} for _ in range(num_groups)]
 
-    def note(self, group: int, first_index: int, pages: list[Page | None]) -> None:
-        entries = self._entries[group]
-        for index, page in enumerate(pages, first_index):
-            if page is not None:
-                entries[page.number] = (page, index)
+    def note(self, group: int, first_index: int, pages: list[Page], numbers: list[int]) -> None:
+        self._entries[group].update(zip(numbers, zip(pages, count(first_index)), strict=True))
 
     def forget(self, group: int, numbers: list[int]) -> None:
         """Call it when pages move away from these numbers.

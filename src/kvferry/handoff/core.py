@@ -6,7 +6,7 @@ from contextlib import suppress
 from kvferry.handoff import messages
 from kvferry.handoff.fabric import Connection, Fabric
 from kvferry.handoff.ledger import Ledger, Side
-from kvferry.handoff.messages import OnLink, Profile, Standing, ToReceiver
+from kvferry.handoff.messages import Profile, Standing, ToReceiver, ToSource
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload, Progress
 from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.source import Source
@@ -16,6 +16,7 @@ from kvferry.memory.arguments import as_int, warn, wrong_type
 from kvferry.memory.grid import make_grids
 from kvferry.memory.lifetime import Unique
 from kvferry.memory.page_lists import Pages, PagesInUse
+from kvferry.transport.frames import FrameError
 
 _CLOSED = Failure(Cause.CANCELLED, "the transceiver is closed")
 _DECLINED = Failure(Cause.CANCELLED, "the ticket was declined")
@@ -32,16 +33,18 @@ class _Switchboard:
     def opened(self, connection: Connection) -> None:
         connection.send(self.profile)
 
-    def heard(self, connection: Connection, message: OnLink) -> None:
+    def heard(self, connection: Connection, message: object) -> None:
         if isinstance(message, ToReceiver):
             self.receiver.heard(connection, message)
         elif isinstance(message, Profile):
             self.source.introduced(connection, message)
             self.receiver.sources.introduced(connection, message)
-        else:
+        elif isinstance(message, ToSource):
             self.source.heard(connection, message)
             if isinstance(message, messages.Linked):
                 self.receiver.sources.share(connection)
+        else:
+            raise FrameError(f"a transceiver does not expect {type(message).__name__}")
 
     def lost(self, connection: Connection, reason: str) -> None:
         self.source.lost(connection, reason)

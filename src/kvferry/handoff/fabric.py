@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 from kvferry.handoff.messages import OnLink, Probe, Profile, Standing
 from kvferry.handoff.outcome import Failure, Link
 from kvferry.handoff.ticket import Endpoint
-from kvferry.memory import Event
+from kvferry.memory import Device, Event
 from kvferry.memory.checksum import Words
 from kvferry.memory.route import Stretch
 from kvferry.memory.spans import Rows
@@ -31,7 +31,7 @@ class Events(Protocol):
     def opened(self, connection: Connection) -> None:
         """A peer has dialled us."""
 
-    def heard(self, connection: Connection, message: OnLink) -> None: ...
+    def heard(self, connection: Connection, message: object) -> None: ...
 
     def lost(self, connection: Connection, reason: str) -> None: ...
 
@@ -69,13 +69,20 @@ class Fabric(Protocol):
         """Take `Copier.run_sums` of each."""
 
     def copy(
-        self, connection: Any, plan: Sequence[Stretch], ended: Callable[[int | Exception], None]
+        self,
+        connection: Any,
+        theirs: Device,
+        plan: Sequence[Stretch],
+        ended: Callable[[int | Exception], None],
     ) -> Stop:
         """Read a plan. Returns a function that asks it to stop.
 
         `ended` gets the checksum or the error, exactly once, even if the link is lost, and only
         when nothing can write to the local side any more.
         """
+
+    def prepare_to_copy(self) -> None:
+        """A hint that a grant is on its way, and that its copy will follow at once."""
 
     def show_lease(self) -> int:
         """Put a new number where the peers on this host can read it. Returns 0 if we cannot."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
@@ -19,17 +18,18 @@ from kvferry.handoff.fabric import Events, Stop
 from kvferry.handoff.messages import Probe, Profile, Standing
 from kvferry.handoff.outcome import Cause, Failure, Link
 from kvferry.handoff.ticket import Endpoint
-from kvferry.memory import Device, Event, KVMemory, make_pool
+from kvferry.memory import Device, KVMemory, make_pool
 from kvferry.memory.checksum import Sums, Words
 from kvferry.memory.route import Stretch
 from kvferry.memory.spans import Rows
 from kvferry.transport import Address, MemoryDescs, TransferOp
 from kvferry.transport.backend import Home, Peer
 from kvferry.transport.factory import BACKENDS
-from kvferry.transport.frames import FrameError
 from kvferry.transport.handshake import Place
 from kvferry.transport.link import LinkSocket
+from kvferry.transport.local.borrower import LocalPeer
 from kvferry.transport.local.lender import LocalBackend
+from kvferry.transport.loop import Pending
 from kvferry.transport.messages import OnLink
 from kvferry.transport.node import Node
 from kvferry.transport.transfer import Copy
@@ -39,14 +39,12 @@ logger = logging.getLogger(__name__)
 DECODER = msgspec.msgpack.Decoder(OnLink | messages.OnLink)
 
 _TICK_S = 0.05
-_MAX_TICK_S = 0.5
-"""Time beyond this between two ticks is not counted, so no peer is blamed when we were held up."""
 _HOST_SUM_BYTES = 64 << 20
 """Host sums are taken in parts of this size, so that a long prompt's delay no short one's."""
 
 
 class Network:
-    """Implements `Fabric`, and is its node's `Tenant`."""
+    """Implements `Fabric`."""
 
     def __init__(
         self,
@@ -64,10 +62,6 @@ class Network:
         self._settings = key, timeout_s, address
         self._has_siblings = has_siblings
         self._datagrams: Datagrams | None = None
-        self._peers: dict[LinkSocket, tuple[Peer, Device]] = {}
-        """The transport that was chosen for each link, and the device of the peer's KV."""
-        self._clock = 0.0, time.monotonic()
-        """Our own time at the last tick, and the system's."""
 
     def start(self, lock: AbstractContextManager[Any], events: Events) -> tuple[Endpoint, Probe]:
         self._lock, self._events = lock, events
@@ -77,10 +71,11 @@ class Network:
                 make_pool(memory.device, trial.PROBE_BYTES, trial.PROBE_BYTES)
             )
             home = Home(*self._settings, memory.device, is_writable=False)
-            self.node = node = Node(home, {n: BACKENDS[n] for n in names}, DECODER, self, lock)
+            self.node = node = Node(home, {n: BACKENDS[n] for n in names}, DECODER, events, lock)
             stack.callback(node.close)
             self._loop = home.loop
-            probe = trial.fill_probe(pool, home.copier(memory.device), memory)
+            stack.callback((copier := home.copier(memory.device)).synchronize)
+            probe = trial.fill_probe(pool, copier, memory)
             ranges = [*memory.extents, (pool.base, pool.size_bytes)]
             home.registry.add(MemoryDescs.on(memory.device, ranges))
             port = node.listen_on_port(address.port)
@@ -97,8 +92,7 @@ class Network:
         return Endpoint(address.reachable_host, port, node.life), probe
 
     def now(self) -> float:
-        ours, systems = self._clock
-        return ours + min(time.monotonic() - systems, _MAX_TICK_S)
+        return self._loop.now()
 
     def catch_up(self) -> None:
         self.node.catch_up()
@@ -117,20 +111,18 @@ class Network:
             place = peer.endpoint.place
             result: Link | Failure
             try:
-                through, result = await trial.choose(self.node, connection, peer, self._transports)
+                result = await trial.choose(self.node, connection, peer, self._transports)
             except Exception as error:
                 result = Failure(Cause.COPY_FAILED, f"no transport reaches {place}: {error}")
             else:
                 logger.info("KV from %s comes by %s: %s", place, result.transport, result.reason)
             with self._lock:
                 if connection.lost is None:  # else its loss is what the receiver hears of
-                    if isinstance(result, Link):
-                        self._peers[connection] = through, peer.device
                     chosen(result)
 
         self._loop.soon(self.node.serve, choose)
 
-    def watch(self, event: Event, ended: Callable[[Exception | None], None]) -> Stop:
+    def watch(self, event: Pending, ended: Callable[[Exception | None], None]) -> Stop:
         return self._loop.watch(event, partial(self._deliver, ended))
 
     def take_sums(
@@ -151,12 +143,13 @@ class Network:
     def copy(
         self,
         connection: LinkSocket,
+        theirs: Device,
         plan: Sequence[Stretch],
         ended: Callable[[int | Exception], None],
     ) -> Stop:
-        (peer, theirs), ours, tasks = self._peers[connection], self._memory.device, []
+        peer, ours, tasks = self._peer(connection), self._memory.device, []
         try:
-            if ours.is_cuda and (copiers := peer.launch_stretches(plan, theirs)):
+            if isinstance(peer, LocalPeer) and (copiers := peer.launch_stretches(plan, theirs)):
                 self.watch(copiers[-1], lambda e: ended(e or sum([c.checksum for c in copiers])))
                 return lambda: None
         except Exception:  # the copy below is queued behind any kernel that was launched
@@ -178,6 +171,10 @@ class Network:
         self._loop.soon(start)
         return lambda: self._loop.soon(lambda: tasks[0].cancel())
 
+    def prepare_to_copy(self) -> None:
+        if self._memory.device.is_cuda:
+            self.node.home.copier(self._memory.device).wake()
+
     def show_lease(self) -> int:
         local = self.node.backends.get("local")
         return local.board.show_lease() if isinstance(local, LocalBackend) else 0
@@ -187,19 +184,10 @@ class Network:
             local.board.end_lease(lease)
 
     def has_lease(self, connection: LinkSocket, lease: int) -> bool:
-        return connection in self._peers and self._peers[connection][0].has_lease(lease)
+        return isinstance(peer := self._peer(connection), LocalPeer) and peer.has_lease(lease)
 
-    def opened(self, link: LinkSocket) -> None:
-        self._events.opened(link)
-
-    def heard(self, link: LinkSocket, message: Any) -> None:
-        if not isinstance(message, messages.OnLink):
-            raise FrameError(f"a transceiver does not expect {type(message).__name__}")
-        self._events.heard(link, message)
-
-    def lost(self, link: LinkSocket) -> None:
-        self._events.lost(link, link.lost or "")
-        self._peers.pop(link, None)
+    def _peer(self, link: LinkSocket) -> Peer:
+        return next(each.peers[link] for each in self.node.backends.values() if link in each.peers)
 
     def _deliver(self, callback: Callable[..., None], *args: object) -> None:
         with self._lock:
@@ -209,9 +197,7 @@ class Network:
         while True:
             await asyncio.sleep(_TICK_S)
             self.node.read_links()
-            with self._lock:
-                self._clock = self.now(), time.monotonic()
-                self._events.tick()
+            self._deliver(self._events.tick)
 
     def _launch_sums(self, rows: Rows) -> Sums:
         home, device = self.node.home, self._memory.device

@@ -178,6 +178,8 @@ class Receiver:
             is_ready = intake.state is State.CLAIMED and intake.is_writable
             if is_ready and not [leg for leg in intake.legs if leg.source.link is None]:
                 intake.state = State.COPYING
+                if not intake.has_grant:
+                    self._fabric.prepare_to_copy()
             if intake.state is State.COPYING:
                 self._memory.check()
                 has_landed = True
@@ -255,10 +257,11 @@ class Receiver:
         source = self.sources.by_endpoint.get(endpoint)
         if source is None or not source.waiting or endpoint in self._flights:
             return
-        leg = source.waiting.popleft()
+        assert source.profile is not None
+        leg, theirs = source.waiting.popleft(), source.profile.device
         leg.is_copying = True
         plan, size_bytes = leg.next_slice(self._slice_bytes(source))
-        stop = self._fabric.copy(source.connection, plan, partial(self._landed, leg))
+        stop = self._fabric.copy(source.connection, theirs, plan, partial(self._landed, leg))
         self._flights[endpoint] = _Flight(leg, self._fabric.now(), size_bytes, stop)
 
     def _landed(self, leg: Leg, result: int | Exception) -> None:

@@ -70,7 +70,7 @@ class Transceiver(HandoffCore):
 
     def close(self) -> None:
         """Fail the open hand-offs, and stop using the memory."""
-        if self._network.node.is_inherited:
+        if self._network.node.lifetime.is_inherited:
             return
         # What we have told a source is lost if we hang up while it is still being dialled.
         for _ in range(0 if self._network.node.home.loop.is_own_thread else 100):

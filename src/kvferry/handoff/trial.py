@@ -34,13 +34,13 @@ def fill_probe(pool: Pool, copier: Copier, memory: KVMemory) -> Probe:
         copier.copy_span(rows, rows).wait()
         copier.run_sums(rows).wait()
         probe = Probe(pool.base, row_bytes, copier.checksum(rows) & MASK)
+    if pool.device.is_cuda:
+        copier.wake()
     return probe
 
 
-async def choose(
-    node: Node, link: LinkSocket, peer: Profile, names: Sequence[str]
-) -> tuple[Peer, Link]:
-    """Of the transports named, the one that copies from the peer fastest, and why that one."""
+async def choose(node: Node, link: LinkSocket, peer: Profile, names: Sequence[str]) -> Link:
+    """Leave the link connected through only the fastest of the transports named."""
     place = Place(peer.endpoint.life, peer.endpoint.host, peer.endpoint.port)
     rates: dict[Peer, float] = {}
     notes = []
@@ -68,7 +68,7 @@ async def choose(
         notes += [f"{each.transport} goes through a socket, as {why}" for why in each.detours]
         if len(names) > 1 and each.transport != "local":
             notes.append(f"{each.transport} copied at {rate / 1e9:.2f} GB/s")
-    return best, Link(best.transport, "; ".join(notes), rates[best])
+    return Link(best.transport, "; ".join(notes), rates[best])
 
 
 async def _try(node: Node, through: Peer, peer: Profile) -> float:

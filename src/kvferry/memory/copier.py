@@ -85,6 +85,10 @@ class Copier:
 
         return RouteCopiers(self._queue, ours, theirs)
 
+    def wake(self) -> None:
+        """On CUDA: queue an empty copy, because the first one after a pause starts late."""
+        self._queue.wake()
+
     def host_buffer(self, size_bytes: int) -> NDArray[np.uint8]:
         """New host memory that this copier's kernels can reach."""
         return self._kernels.host_buffer(size_bytes)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvferry.memory import cuda
+from kvferry.memory import cuda, triton_kernels
 from kvferry.memory.device import EndedEvent, Event
 from kvferry.memory.spans import Ints
 
@@ -69,7 +69,7 @@ class Queue:
     """Where launches go: a stream of its own on one GPU, or whichever is torch's current one.
 
     Threads may launch at once, and no lock is involved: a table belongs to one launch at a time.
-    Call every method but `record` inside `context`.
+    Call every method but `record` and `wake` inside `context`.
     """
 
     def __init__(self, index: int, own_stream: bool) -> None:
@@ -81,6 +81,7 @@ class Queue:
         self._tables: deque[Table] = deque()
         self._cells: deque[NDArray[np.uint32]] = deque()
         self._compiled: dict[object, Any] = {}
+        self._empty_copy: tuple[Table, Callable[[int], None]] | None = None
         self._spare_handles = _spare_event_handles.setdefault(index, deque())
 
     def take_table(self, size: int) -> Table:
@@ -143,6 +144,23 @@ class Queue:
         table.results = results = self._next_cell() if count == 1 else _pinned_words(count)
         cuda.call("cuMemcpyDtoHAsync", results.ctypes.data, address, 4 * count, self.stream)
         return results
+
+    def wake(self) -> None:
+        """Make the three driver calls of a copy, for no bytes.
+
+        After a pause the driver's code is out of the CPU's caches, and the GPU may have to switch
+        to our context. Together that takes longer than copying a short prompt.
+        """
+        with self.context:
+            if self._empty_copy is None:
+                table = self.make_table(3)
+                table.numbers[:] = 0
+                arguments = triton_kernels.copy_pieces, table.address, 1
+                self._empty_copy = table, self.prepare(*arguments, ALIGN=16, TILE=4096)
+            table, launch = self._empty_copy
+            self.upload(table, 3)
+            launch(1)
+            cuda.call("cuMemcpyDtoHAsync", table.host_address, table.address, 8, self.stream)
 
     def record(self) -> Event:
         with self.context:

@@ -55,9 +55,7 @@ def check_machine(key: bytes) -> Iterator[Finding]:
     way_out = "Allow memfd_create and Unix sockets, or use --transport tcp."
     yield _check_copy("shared memory", "local", HOST, HOST, key, way_out)
     yield _check_copy("TCP", "tcp", HOST, HOST, key, "Bring up the loopback interface.")
-    nixl = _check_copy(
-        "NIXL", "nixl", HOST, HOST, key, "Only RDMA or NVLink across hosts needs it."
-    )
+    nixl = _check_copy("NIXL", "nixl", HOST, HOST, key, "Only RDMA between hosts needs it.")
     yield nixl if nixl.verdict == "ok" else msgspec.structs.replace(nixl, verdict="note")
     yield from _check_limits()
 

@@ -102,12 +102,12 @@ class TransferAgent(ABC):
 
     def register_memory(self, descs: MemoryDescs) -> None:
         """Let transfers, ours and our peers', touch these ranges."""
-        self._node.check_open()
+        self._node.lifetime.check()
         self._home.registry.add(descs)
 
     def deregister_memory(self, descs: MemoryDescs) -> None:
         """Take back ranges, named as they were registered. Let their transfers end first."""
-        self._node.check_open()
+        self._node.lifetime.check()
         self._home.registry.remove(descs)
 
     def get_local_agent_desc(self) -> AgentDesc:
@@ -119,7 +119,7 @@ class TransferAgent(ABC):
     def load_remote_agent(self, name: str, desc: AgentDesc) -> None:
         """Connect to a peer. All that was known under this name is forgotten first."""
         card = self._read_card(desc)
-        self._node.check_open()
+        self._node.lifetime.check()
         self.invalidate_remote_agent(name)
         remote = _Remote(self._home.loop.wait(self._connect, card), card, desc.vram_regions)
         if self._remotes.setdefault(name, remote) is not remote:
@@ -127,7 +127,7 @@ class TransferAgent(ABC):
 
     def invalidate_remote_agent(self, name: str) -> None:
         """Forget a peer, and cancel its transfers."""
-        self._node.check_process()
+        self._node.lifetime.check_process()
         if remote := self._remotes.pop(name, None):
             remote.peer.lost = remote.peer.lost or f"{name} was invalidated"
             self._home.loop.spawn(self._hang_up, [remote], remote.peer.lost)
@@ -135,7 +135,9 @@ class TransferAgent(ABC):
     def is_connected(self, name: str) -> bool:
         """False once a peer is known to be gone. Loading it again is then the way back."""
         remote = self._remotes.get(name)
-        return remote is not None and remote.peer.lost is None and not self._node.is_inherited
+        return (
+            remote is not None and remote.peer.lost is None and not self._node.lifetime.is_inherited
+        )
 
     def remote_regions(self, name: str) -> VramRegionMap:
         remote = self._remote(name)
@@ -174,7 +176,7 @@ class TransferAgent(ABC):
 
     def get_notifications(self) -> dict[str, list[bytes]]:
         """What has arrived since the last call, in order, by the sending agent's own name."""
-        self._node.check_process()
+        self._node.lifetime.check_process()
         by_sender: dict[str, list[bytes]] = {}
         with self._lock:
             while self._mailbox.unread:
@@ -185,7 +187,7 @@ class TransferAgent(ABC):
     def close(self) -> None:
         """Cancel its transfers, wait for them to end, and hang up on every peer."""
         remotes, self._remotes = self._remotes, {}
-        if remotes and not (self._node.is_inherited or self._home.loop.is_own_thread):
+        if remotes and not (self._node.lifetime.is_inherited or self._home.loop.is_own_thread):
             with suppress(KVFerryError):  # another thread has closed it meanwhile
                 self._home.loop.wait(self._hang_up, remotes.values(), "the agent was closed")
         self._node.close()
@@ -231,7 +233,7 @@ class TransferAgent(ABC):
         task.add_done_callback(lambda _: status.finish(error=peer.explain(task)))
 
     def _remote(self, name: str) -> _Remote:
-        self._node.check_open()
+        self._node.lifetime.check()
         try:
             return self._remotes[name]
         except KeyError:

@@ -12,7 +12,6 @@ from kvferry.errors import KVFerryError
 from kvferry.memory import Device
 from kvferry.memory.checksum import Sums
 from kvferry.memory.copier import Copier
-from kvferry.memory.route import Stretch
 from kvferry.memory.spans import Span
 from kvferry.transport.address import Address
 from kvferry.transport.geometry import Geometry, TransferError
@@ -115,14 +114,6 @@ class Peer(ABC):
     def launch(self, op: TransferOp, plan: Sequence[Copy]) -> list[Sums] | None:
         """On any thread: queue the whole plan on a GPU, or return None if that could block."""
         return None
-
-    def launch_stretches(self, plan: Sequence[Stretch], theirs: Device) -> Sequence[Any]:
-        """As `launch`, for a transceiver on a GPU. Returns the `RouteCopier`s launched, if any."""
-        return []
-
-    def has_lease(self, lease: int) -> bool:
-        """On any thread: whether shared memory shows that the peer still holds a lease."""
-        return False
 
     def start(
         self, work: Callable[..., Coroutine[Any, Any, _Result]], *args: object
@@ -254,9 +245,8 @@ class Backend:
 
     async def answer(self, link: LinkSocket, request: Request) -> Answer:
         if isinstance(request, Changed):
-            if peer := self.peers.get(
-                link
-            ):  # if this fails, its next transfer tries and reports it
+            if peer := self.peers.get(link):
+                # If this fails, the next transfer tries again and reports it.
                 peer.start(peer.refresh).add_done_callback(peer.explain)
             return Ok(), ()
         assert isinstance(request, Describe)

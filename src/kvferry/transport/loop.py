@@ -34,6 +34,25 @@ _MIN_PAUSE_S, _MAX_PAUSE_S = 50e-6, 500e-6
 _FIRST_PAUSE_S = 200e-6
 _SPIN_GAP_S, _SPIN_LOOKS, _SPIN_PAUSE_S = 50e-6, 3, 1e-3
 """A caller that looks so soon, so many times running, is spinning. The loop then sleeps so long."""
+_BEAT_S, _MAX_BEAT_S = 0.1, 0.5
+"""The loop wakes this often. Time beyond the second figure means that it was held up."""
+
+
+class _EventLoop(asyncio.SelectorEventLoop):
+    """Its clock skips the time in which it could not run, so no deadline blames a peer for that."""
+
+    def __init__(self, selector: selectors.BaseSelector) -> None:
+        super().__init__(selector)
+        self._last_beat = 0.0, time.monotonic()
+        self._beat()
+
+    def time(self) -> float:
+        ours, systems = self._last_beat
+        return ours + min(time.monotonic() - systems, _MAX_BEAT_S)
+
+    def _beat(self) -> None:
+        self._last_beat = self.time(), time.monotonic()
+        self.call_later(_BEAT_S, self._beat)
 
 
 class Pending(Protocol):
@@ -54,7 +73,8 @@ class Loop:
     def __init__(self, device: Device = HOST) -> None:
         self._device = device
         selector = selectors.EpollSelector()
-        self._asyncio = asyncio.SelectorEventLoop(selector)
+        self._asyncio = _EventLoop(selector)
+        self.now = self._asyncio.time
         self._epoll = select.epoll.fromfd(os.dup(selector.fileno()))
         self._muted: int | None = None
         self._called_at, self._num_quick = 0.0, 0

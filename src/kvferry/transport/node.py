@@ -20,7 +20,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from kvferry.errors import KVFerryError
-from kvferry.memory.lifetime import ClosedError
+from kvferry.memory.lifetime import Lifetime
 from kvferry.transport import handshake
 from kvferry.transport.backend import Answer, Backend, Home
 from kvferry.transport.frames import Decoder, FrameError
@@ -40,14 +40,14 @@ _MAX_REQUESTS = 4096
 class Tenant(Protocol):
     """The layer above. Its methods are called with the node's `lock` held."""
 
-    def opened(self, link: LinkSocket) -> None:
+    def opened(self, link: LinkSocket, /) -> None:
         """A peer has dialled us."""
         return
 
-    def heard(self, link: LinkSocket, message: Any) -> None:
+    def heard(self, link: LinkSocket, message: Any, /) -> None:
         """Raises FrameError if the message is not the tenant's, and TransferError to refuse it."""
 
-    def lost(self, link: LinkSocket) -> None:
+    def lost(self, link: LinkSocket, reason: str, /) -> None:
         """A link has closed, whichever side dialled it."""
         return
 
@@ -66,8 +66,7 @@ class Node:
         self.home = home
         self.life = secrets.token_bytes(handshake.LIFE_BYTES)
         self.backends: dict[str, Backend] = {}
-        self.is_inherited = False
-        """Whether this is a forked child's copy, which has no threads and must touch nothing."""
+        self.lifetime = Lifetime("agent" if home.is_writable else "transceiver")
         self.other_sockets: list[socket.socket] = []
         """Listeners and the tenant's own sockets, which the node closes with itself."""
         self._transports = dict(transports)
@@ -80,18 +79,8 @@ class Node:
         self._by_fd: dict[int, LinkSocket] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._starting = threading.Lock()
-        self.is_closed = False
         _open_nodes.add(self)
         home.loop.soon(lambda: asyncio.get_running_loop().add_reader(self._poller, self.read_links))
-
-    def check_process(self) -> None:
-        if self.is_inherited:
-            raise KVFerryError("this was made before the process forked: make one in the child")
-
-    def check_open(self) -> None:
-        self.check_process()
-        if self.is_closed:
-            raise ClosedError("the agent is closed, and cannot be used again")
 
     def listen_on_port(self, port: int) -> int:
         """Returns the port, which the system chooses if it is given as 0."""
@@ -107,7 +96,7 @@ class Node:
     def dial(self, place: Place) -> LinkSocket:
         """On any thread. If the peer cannot be reached, the link is lost."""
         link = self._new_link()
-        if self.is_closed or not self.home.loop.soon(self.serve, self._dial, link, place):
+        if self.lifetime.is_closed or not self.home.loop.soon(self.serve, self._dial, link, place):
             link.close("this side was closed")
         return link
 
@@ -149,22 +138,22 @@ class Node:
 
     def serve(self, work: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
         """On the loop's thread: start a task that `close` cancels."""
-        if not self.is_closed:
+        if not self.lifetime.is_closed:
             task = self.home.loop.start(work(*args))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
         """Hang up, wait for copies to end, and stop using the memory."""
-        if self.is_inherited:
+        if self.lifetime.is_inherited:
             return
         if self.home.loop.is_own_thread:  # from a callback, which the rest would wait for
             threading.Thread(target=self.close, name="kvferry-close").start()
             return
         with self._starting:
-            if self.is_closed:
+            if self.lifetime.is_closed:
                 return
-            self.is_closed = True
+            self.lifetime.is_closed = True
         _open_nodes.discard(self)
         for link in self._links.copy():
             link.close("this side was closed")
@@ -222,7 +211,7 @@ class Node:
             if link.socket is not None:
                 del self._by_fd[link.socket.fileno()]
             link.dispose()
-            self._tenant.lost(link)
+            self._tenant.lost(link, link.lost or "")
         for backend in self.backends.values():
             backend.lost(link)
 
@@ -318,7 +307,7 @@ def warn_if_dropped(owner: object, node: Node) -> None:
     kind = type(owner).__name__
 
     def warn() -> None:
-        if not (node.is_closed or node.is_inherited):
+        if node.lifetime.is_open:
             warnings.warn(f"a {kind} was dropped without close()", ResourceWarning, stacklevel=1)
 
     weakref.finalize(owner, warn).atexit = False
@@ -337,7 +326,6 @@ def _close_all() -> None:
 def _disown_all() -> None:
     """A child that kept its parent's sockets open would hide the parent's death from peers."""
     for node in list(_open_nodes):
-        node.is_inherited = True
         node._close_sockets()
     _open_nodes.clear()
 

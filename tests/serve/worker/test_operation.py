@@ -148,15 +148,15 @@ def test_the_cache_is_resized_and_cleared_while_serving(llama):
 def before_each_growth(monkeypatch):
     """Takes a hook that is given a pool's next size. The cache grows by 64 KiB a step."""
     monkeypatch.setattr("kvferry.serve.worker.worker._GROWTH_STEP_BYTES", 64 << 10, raising=False)
-    resize = Pool.resize
+    claim = Pool.claim
 
     def install(hook):
         def hooked(pool, num_chunks):
             if num_chunks > pool.num_chunks:
                 hook(num_chunks * pool.chunk_size)
-            resize(pool, num_chunks)
+            claim(pool, num_chunks)
 
-        monkeypatch.setattr(Pool, "resize", hooked)
+        monkeypatch.setattr(Pool, "claim", hooked)
 
     return install
 

@@ -75,9 +75,10 @@ class LocalPeer(StreamPeer):
             return sums
 
     def launch_stretches(self, plan: Sequence[Stretch], theirs: Device) -> "list[RouteCopier]":
+        """As `launch`, for a transceiver. Returns the copiers that it has launched, if any."""
         home = self._home
         with self._launching, home.registry.unchanging:
-            if self.lost is not None or self._is_stale():
+            if self.lost is not None or self._is_stale() or not home.device.is_cuda:
                 return []
             if self._prepared is None or self._prepared[0] is not home.registry.geometry:
                 if (table := self._tables.get((home.device, theirs))) is None:
@@ -88,6 +89,7 @@ class LocalPeer(StreamPeer):
             return self._prepared[1].launch(plan)
 
     def has_lease(self, lease: int) -> bool:
+        """On any thread: whether shared memory shows that the peer still holds a lease."""
         board = self._board
         return board is not None and board.shows(lease) and not self._is_stale()
 

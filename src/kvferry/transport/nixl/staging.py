@@ -9,6 +9,8 @@ from kvferry.transport.descs import MemoryDescs
 from kvferry.transport.geometry import TransferError
 
 NUM_SLOTS = 8
+_GAP_BYTES = 4096
+"""Left unregistered at both ends, so that a transfer which overruns a neighbour is refused."""
 
 
 def slot_bytes(device: Device) -> int:
@@ -54,7 +56,8 @@ class StagingSlots:
         registry, size_bytes = self._home.registry, NUM_SLOTS * slot_bytes(device)
         if device.is_cuda and all(each.device != device for each in registry.geometry.extents):
             raise TransferError(f"{device} is outside registered memory")
-        base, release = plain.allocate(device, size_bytes)
+        start, release = plain.allocate(device, size_bytes + 2 * _GAP_BYTES)
+        base = start + _GAP_BYTES
         try:
             registry.add(MemoryDescs.on(device, [(base, size_bytes)]))
         except BaseException:
