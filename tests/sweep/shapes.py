@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import zlib
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
@@ -52,7 +53,7 @@ _SHRUNK = _by_name(
         "decoder_attention_heads encoder_attention_heads num_decoder_attention_heads": 4,
         "num_encoder_attention_heads": 4,
         "kv_n_heads swa_num_key_value_heads": 2,
-        "head_dim d_head dim_head d_kv kv_channels attention_head_size swa_head_dim": 16,
+        "d_head dim_head d_kv kv_channels attention_head_size swa_head_dim": 16,
         "query_pre_attn_scalar": 12,
         "rotary_dim qk_rope_head_dim": 8,
         "qk_nope_head_dim": 16,
@@ -60,8 +61,8 @@ _SHRUNK = _by_name(
         "kv_lora_rank q_lora_rank o_lora_rank": 32,
         "o_groups": 2,
         # These shape the experts.
-        "num_experts num_local_experts n_routed_experts moe_num_experts": 8,
-        "num_experts_per_tok num_experts_per_token moe_k moe_topk moe_top_k zero_expert_num": 2,
+        "num_experts num_local_experts moe_num_experts": 8,
+        "num_experts_per_token moe_k moe_topk moe_top_k zero_expert_num": 2,
         "n_group num_expert_group": 2,
         "topk_group": 1,
         "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size": 32,
@@ -87,17 +88,23 @@ _SHRUNK = _by_name(
         "final_logit_softcapping logits_soft_cap output_logit_soft_cap": 4.0,
         "swiglu_limit": 2.0,
         "index_topk index_head_dim index_pool_size": 16,
-        "index_n_heads index_num_heads index_block_size index_compression": 4,
+        "index_block_size index_compression": 4,
         "index_num_local_tokens index_num_sink_tokens index_topk_blocks": 4,
+        # An indexer with few heads scores many tokens as 0, and its top-k breaks the ties at will.
+        "index_n_heads": 32,
     }
 )
+# These are set wherever a config has the field, which turns on windows and grouped queries.
 _FORCED = {
     "is_decoder": True,
     "use_sliding_window": True,
     "sliding_window": WINDOW,
     "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 8,
     "log_scaling_n_floor": 16,
-    "indexer_n_heads": 4,
+    "indexer_n_heads": 32,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 16,
     "indexer_budget": 16,
@@ -118,52 +125,52 @@ _ROPES = {
 
 def variants(model_type):
     """`default`, and one more kind of RoPE for a type that has RoPE parameters."""
-    if not getattr(tiny_config(model_type).get_text_config(), "rope_parameters", None):
+    text_config = tiny_config(model_type).get_text_config(decoder=True)
+    if not getattr(text_config, "rope_parameters", None):
         return ["default"]
     return ["default", list(_ROPES)[zlib.crc32(model_type.encode()) % len(_ROPES)]]
 
 
 def tiny_config(model_type, variant="default"):
-    """A config of about a million parameters, with every kind of layer that the type has."""
-    kind = CONFIG_MAPPING[model_type]
-    try:
-        default = kind()
-    except Exception:
-        # A few types have defaults that they reject themselves, so the overrides must be enough.
-        return kind(**copy.deepcopy(OVERRIDES[model_type]))
-    return _shrink(default, variant)
+    """A config for a very small model, with every kind of layer that the type has."""
+    return _shrink(CONFIG_MAPPING[model_type](), variant)
 
 
 def _shrink(default, variant):
     kind = type(default)
     declared = {field.name: field.default for field in dataclasses.fields(kind)}
     values = {name: vars(default).get(name, declared[name]) for name in declared}
+    special_tokens = itertools.cycle(range(FIRST_SPECIAL_TOKEN, VOCAB_SIZE))
     fields = {}
     for name, value in values.items():
         if isinstance(value, PreTrainedConfig):
-            fields[name] = _shrink(value, variant)
+            is_text = not name.startswith(("vision", "audio"))
+            fields[name] = _shrink(value, variant if is_text else "default")
         elif name in _FORCED:
             fields[name] = _FORCED[name]
         elif name in _SHRUNK and isinstance(declared[name], int | float) and value:
             fields[name] = _SHRUNK[name]
         elif name in _LAYER_KINDS and value:
             kinds = list(dict.fromkeys(value))
-            if "use_sliding_window" in values and kinds == ["full_attention"]:
+            if "sliding_window" in values and kinds == ["full_attention"]:
                 kinds.append("sliding_attention")
             fields[name] = (kinds * LAYERS)[:LAYERS]
-        elif name.endswith(("token_id", "token_index")) and isinstance(value, int | list):
-            if isinstance(value, list) or value >= FIRST_SPECIAL_TOKEN:
-                fields[name] = FIRST_SPECIAL_TOKEN + len(fields) % 14
+        elif name.endswith(("token_id", "token_index")) and _is_large_token(value):
+            fields[name] = next(special_tokens)
     if "kv_lora_rank" in fields:
         # Latent attention makes a key and a value for each query head.
         fields["num_key_value_heads"] = fields["num_attention_heads"]
         if "head_dim" in fields:
             fields["head_dim"] = fields["qk_rope_head_dim"]
-    fields |= copy.deepcopy(OVERRIDES.get(kind.model_type or kind.__name__, {}))
+    fields |= copy.deepcopy(OVERRIDES.get(kind.__name__) or OVERRIDES.get(kind.model_type, {}))
     config = kind(**copy.deepcopy(fields))
     if rope := getattr(config, "rope_parameters", None):
         config = kind(**fields | {"rope_parameters": _shrink_rope(rope, variant)})
     return config
+
+
+def _is_large_token(value):
+    return isinstance(value, list) or (isinstance(value, int) and value >= FIRST_SPECIAL_TOKEN)
 
 
 def _shrink_rope(rope, variant):

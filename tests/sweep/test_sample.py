@@ -25,7 +25,8 @@ SERVED = [
 
 @pytest.mark.parametrize("model_type", SERVED)
 def test_type_matches_transformers(model_type, tmp_path):
-    assert judge(model_type, tmp_path) == Verdict("matches")
+    verdict = judge(model_type, tmp_path)
+    assert verdict.outcome == "matches", verdict.reason
 
 
 def test_type_with_its_own_attention_is_refused(tmp_path):
