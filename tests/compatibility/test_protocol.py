@@ -10,7 +10,7 @@ from kvferry.handoff.network import DECODER
 from kvferry.transport.handshake import PROTOCOL_VERSION
 from kvferry.transport.messages import ON_STREAM
 
-SHAPES = {2: "88db025151d8bf74"}
+SHAPES = {2: "039f9594ff96412c"}
 
 
 def without_prose(schema):

@@ -157,7 +157,7 @@ def test_heads_that_no_source_rank_holds_are_named(rank):
     receiver = rank(heads=range(4))
     ticket = issue_ticket(load_key(), "model", prompt(9), [each.endpoint() for each in sources])
     failure = receiver.outcome(receiver.fetch(ticket, 9))
-    assert failure.detail == "no source rank holds head 2 of layer 0"
+    assert failure.detail == "no source rank holds head 2 of layer 0, for k"
 
 
 @pytest.mark.parametrize("num_layers", [4, 16])

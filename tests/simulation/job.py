@@ -108,7 +108,9 @@ class Job:
 
     def note_cancel(self, part):
         part.is_cancelled = True
-        self._must_fail |= any(each.done_at == inf for each in self.receivers)
+        # A receiver that has said it is done can only send word, and the last `Done` may outrun it.
+        if part.done_at == inf:
+            self._must_fail |= any(each.done_at == inf for each in self.receivers)
         self.note_decline()
 
     def note_decline(self):

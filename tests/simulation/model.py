@@ -1,7 +1,7 @@
 """A stand-in for a model, on real pages: its KV is a hash of the prefix, its token one of the KV.
 
 So one wrong row in view changes every later token, and the right answer to a prompt is known
-without a cache.
+without a cache. With a state group, the hash is carried from step to step in the state.
 """
 
 from functools import cache
@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from kvferry.engine.step import Sample
-from kvferry.memory import LayerGroup
+from kvferry.memory import Buffer, LayerGroup
 from kvferry.memory.host import host_array
 
 VOCAB_SIZE = 2**16
@@ -18,12 +18,21 @@ _SHAPE = {"num_heads": 2, "head_dim": 8, "dtype": "float32"}
 _PARTS, _WORDS = 8, 4  # layers x buffers x heads, and 64-bit words in a row
 _TAGS = np.random.default_rng(0).integers(2**63, size=(2, _PARTS, _WORDS), dtype=np.uint64)
 _TAGS[0, 0, 0] = 0  # so that this word is the hash itself
+_STATE = LayerGroup(
+    layers=(4, 5),
+    buffers=[
+        Buffer(role="conv", num_heads=1, head_dim=8, dtype="float16"),
+        Buffer(role="recurrent", num_heads=2, num_rows=3, head_dim=8, dtype="float32"),
+    ],
+    state=True,
+)
+_STATE_FACTORS = np.arange(1, _STATE.page_bytes(1) // 4, 2, dtype=np.uint64)
 
 
-def layer_groups(window=None, sink_tokens=0):
+def layer_groups(window=None, sink_tokens=0, has_state=False):
     full = LayerGroup(layers=(0, 2), **_SHAPE)
     windowed = LayerGroup(layers=(1, 3), window=window, sink_tokens=sink_tokens, **_SHAPE)
-    return (full, windowed) if window else (full,)
+    return (full, *[windowed] * bool(window), *[_STATE] * has_state)
 
 
 def _hashes(tokens, state=0):
@@ -48,6 +57,7 @@ def _draw(views, seed):
 
 
 def reference(groups, prompt, max_tokens, seed=None):
+    groups = [group for group in groups if not group.state]
     tokens, hashes = [], np.append(_hashes(prompt), np.zeros(max_tokens, np.uint64))
     for last in range(len(prompt) - 1, len(prompt) + max_tokens - 1):
         views = [_rows(g, hashes[_visible(group, last, True)]) for g, group in enumerate(groups)]
@@ -61,9 +71,14 @@ class HashModel:
         self._cache = cache
         self._size = size = cache.tokens_per_page
         page_words = _PARTS * size * _WORDS
-        self._pages = []
-        for pool in cache.pools:
+        self._groups = [group for group in cache.groups if not group.state]
+        self._pages, self._states = [], None
+        for group, pool in zip(cache.groups, cache.pools, strict=True):
             words = host_array(pool.base, pool.reserved_bytes).view(np.uint64)
+            if group.state:
+                width = len(_STATE_FACTORS)
+                self._states = words[: len(words) // width * width].reshape(-1, width)
+                continue
             whole = words[: len(words) // page_words * page_words]
             self._pages.append(whole.reshape(-1, _PARTS, size, _WORDS).transpose(0, 2, 1, 3))
 
@@ -72,7 +87,12 @@ class HashModel:
         for row, (start, count) in enumerate(spans):
             tables = [table[row] for table in step.page_tables]
             state = int(self._read(0, tables[0], np.array([start - 1]))[0, 0, 0]) if start else 0
+            if self._states is not None:
+                recurrent = self._states[tables.pop()[0]]
+                assert (recurrent == _STATE_FACTORS * state).all(), "wrong KV: the state differs"
             hashes = _hashes(step.token_ids[offset : offset + count].tolist(), state)
+            if self._states is not None:
+                recurrent[:] = _STATE_FACTORS * hashes[-1]
             offset += count
             for group, table in enumerate(tables):
                 where = self._locate(table, np.arange(start, start + count))
@@ -81,8 +101,12 @@ class HashModel:
 
     def holds(self, sequence, tokens):
         """Whether the sequence's pages have all that the token after `tokens` would read."""
-        hashes = _hashes(tokens)
-        for group, table in enumerate(self._cache.pages(sequence)):
+        hashes, tables = _hashes(tokens), self._cache.pages(sequence)
+        if self._states is not None:
+            [state] = self._states[tables.pop()]
+            if (state != _STATE_FACTORS * (hashes[-1] if tokens else 0)).any():
+                return False
+        for group, table in enumerate(tables):
             positions = _visible(self._cache.groups[group], len(tokens))
             found = self._read(group, table, positions)
             if found.tobytes() != _rows(group, hashes[positions]).tobytes():
@@ -92,7 +116,7 @@ class HashModel:
     def _sample(self, step, draw, last):
         views = [
             self._read(g, step.page_tables[g][draw.row], _visible(group, last, True))
-            for g, group in enumerate(self._cache.groups)
+            for g, group in enumerate(self._groups)
         ]
         return Sample(_draw(views, draw.params.seed))
 

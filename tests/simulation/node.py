@@ -20,6 +20,7 @@ KEY = b"k" * 32
 class Settings:
     window: int | None = None
     sink_tokens: int = 0
+    has_state: bool = False
     cache_tokens: int = 64
     host_bytes: int = 0
     tokens_per_page: int = 4
@@ -35,7 +36,7 @@ class Settings:
 
     @property
     def groups(self):
-        return layer_groups(self.window, self.sink_tokens)
+        return layer_groups(self.window, self.sink_tokens, self.has_state)
 
 
 class _CheckedCache(KVCacheManager):
@@ -59,7 +60,9 @@ class Node:
 
         executor = Executor(process, network.delay_s)
         with mock.patch.object(mover, "ThreadPoolExecutor", return_value=executor):
-            self.cache = _CheckedCache(settings.groups, _cache_config(settings), HOST)
+            self.cache = _CheckedCache(
+                settings.groups, _cache_config(settings), HOST, clock=lambda: clock.now
+            )
         self.cache.model = HashModel(self.cache)
         self.fabric = fabric = SimulatedFabric(network, process, name)
         self.transceiver = HandoffCore(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvferry.handoff import Failure
 from kvferry.handoff.core import HandoffCore
@@ -36,7 +37,8 @@ class Shard:
 
     @property
     def planes(self):
-        return {(n, head) for group in self.groups for n in group.layers for head in group.heads}
+        buffers = [(group.layers, buffer) for group in self.groups for buffer in group.all_buffers]
+        return {(n, b.role, head) for layers, b in buffers for n in layers for head in b.heads}
 
 
 class Pages:
@@ -107,6 +109,49 @@ class Pages:
         return np.array([t for t in range(start, end) if t < sinks or t > total - window], int)
 
 
+class States:
+    """A state group's memory. The state is made of the last token's KV, and its buffers differ."""
+
+    def __init__(self, group, shard, _):
+        self.group = group
+        self._memory = np.full((MAX_JOBS + 1, group.page_bytes(1) // 4), _POISON, np.uint32)
+        self.extent = self._memory.ctypes.data, self._memory.nbytes
+        layout = PageLayout.packed(group, shard.tokens_per_page, self.extent[0])
+        self.layout = replace(layout, num_pages=len(self._memory))
+        self._free = list(range(len(self._memory)))
+
+    def take(self, *_):
+        self.check_untouched(table := [self._free.pop()])
+        return table
+
+    def free(self, table):
+        self._memory[table] = _POISON
+        self._free += table
+
+    def write(self, table, kv, _, end):
+        if end:
+            self._memory[table] = self._state(kv[end - 1])
+
+    def holds(self, table, kv):
+        return not len(kv) or np.array_equal(self._memory[table[0]], self._state(kv[-1]))
+
+    def size_bytes(self, num_tokens, _):
+        return self._memory[0].nbytes if num_tokens else 0
+
+    def check_untouched(self, pages=None):
+        found = self._memory[self._free if pages is None else pages]
+        assert (found == _POISON).all(), "a page was written after it was released"
+
+    def _state(self, token):
+        parts = [
+            token[layer, 0, head, 0] + np.arange(each.num_rows * each.head_dim, dtype=np.uint32)
+            for layer in self.group.layers
+            for each in self.group.buffers
+            for head in each.heads
+        ]
+        return np.concatenate(parts)
+
+
 class Rank:
     """It polls only when it is told of news, so a missed wake-up is a hang."""
 
@@ -114,7 +159,7 @@ class Rank:
         self.shard = shard
         self.process = Process(clock)
         self.fabric = SimulatedFabric(network, self.process, shard.name)
-        self.pools = [Pages(group, shard, stem) for group in shard.groups]
+        self.pools = [(States if g.state else Pages)(g, shard, stem) for g in shard.groups]
         self.parts = {}
         self._clock, self._network = clock, network
         self._idle_at = 0.0
@@ -205,6 +250,7 @@ class Rank:
         size_bytes = sum(pool.size_bytes(len(job.kv), job.start) for pool in self.pools)
         assert (receipt.num_tokens, receipt.size_bytes) == (len(job.kv) - job.start, size_bytes)
         assert receipt.payload == job.payload, f"wrong payload at {part}"
+        self._network.counts["states_received"] += self.shard.groups[-1].state
 
     def _sealed_pages(self, group, first_index, numbers):
         records = self.pools[group].records

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from kvferry.cache import KVCacheManager
 from kvferry.cache.sealed import SealedPages
+from kvferry.cache.snapshots import Snapshots
 from kvferry.handoff import Cause, sources
 from kvferry.handoff.messages import Commit, Done
 from kvferry.handoff.offer import Offer
@@ -137,6 +138,17 @@ def keep_every_link(patch):
     patch.setattr(sources.Sources, "get", get_and_keep)
 
 
+def keep_state_of_failed_steps(patch):
+    """A sequence leaves its state as a snapshot, though a step may have run past its commit."""
+    offer = Snapshots.offer_live_state
+
+    def offer_anyway(self):
+        self._sequence.capacity = self._sequence.num_committed
+        offer(self)
+
+    patch.setattr(Snapshots, "offer_live_state", offer_anyway)
+
+
 def swap_source_ranks(patch):
     """A receiver takes each of two tensor-parallel ranks to hold the other's heads."""
     find_routes = sources.find_routes
@@ -145,7 +157,7 @@ def swap_source_ranks(patch):
         swapped = [[copy(grid) for grid in grids] for grids in theirs]
         for grids, others in zip(swapped, reversed(theirs), strict=True):
             for grid, other in zip(grids, others, strict=True):
-                grid.keys = other.keys
+                grid.keys, grid.ids = other.keys, other.ids
         return find_routes(ours, swapped, rank)
 
     patch.setattr(sources, "find_routes", find_swapped)

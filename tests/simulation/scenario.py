@@ -40,6 +40,7 @@ def simulate_cluster(seed):
             counts["preemptions"] += stats.preemptions
             counts["recomputed"] += stats.handoffs.recomputed
             counts["hit_tokens"] += stats.cache.hit_tokens
+            counts["hits_on_state"] += stats.cache.hit_tokens * node.settings.has_state
             counts["reloaded_pages"] += stats.cache.tiers["device"].moved_in_pages
         counts["restarts"] += len(cluster.lives) - len(cluster.nodes)
         counts["events"] = cluster.clock.num_events
@@ -59,6 +60,7 @@ def _deploy(cluster, is_calm):
     shared = Settings(
         window=window,
         sink_tokens=rng.choice([0, 0, 3]) if window else 0,
+        has_state=rng.random() < 0.4,
         timeout_s=rng.choice([0.6, 2, 5]),
         checksum=rng.random() < 0.5,  # or it would hide faults of the protocol
     )
@@ -100,7 +102,7 @@ def _send_traffic(cluster, prefills, decodes, duration_s):
             n=rng.choice([1, 1, 1, 1, 3]),
             sampling=SamplingParams(seed=rng.randrange(3)),
             salt=rng.choice([None, None, None, "salt"]),
-            priorities=rng.choice([(), (), (Priority(0, 8, 50),)]),
+            priorities=rng.choice([(), (), (Priority(0, 8, 50),), (Priority(0, None, 9, 0.5),)]),
         )
         route = (rng.choice(decodes), rng.choice(prefills), rng.choice(list(Order)))
         if rng.random() < 0.15:

@@ -17,7 +17,7 @@ import numpy as np
 from kvferry.handoff import Payload
 from kvferry.handoff.messages import Commit, Done, Standing
 from kvferry.handoff.receiver import Receiver
-from kvferry.memory import LayerGroup
+from kvferry.memory import Buffer, LayerGroup
 from tests.simulation.clock import Clock
 from tests.simulation.fabric import TICK_S, Hazards, Network
 from tests.simulation.job import Job
@@ -60,6 +60,7 @@ class Engines:
         self._num_heads, window = rng.choice([1, 2, 4]), rng.choice([None, 5, 11])
         self._shape = {"head_dim": WORDS, "dtype": "float32", "num_buffers": rng.choice([1, 2, 2])}
         self._windowed = {"window": window, "sink_tokens": rng.choice([0, 3]) if window else 0}
+        self._state_layers = rng.choice([(), (0, 3), range(_NUM_LAYERS)])
         self._stem = self._new_kv(MAX_TOKENS)
         self.sides = [
             [self._start(shard) for shard in self._shards(name, *shape)]
@@ -168,6 +169,10 @@ class Engines:
                 LayerGroup(layers=layers, **share, **self._shape, **(self._windowed if odd else {}))
                 for odd, layers in kinds.items()
             )
+            if layers := [layer for layer in range(*stage) if layer in self._state_layers]:
+                sharded = Buffer(role="recurrent", num_rows=40, head_dim=4, dtype="int32", **share)
+                replicated = Buffer(role="conv", num_heads=1, head_dim=8, dtype="int32")
+                groups += (LayerGroup(layers=layers, buffers=(sharded, replicated), state=True),)
             yield Shard(f"{name}{rank}", rank, width * depth, groups, *pages)
 
     def _start(self, shard):

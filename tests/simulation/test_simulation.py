@@ -15,10 +15,11 @@ CAUSES = "cancelled", "lease_expired", "peer_lost", "timeout", "copy_failed", "c
 IN_BOTH = *CAUSES, "quarantined", "restarts", "late_events", "seen_leases", "sum_only_copies"
 IN_CLUSTERS = (
     *("served", "disconnected", "lost", "handoff_failed", "step_failed", "cache_too_small"),
-    *("recomputed", "preemptions", "reloaded_pages"),
+    *("recomputed", "preemptions", "reloaded_pages", "hits_on_state"),
 )
 IN_RANKS = (
     *("lost_datagrams", "doubled_datagrams", "kept_sums", "sent_with_no_reader", "timed_failures"),
+    "states_received",
     *("gap_cancel_after_done", "gap_commit_not_heard", "gap_between_sources"),
 )
 
@@ -70,6 +71,7 @@ def simulate_two_to_two(seed):
             "wrong KV|wrong token|has no page|not clean",
         ),
         (simulate_cluster, sabotage.keep_stale_sums, "with no fault|a hand-off failed"),
+        (simulate_cluster, sabotage.keep_state_of_failed_steps, "wrong KV|wrong token"),
         (simulate_ranks, sabotage.break_quarantine, "written after it was released"),
         (simulate_ranks, sabotage.ignore_other_receivers, "a receiver was never done"),
         (simulate_two_to_two, sabotage.ignore_other_sources, "the ranks disagree"),

@@ -28,7 +28,8 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
 
     size_bytes: int | None = None
     num_tokens: int | None = None
-    """Room for this many tokens in every layer group, rounded up to whole pages and chunks."""
+    """Room for this many tokens in every layer group, rounded up to whole pages and chunks.
+    A state group gets two pages, and one more for every 1,024 tokens."""
     max_size_bytes: int | None = None
     """How far `resize` may raise the device quota; 8 times by default. It costs only addresses."""
     host_size_bytes: int = 0

@@ -2,16 +2,22 @@
 
 from array import array
 from collections.abc import Callable
+from hashlib import sha256
 
 from msgspec import Struct
 
+from kvferry.cache.chain import TOKEN_BYTES
 from kvferry.cache.config import Tier
 from kvferry.cache.page import Page
 from kvferry.cache.sequence import Sequence
+from kvferry.memory import Content
 
 
 class PageStored(Struct, frozen=True):
-    """A whole page became reusable, on the device."""
+    """A whole page became reusable, on the device; or, in a state group, a snapshot.
+
+    A snapshot's `tokens` are those between the last whole page before it and its position.
+    """
 
     group: int
     hash: bytes
@@ -20,6 +26,8 @@ class PageStored(Struct, frozen=True):
     tokens: tuple[int, ...]
     salt: str | None
     adapter: str | None
+    contents: tuple[Content, ...] = ()
+    """Those of the sequence's contents that start in this page."""
 
 
 class PageMoved(Struct, frozen=True):
@@ -44,7 +52,7 @@ CacheEvent = PageStored | PageMoved | PageRemoved | Cleared
 
 
 class EventLog:
-    """Collects events. Only whole pages in the prefix tree have any."""
+    """Collects events. Only whole pages and snapshots in the prefix tree have any."""
 
     def __init__(self, tokens_per_page: int, listener: Callable[[list[CacheEvent]], None]) -> None:
         self._listener = listener
@@ -57,23 +65,33 @@ class EventLog:
             events, self.events = self.events, []
             self._listener(events)
 
-    def stored(self, group: int, pages: list[Page], start: int, sequence: Sequence) -> None:
+    def stored(
+        self,
+        group: int,
+        pages: list[Page],
+        start: int,
+        sequence: Sequence,
+        is_snapshot: bool = False,
+    ) -> None:
+        chain = sequence.chain
         for index, page in enumerate(pages, start):
             tokens = tuple(array("I", page.tokens))
-            if page.parent is not None and len(tokens) == self._tokens_per_page:
-                page.hash = sequence.chain.hashes[index + 1]
-                parent = page.parent if index else None
-                self.events.append(
-                    PageStored(group, page.hash, parent, tokens, sequence.salt, sequence.adapter)
-                )
+            is_whole = len(tokens) == self._tokens_per_page
+            if page.parent is None or not (is_whole or is_snapshot):
+                continue
+            name = (
+                chain.hashes[index + 1] if is_whole else sha256(page.parent + page.tokens).digest()
+            )
+            page.hash, parent = name, chain.hashes[index] if index else None
+            scope = sequence.salt, sequence.adapter, chain.contents_from(index)
+            self.events.append(PageStored(group, name, parent, tokens, *scope))
 
     def moved(self, group: int, pages: list[Page], source: Tier, target: Tier) -> None:
-        size = self._tokens_per_page
-        self.events += [PageMoved(group, name, source, target, size) for name in _names(pages)]
+        self.events += [
+            PageMoved(group, page.hash, source, target, len(page.tokens) // TOKEN_BYTES)
+            for page in pages
+            if page.hash and page.parent
+        ]
 
     def removed(self, group: int, pages: list[Page], tier: Tier) -> None:
-        self.events += [PageRemoved(group, name, tier) for name in _names(pages)]
-
-
-def _names(pages: list[Page]) -> list[bytes]:
-    return [page.hash for page in pages if page.hash and page.parent]
+        self.events += [PageRemoved(group, p.hash, tier) for p in pages if p.hash and p.parent]

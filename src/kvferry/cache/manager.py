@@ -1,5 +1,6 @@
 """The cache manager: the verbs that a scheduler uses."""
 
+import time
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -18,7 +19,7 @@ from kvferry.cache.storage import Storage
 from kvferry.cache.store import PageStore
 from kvferry.cache.table import PageNumbers, PageTable, page_numbers
 from kvferry.cache.usage import Usage
-from kvferry.cache.window import count_pages, torn_pages
+from kvferry.cache.window import count_pages
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device, KVMemory, LayerGroup, Pool
 from kvferry.memory.arguments import as_int, as_size, warn, wrong_type
@@ -33,7 +34,7 @@ class KVCacheManager(Unique):
 
     A verb that returns False or None for lack of room holds nothing new. Pages that are not pinned
     may change their numbers in `poll`, `resize` and any verb that allocates, so read page tables
-    after a step's last allocation.
+    after a step's last allocation. With a state group, `commit` allocates too.
 
     After `close`, only the verbs that let go of something or report on the books still work. In a
     forked child the verbs raise, because the memory is the parent's.
@@ -46,18 +47,21 @@ class KVCacheManager(Unique):
         device: Device | str | None = None,
         *,
         on_events: Callable[[list[CacheEvent]], None] | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.groups = tuple(groups)
-        _check_arguments(self.groups, config, on_events)
+        _check_arguments(self.groups, config, on_events, clock)
         device = None if device is None else Device.parse(device)
         self.config = config
         self.tokens_per_page = config.tokens_per_page
-        self._page_bytes = [group.token_bytes * config.tokens_per_page for group in self.groups]
-        self._plans = plan_tiers(config, self._page_bytes, device)
-        table = PageTable(len(self.groups), config.index_slots)
+        self._page_bytes = [group.page_bytes(config.tokens_per_page) for group in self.groups]
+        self._plans = plan_tiers(config, self.groups, device)
+        table = PageTable(self.groups, config.index_slots)
         self._storage = Storage(device, config, self._page_bytes, self._plans) if device else None
         self._log = EventLog(config.tokens_per_page, on_events) if callable(on_events) else None
-        self._store = PageStore(self._plans, self._page_bytes, self._storage, self._log)
+        self._store = PageStore(
+            self._plans, self.groups, config.tokens_per_page, self._storage, self._log, clock
+        )
         self._matcher = Matcher(self.groups, self._store, config)
         self._usage = Usage(config.eviction, self._store.capacity())
         self._roster = Roster(self._store, table, self._usage, config)
@@ -124,6 +128,8 @@ class KVCacheManager(Unique):
         With `handoff`, all tokens from `num_cached` to the last but one will be written by a
         transceiver. Windowed groups get no pages for those that the last token cannot see, and the
         sequence is pinned.
+
+        Recurrent state starts as a copy of the snapshot that was matched, or else as zeros.
         """
         self._lifetime.check()
         check_sequence(sequence)
@@ -140,13 +146,19 @@ class KVCacheManager(Unique):
             )
         if not self._roster.has_free_slot:
             return False
-        for match in self._matcher.match(sequence.chain, min(end, length - 1), history):
+        matches = self._matcher.match(sequence.chain, min(end, length - 1), history)
+        # Without room for a snapshot beside its copy, it is better to wait than to compute the
+        # whole prompt again, unless no sequence is left to make room.
+        if matches[-1].sources and not self._roster.holds_pages:
+            matches.append(self._matcher.nothing())
+        for match in matches:
             capacity = end if step_tokens is None else min(end, match.num_tokens + step_tokens)
             if holding := self._hold(sequence, match, max(match.num_tokens, history), capacity):
-                holding.offers_pages = self.config.reuse != "off"
+                if holding.snapshots:
+                    cached = max(history - 1, 0) if handoff else match.num_tokens
+                    holding.snapshots.wanted = self._matcher.plan_snapshots(sequence.chain, cached)
                 if handoff:
-                    span = (match.num_tokens, history, self.tokens_per_page)
-                    holding.torn = [torn_pages(group, *span) for group in self.groups]
+                    holding.await_handoff()
                 self._roster.start(sequence, holding, is_pinned=bool(handoff))
                 return True
         return False
@@ -154,17 +166,13 @@ class KVCacheManager(Unique):
     def fork(self, parent: Sequence) -> Sequence | None:
         """A sequence with the parent's tokens that shares its committed pages.
 
-        The one page that both will write next is copied.
+        The one page that both will write next is copied, and so is recurrent state.
         """
         origin = self._holding(parent)
-        index, filled = divmod(parent.num_committed, self.tokens_per_page)
-        if parent.num_committed < origin.history:
-            raise ValueError("commit a hand-off's tokens before forking the sequence")
+        match = origin.match_for_fork()
         if not self._roster.has_free_slot:
             return None
         child = parent.branch()
-        partial = {g: page for g, row in enumerate(origin.pages) if filled and (page := row[index])}
-        match = Match(parent.num_committed, [row[:index] for row in origin.pages], partial)
         holding = self._hold(child, match, parent.num_committed, parent.capacity)
         if holding is None:
             return None
@@ -191,7 +199,8 @@ class KVCacheManager(Unique):
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
         """Declare that the KV of the first `num_tokens` is written, or queued on the stream.
 
-        Whole pages become reusable at once, and pages behind a window are let go.
+        Whole pages become reusable at once, and pages behind a window are let go. Recurrent state
+        must be that after exactly these tokens, because a snapshot of it may be kept.
         """
         holding = self._holding(sequence)
         num_tokens = as_int(num_tokens, "num_tokens")
@@ -200,27 +209,48 @@ class KVCacheManager(Unique):
                 f"cannot commit {num_tokens} tokens of {sequence}: it has room for "
                 f"{sequence.capacity}"
             )
-        size = self.tokens_per_page
-        start, end = sequence.num_committed // size, num_tokens // size
-        sequence.num_committed = num_tokens
-        if end > start:
-            holding.offer_whole_pages(start, end)
-        holding.slide(num_tokens, self._usage.now)
+        holding.commit(num_tokens, self._usage.now)
+
+    def next_snapshot(self, sequence: Sequence) -> int | None:
+        """The position at which the sequence's next step should end, if its state is wanted there.
+
+        A step may run past it, and then leaves a snapshot that fewer prompts can use.
+        """
+        snapshots = self._holding(sequence).snapshots
+        return snapshots.wanted[0] if snapshots and snapshots.wanted else None
+
+    def snapshot(self, sequence: Sequence) -> bool:
+        """Keep a copy of the state after the committed tokens. False if there is no room.
+
+        Other sequences can reuse it, and until the next commit this one can `rewind` to it.
+        """
+        holding = self._holding(sequence)
+        return not holding.snapshots or holding.snapshots.hold(holding.offers_pages)
 
     def rewind(self, sequence: Sequence, num_tokens: int) -> None:
-        """Drop the tokens and the room past `num_tokens`: rejected drafts, not yet committed."""
+        """Drop the tokens and the room past `num_tokens`: rejected drafts, not yet committed.
+
+        Recurrent state that may have run those tokens goes back only to a `snapshot`.
+        """
         holding = self._holding(sequence)
         num_tokens = as_int(num_tokens, "num_tokens")
         if not max(sequence.num_committed, holding.history, 1) <= num_tokens <= len(sequence):
             raise ValueError(f"cannot rewind {sequence} to {num_tokens} tokens")
         if self._roster.is_pinned(sequence):
             raise ValueError("cannot rewind a pinned sequence")
+        if num_tokens < len(sequence) and any(num_tokens < each.end for each in sequence.contents):
+            raise ValueError(f"cannot rewind {sequence} to {num_tokens} tokens, into its contents")
+        if holding.snapshots and num_tokens < min(len(sequence), sequence.capacity):
+            holding.snapshots.restore(num_tokens)
         sequence.chain.truncate(num_tokens)
         sequence.capacity = min(sequence.capacity, num_tokens)
         holding.trim(count_pages(sequence.capacity, self.tokens_per_page))
 
     def pages(self, sequence: Sequence) -> list[PageNumbers]:
-        """Per layer group, its page numbers by `token // tokens_per_page`; NO_PAGE if hidden."""
+        """Per layer group, its page numbers by `token // tokens_per_page`; NO_PAGE if hidden.
+
+        A state group has one page.
+        """
         holding = self._holding(sequence)
         numbers = [page_numbers(row) for row in holding.pages]
         if self._roster.is_pinned(sequence):
@@ -289,7 +319,7 @@ class KVCacheManager(Unique):
         return self._store.mover.busy or self._roster.is_loading
 
     def poll(self, timeout_s: float = 0.0) -> None:
-        """Finish loads, go on with a shrink, and deliver events. Call it once a step.
+        """Finish loads and shrinks, expire priorities, and deliver events. Call it once a step.
 
         A scheduler with nothing else to do can wait up to `timeout_s` for the copies under way.
         """
@@ -300,6 +330,8 @@ class KVCacheManager(Unique):
         if self._storage is None or not self._lifetime.is_closed:
             for quota in self._store.quotas:
                 quota.settle()
+        if self._store.raises.records:
+            self._store.expire_priorities()
         if self._log:
             self._log.deliver()
 
@@ -367,7 +399,7 @@ class KVCacheManager(Unique):
     def _hold(
         self, sequence: Sequence, match: Match, history: int, capacity: int
     ) -> Holding | None:
-        holding = Holding(sequence, self._store, self.groups, self.tokens_per_page, history)
+        holding = Holding(sequence, self._store, self.groups, self.config, history)
         if not holding.take(match, capacity):
             return None
         sequence.num_cached = sequence.num_committed = match.num_tokens
@@ -375,7 +407,9 @@ class KVCacheManager(Unique):
         return holding
 
 
-def _check_arguments(groups: tuple[object, ...], config: object, on_events: object) -> None:
+def _check_arguments(
+    groups: tuple[object, ...], config: object, on_events: object, clock: object
+) -> None:
     if not groups:
         raise ValueError("a cache needs at least one layer group")
     for group in groups:
@@ -386,3 +420,5 @@ def _check_arguments(groups: tuple[object, ...], config: object, on_events: obje
     is_unset = isinstance(on_events, int | str | list | tuple | None) and not on_events
     if not (is_unset or callable(on_events)):
         raise wrong_type("on_events", "a function that takes a list of events", on_events)
+    if not callable(clock):
+        raise wrong_type("clock", "a function that gives the time in seconds", clock)

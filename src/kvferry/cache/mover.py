@@ -94,10 +94,14 @@ class Mover:
         if timeout_s and timeout_s > 0 and self._jobs:
             wait([self._jobs[-1].corrupt], float(min(timeout_s, threading.TIMEOUT_MAX / 2)))
 
-    def copy(self, group: int, source: Page, target: Page) -> None:
-        """Copy one device page, in order with the model's work."""
-        if self._storage is not None:
-            self.wait(self.fence(group, [source, target]))
+    def copy(self, group: int, source: Page | None, target: Page) -> None:
+        """Copy one device page, or with no source clear it, in order with the model's work."""
+        if self._storage is None:
+            return
+        self.wait(self.fence(group, [source or target, target]))
+        if source is None:
+            self._storage.clear(group, target.number)
+        else:
             self._storage.copy(group, 0, [source.number], [target.number])
 
     def compact(self, group: int, level: int, sources: list[int], targets: list[int]) -> None:

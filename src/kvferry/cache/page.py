@@ -13,7 +13,7 @@ GONE = -1
 # There are millions of these and they refer to no other object that could form a cycle, so the
 # garbage collector is spared them.
 class Page(Struct, eq=False, gc=False):
-    """The KV of up to `tokens_per_page` tokens in one layer group, wherever it is now."""
+    """The KV of up to `tokens_per_page` tokens in one layer group, or one recurrent state."""
 
     number: int
     """Its place in its tier's pool."""
@@ -31,5 +31,5 @@ class Page(Struct, eq=False, gc=False):
     tokens: bytes = b""
     hash: bytes | None = None
     """Its name in events, once one has announced it."""
-    sums: bytes | None = None
+    sums: dict[int, bytes] | None = None
     """The checksums of a full page, once a transceiver has taken them."""

@@ -3,8 +3,8 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 
+from kvferry.cache.chain import TOKEN_BYTES
 from kvferry.cache.page import Page
-from kvferry.cache.sequence import TOKEN_BYTES
 
 
 class _Siblings(dict[bytes, Page]):
@@ -30,6 +30,23 @@ class PrefixTree:
     def __iter__(self) -> Iterator[Page]:
         for child in self._children.values():
             yield from [child] if isinstance(child, Page) else child.values()
+
+    def __contains__(self, parent: bytes) -> bool:
+        return parent in self._children
+
+    def get(self, parent: bytes, tokens: bytes) -> Page | None:
+        child = self._children.get(parent)
+        if isinstance(child, _Siblings):
+            return child.get(tokens)
+        return child if child and child.tokens == tokens else None
+
+    def starts_of(self, parent: bytes, tokens: bytes) -> Iterator[bytes]:
+        """The tokens of each child of `parent` that `tokens` starts with, longest first."""
+        while tokens and (nearest := self.closest(parent, tokens))[1]:
+            tokens = tokens[: nearest[1] * TOKEN_BYTES]
+            if self.get(parent, tokens):
+                yield tokens
+            tokens = tokens[:-TOKEN_BYTES]
 
     def find(self, parents: list[bytes], tokens: list[bytes], gaps: bool) -> list[Page | None]:
         """The pages along a chain: up to the first that is missing, or with None for each gap."""

@@ -79,12 +79,13 @@ def _translate(event: CacheEvent) -> list[_Message]:
             # A lone surrogate is legal in JSON, and so in a request, but not in msgpack.
             names = (str(key) for key in (event.adapter, salt) if key)
             keys = [name.encode(errors="replace").decode() for name in names]
+            digests = [content.digest.hex() for content in event.contents]
             message = _stored(event.group, event.hash, Tier.DEVICE, len(event.tokens))
             message.update(
                 parent_block_hash=event.parent and _short(event.parent),
                 token_ids=list(event.tokens),
                 lora_name=keys[0] if event.adapter else None,
-                extra_keys=[keys or None],
+                extra_keys=[keys + digests or None],
             )
             return [message]
         case PageMoved():
@@ -130,7 +131,8 @@ def _short(page_hash: bytes) -> int:
 
 def _merge(last: _Message, message: _Message) -> bool:
     """Fold `message` into `last` if it continues it, as vLLM lists many blocks in one event."""
-    if any(last.get(field) != message.get(field) for field in ("type", "medium", "group_idx")):
+    fields = "type", "medium", "group_idx", "block_size"
+    if any(last.get(field) != message.get(field) for field in fields):
         return False
     if message["type"] == "BlockStored":
         if not last["token_ids"] or message["parent_block_hash"] != last["block_hashes"][-1]:

@@ -28,9 +28,10 @@ class Quota:
         allocators: list[PageAllocator],
         evict: Callable[[int, int, int], bool],
         compact: Callable[[int, list[int], list[int]], None],
+        mix: Callable[[int], list[int]],
     ) -> None:
         """The callbacks are `evict(group, max_pages, max_rank)`, which says whether it freed any
-        page, and `compact(group, sources, targets)`."""
+        page; `compact(group, sources, targets)`; and `mix(num_pages)`, as in `page_mix`."""
         self.tier = tier
         self.size_bytes = size_bytes
         self.mapped_bytes = 0
@@ -39,6 +40,7 @@ class Quota:
         """For each pin, the number of pages that its pools must keep for its pages to stay put."""
         self._evict = evict
         self._compact = compact
+        self._mix = mix
 
     @property
     def retired_bytes(self) -> int:
@@ -96,10 +98,11 @@ class Quota:
         return self.size_bytes == size_bytes
 
     def fill(self) -> None:
-        """Map the whole quota, aiming at the same number of pages in every group."""
-        counts, num_groups = range(1, self.size_bytes + 1), len(self.allocators)
-        even = bisect_right(counts, self.size_bytes, key=lambda n: self.bytes_for([n] * num_groups))
-        self._grow({group: even - each.capacity for group, each in enumerate(self.allocators)})
+        """Map the whole quota, aiming at room for the same number of tokens in every group."""
+        counts = range(1, self.size_bytes + 1)
+        most = bisect_right(counts, self.size_bytes, key=lambda n: self.bytes_for(self._mix(n)))
+        wanted = zip(self._mix(most) if most else [], self.allocators, strict=False)
+        self._grow({group: count - each.capacity for group, (count, each) in enumerate(wanted)})
         self._grow(dict.fromkeys(range(len(self.allocators)), self.size_bytes))
 
     def settle(self) -> None:

@@ -35,6 +35,10 @@ class Roster:
         return bool(self._table.free_slots)
 
     @property
+    def holds_pages(self) -> bool:
+        return bool(self._active or self._loading)
+
+    @property
     def is_loading(self) -> bool:
         return bool(self._loading)
 
@@ -71,7 +75,8 @@ class Roster:
             if sequence.index_slot is None:
                 raise ValueError(f"{sequence} has released its index slot")
             if holding.stale_from is not None:
-                self._table.write(sequence.index_slot, holding.pages, holding.stale_from)
+                stale = holding.stale_from, holding.num_pages
+                self._table.write(sequence.index_slot, holding.pages, *stale)
                 holding.stale_from = None
             slots.append(sequence.index_slot)
         return self._table.gather(slots)
@@ -115,7 +120,7 @@ class Roster:
         for group, page in self._store.mover.reap():
             self.corrupt_pages += 1
             for sequence, holding in list(self._loading.items()):
-                if page.holders and page in holding.pages[group]:
+                if page.holders and page in holding.present()[group]:
                     self.free(sequence)
             self._store.discard(group, page)
         for sequence in list(self._loading):
@@ -153,8 +158,7 @@ class Roster:
     def free(self, sequence: Sequence) -> None:
         check_sequence(sequence)
         if holding := self._active.pop(sequence, None) or self._loading.pop(sequence, None):
-            if self._config.reuse == "partial":
-                holding.offer_last_page()
+            holding.offer_last_pages()
             self._let_go(sequence, holding)
         elif holding := self._suspended.pop(sequence, None):
             holding.end_suspension()
@@ -172,6 +176,7 @@ class Roster:
         self._active[sequence] = holding
         try:
             self._usage.count_prompt(sequence)
+            holding.fill_first_pages(self._usage.now)
         except BaseException:  # from a user's eviction policy
             self.free(sequence)
             raise
@@ -181,8 +186,7 @@ class Roster:
         if sequence.index_slot is not None:
             self._table.free_slots.append(sequence.index_slot)
             sequence.index_slot = None
-        for group in range(len(holding.pages)):
-            holding.release(group, 0, holding.num_pages, self._usage.now)
+        holding.release(self._usage.now)
 
     def _is_ours_or_waiting(self, sequence: object) -> bool:
         return isinstance(sequence, Sequence) and (

@@ -1,20 +1,19 @@
-"""A sequence: the tokens of one request, and their hash chain."""
+"""A sequence: the tokens of one request, and all else that its KV is found by."""
 
-import json
 import numbers
-from array import array
+import sys
 from collections.abc import Collection, Iterable, Sized
 from enum import Enum, auto
-from hashlib import blake2b, sha256
 from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
+from kvferry.cache.chain import HashChain
 from kvferry.memory.arguments import as_int, warn, wrong_type
+from kvferry.memory.content import Content, read_contents
 
-TOKEN_BYTES = 4
 MAX_PRIORITY = 100
 _UNORDERED = (set, frozenset, dict)
 
@@ -45,6 +44,8 @@ class Priority(Struct, frozen=True):
     end: int | None
     """None reaches to the last token, generated ones included."""
     level: int
+    duration_s: float | None = None
+    """How long the level lasts after the sequence lets go of a page. None is for ever."""
 
     def __post_init__(self) -> None:
         for field in ("start", "level") if self.end is None else ("start", "end", "level"):
@@ -53,13 +54,22 @@ class Priority(Struct, frozen=True):
             raise ValueError(f"a priority needs 0 <= start < end, not {self.start} to {self.end}")
         if abs(self.level) > MAX_PRIORITY:
             raise ValueError(f"a priority's level must be within ±{MAX_PRIORITY}, not {self.level}")
+        if self.duration_s is not None:
+            duration_s = _as_number(self.duration_s, "a priority's duration_s")
+            if duration_s < 0 or self.level <= 0:
+                raise ValueError(
+                    "a priority that expires needs a level above 0 and a duration_s of at least 0, "
+                    f"not {self.level} and {duration_s}"
+                )
+            force_setattr(self, "duration_s", float(min(duration_s, sys.maxsize)))
 
 
 class Sequence:
     """The tokens of one request. Only sequences of equal `salt` and `adapter` share pages.
 
     Those two can be changed while it is WAITING, and `priorities` at any time. The other attributes
-    are for reading; the manager sets them.
+    are for reading; the manager sets them. From the page in which one of its `contents` starts, it
+    shares pages only with sequences that have that content there too.
     """
 
     def __init__(
@@ -69,6 +79,7 @@ class Sequence:
         salt: str | None = None,
         adapter: str | None = None,
         priorities: Iterable[Priority] = (),
+        contents: Iterable[Content] = (),
     ) -> None:
         if not isinstance(tokens, Sized):
             raise wrong_type("tokens", "a list or an array of token ids", tokens)
@@ -83,7 +94,8 @@ class Sequence:
         """Tokens whose KV is written."""
         self.capacity = 0
         """Tokens that it has room for."""
-        self.chain = HashChain(salt, adapter)
+        contents = () if contents == () else read_contents(contents, len(tokens))
+        self.chain = HashChain(salt, adapter, contents)
         self.extend(tokens)
 
     @property
@@ -103,6 +115,10 @@ class Sequence:
     def adapter(self, adapter: str | None) -> None:
         if hasattr(self, "chain"):
             self._rescope(self.salt, adapter)
+
+    @property
+    def contents(self) -> tuple[Content, ...]:
+        return self.chain.contents
 
     @property
     def priorities(self) -> tuple[Priority, ...]:
@@ -146,7 +162,7 @@ class Sequence:
             return
         if self.state is not SequenceState.WAITING:
             raise ValueError(f"{self} has KV of its old salt and adapter: free it to change them")
-        chain = HashChain(salt, adapter)
+        chain = HashChain(salt, adapter, self.contents)
         chain.tokens = self.chain.tokens
         self.chain = chain
 
@@ -157,70 +173,6 @@ class Sequence:
         return (
             f"<Sequence of {len(self)} tokens, {self.num_committed} committed, {self.state.name}>"
         )
-
-
-class HashChain:
-    """A sequence's tokens, cut into pages and hashed once however often it asks for admission.
-
-    The chain is one running SHA-256, read off at the end of each page. Its first block is a digest
-    of the salt and the adapter, so no tokens can imitate another scope.
-    """
-
-    def __init__(self, salt: str | None, adapter: str | None) -> None:
-        self.salt = salt
-        self.adapter = adapter
-        self.tokens = array("I")
-        self.pages: list[bytes] = []
-        """The tokens of each whole page."""
-        self.hashes = [_UNSCOPED if salt is None and adapter is None else _scope(salt, adapter)]
-        """`hashes[i]` stands for the salt, the adapter and all the tokens before page `i`."""
-        self.counted = False
-        """Whether the hit statistics and the eviction policy have seen this prompt."""
-        self.grace: list[int] = []
-        """What the policy then said of each page."""
-        self._running = sha256(self.hashes[0])
-
-    def advance(self, tokens_per_page: int) -> None:
-        """Hash the pages that have become whole."""
-        size, done = tokens_per_page * TOKEN_BYTES, len(self.pages)
-        if done and len(self.pages[0]) != size:
-            self._keep_pages(done := 0)
-        if count := len(self.tokens) // tokens_per_page - done:
-            pages = np.frombuffer(self.tokens, f"V{size}", count, done * size).tolist()
-            update, digest = self._running.update, self._running.digest
-            for page in pages:
-                update(page)
-                self.hashes.append(digest())
-            self.pages += pages
-
-    def slice(self, start: int, end: int) -> bytes:
-        return self.tokens[start:end].tobytes()
-
-    def truncate(self, num_tokens: int) -> None:
-        del self.tokens[num_tokens:]
-        # The pages' size is that of whichever manager last hashed them.
-        if self.pages and (count := num_tokens * TOKEN_BYTES // len(self.pages[0])) < len(
-            self.pages
-        ):
-            self._keep_pages(count)
-
-    def copy(self) -> "HashChain":
-        other = object.__new__(HashChain)
-        vars(other).update(vars(self), _running=self._running.copy())
-        other.tokens, other.pages, other.hashes = self.tokens[:], self.pages[:], self.hashes[:]
-        return other
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A running hash cannot be pickled, so it is taken again from the pages."""
-        return {name: value for name, value in vars(self).items() if name != "_running"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._keep_pages(len(self.pages))
-
-    def _keep_pages(self, count: int) -> None:
-        del self.pages[count:], self.hashes[count + 1 :]
-        self._running = sha256(self.hashes[0] + b"".join(self.pages))
 
 
 def check_sequence(sequence: object) -> None:
@@ -241,13 +193,3 @@ def _as_priority(value: Any) -> Priority:
         return Priority(value.start, value.end, value.level)
     except AttributeError:
         raise wrong_type("each of priorities", "a Priority", value) from None
-
-
-def _scope(salt: str | None, adapter: str | None) -> bytes:
-    try:
-        return blake2b(json.dumps([salt, adapter]).encode()).digest()
-    except TypeError:
-        raise wrong_type("salt and adapter", "strings or None", (salt, adapter)) from None
-
-
-_UNSCOPED = _scope(None, None)

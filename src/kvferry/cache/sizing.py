@@ -15,6 +15,7 @@ _CHUNKS_PER_QUOTA = 256
 """Few enough to map and to export quickly, and enough that rounding loses under 0.4%."""
 _GROWTH = 8
 _MAX_CHUNKS = 2 * _CHUNKS_PER_QUOTA * _GROWTH
+TOKENS_PER_STATE = 1024
 
 
 class TierPlan(Struct, frozen=True):
@@ -27,17 +28,17 @@ class TierPlan(Struct, frozen=True):
     def chunk_for(self, page_bytes: int) -> int:
         return self.chunk_size or page_bytes
 
-    def bytes_for(self, num_pages: int, page_bytes: list[int]) -> int:
-        """What `num_pages` in every group take, in whole chunks."""
+    def bytes_for(self, counts: list[int], page_bytes: list[int]) -> int:
+        """What that many pages of each group take, in whole chunks."""
         chunks = [self.chunk_for(size) for size in page_bytes]
         return sum(
             -(-num_pages * size // chunk) * chunk
-            for size, chunk in zip(page_bytes, chunks, strict=True)
+            for num_pages, size, chunk in zip(counts, page_bytes, chunks, strict=True)
         )
 
     def check(self, size_bytes: int, page_bytes: list[int]) -> None:
         """Refuse a quota that this tier cannot have. A lower tier can be emptied."""
-        least = self.bytes_for(1, page_bytes)
+        least = self.bytes_for([1] * len(page_bytes), page_bytes)
         if size_bytes < least and (size_bytes or self.tier is Tier.DEVICE):
             raise KVFerryError(
                 f"a {self.tier} cache of {size_bytes:,} bytes is too small for one page: "
@@ -52,12 +53,35 @@ class TierPlan(Struct, frozen=True):
             )
 
 
-def plan_tiers(config: CacheConfig, page_bytes: list[int], device: Device | None) -> list[TierPlan]:
-    num_pages = count_pages(config.num_tokens or 0, config.tokens_per_page)
-    size_bytes = config.size_bytes or num_pages * sum(page_bytes)
+def page_mix(groups: tuple[LayerGroup, ...], tokens_per_page: int, num_pages: int) -> list[int]:
+    """The pages of each group that go with `num_pages` of tokens, until traffic shows otherwise.
+
+    State has a page for one sequence and one snapshot, and another for every so many tokens.
+    """
+    num_states = 2 + num_pages * tokens_per_page // TOKENS_PER_STATE
+    return [num_states if group.state else num_pages for group in groups]
+
+
+def bytes_for_tokens(groups: tuple[LayerGroup, ...], tokens_per_page: int, num_tokens: int) -> int:
+    """What a cache of `num_tokens` takes, before it is rounded up to chunks."""
+    counts = page_mix(groups, tokens_per_page, count_pages(num_tokens, tokens_per_page))
+    return sum(
+        n * group.page_bytes(tokens_per_page) for n, group in zip(counts, groups, strict=True)
+    )
+
+
+def plan_tiers(
+    config: CacheConfig, groups: tuple[LayerGroup, ...], device: Device | None
+) -> list[TierPlan]:
+    page_bytes = [group.page_bytes(config.tokens_per_page) for group in groups]
+    size, num_tokens = config.tokens_per_page, config.num_tokens or 0
+    size_bytes = (
+        bytes_for_tokens(groups, size, num_tokens) if num_tokens else config.size_bytes or 0
+    )
     first = _plan(Tier.DEVICE, size_bytes, config.max_size_bytes, device)
-    if num_pages:
-        size_bytes = first.bytes_for(num_pages, page_bytes)
+    if num_tokens:
+        counts = page_mix(groups, size, count_pages(num_tokens, size))
+        size_bytes = first.bytes_for(counts, page_bytes)
         max_bytes = config.max_size_bytes or _GROWTH * size_bytes
         first = TierPlan(Tier.DEVICE, size_bytes, max_bytes, first.chunk_size)
     lower = {Tier.HOST: config.host_size_bytes, Tier.DISK: config.disk_size_bytes}
@@ -77,15 +101,11 @@ def longest_sequence(
     step_tokens: int | None,
 ) -> int:
     """The most tokens that one sequence can reach in a quota, committed every `step_tokens`."""
+    page_bytes = [group.page_bytes(tokens_per_page) for group in groups]
 
     def overflows(num_tokens: int) -> bool:
-        return quota_bytes < sum(
-            plan.bytes_for(
-                peak_pages(group, num_tokens, step_tokens, tokens_per_page),
-                [group.token_bytes * tokens_per_page],
-            )
-            for group in groups
-        )
+        counts = [peak_pages(group, num_tokens, step_tokens, tokens_per_page) for group in groups]
+        return quota_bytes < plan.bytes_for(counts, page_bytes)
 
     return bisect_left(range(1, 2**31), True, key=overflows)
 

@@ -83,6 +83,19 @@ class Storage:
             return None
         return self._launch(group, backing, sources, backing, targets)
 
+    def clear(self, group: int, number: int) -> None:
+        """Fill a device page with zeros; on CUDA, behind the current stream's work."""
+        size = self._page_bytes[group]
+        address = self.device_pools[group].base + number * size
+        if self._gpu is None:
+            host_array(address, size).fill(0)
+            return
+        import torch
+
+        with cuda.context(self._gpu):
+            stream = torch.cuda.current_stream(self._gpu).cuda_stream
+            cuda.call("cuMemsetD8Async", address, 0, size, stream)
+
     def transfer(
         self, group: int, source: int, sources: list[int], target: int, targets: list[int]
     ) -> list[int]:

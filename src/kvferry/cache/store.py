@@ -1,7 +1,7 @@
 """The life of pages: allocated, shared, cached, moved between tiers and dropped."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count, groupby, repeat
 from operator import attrgetter
@@ -10,15 +10,17 @@ from kvferry.cache.allocator import PageAllocator
 from kvferry.cache.config import Tier
 from kvferry.cache.events import Cleared, EventLog
 from kvferry.cache.eviction import EvictionQueue
+from kvferry.cache.expiry import Raises
 from kvferry.cache.mover import Mover
 from kvferry.cache.page import GONE, LOWEST_RANK, SUSPENDED_RANK, Page
 from kvferry.cache.prefix import PrefixTree
 from kvferry.cache.quota import Quota
 from kvferry.cache.sealed import SealedPages
 from kvferry.cache.sequence import Sequence
-from kvferry.cache.sizing import TierPlan
+from kvferry.cache.sizing import TierPlan, page_mix
 from kvferry.cache.stats import PageCounts, TierStats
 from kvferry.cache.storage import Storage
+from kvferry.memory import LayerGroup
 
 _HEADROOM_SHARE = 32
 """With a lower tier, this fraction of the device is emptied ahead of need, so that a growing
@@ -34,10 +36,18 @@ class PageStore:
     def __init__(
         self,
         plans: list[TierPlan],
-        page_bytes: list[int],
+        groups: tuple[LayerGroup, ...],
+        tokens_per_page: int,
         storage: Storage | None,
         log: EventLog | None,
+        clock: Callable[[], float],
     ) -> None:
+        page_bytes = [group.page_bytes(tokens_per_page) for group in groups]
+        self.tokens_per_page = tokens_per_page
+        self.state_groups = [number for number, group in enumerate(groups) if group.state]
+        self.paged_groups = [number for number, group in enumerate(groups) if not group.state]
+        self.windowed_groups = [number for number, group in enumerate(groups) if group.window]
+        self.raises = Raises(clock)
         self.trees = [PrefixTree() for _ in page_bytes]
         self.mover = Mover(storage, len(page_bytes))
         self.sealed = SealedPages(len(page_bytes))
@@ -47,7 +57,7 @@ class PageStore:
         self._log = log
         self._moved_in = [0] * len(plans)
         self._evicted = [0] * len(plans)
-        runs = count(1)
+        runs, mix = count(1), partial(page_mix, groups, tokens_per_page)
         for level, plan in enumerate(plans):
             backings = storage.backings[level] if storage else repeat(None)
             allocators = [
@@ -55,7 +65,7 @@ class PageStore:
                 for size, backing in zip(page_bytes, backings, strict=False)
             ]
             evict, compact = partial(self._evict, level), partial(self._compact, level)
-            self.quotas.append(Quota(plan.tier, plan.size_bytes, allocators, evict, compact))
+            self.quotas.append(Quota(plan.tier, plan.size_bytes, allocators, evict, compact, mix))
 
     def acquire(self, shared: list[list[Page]], counts: list[int]) -> list[list[Page]] | None:
         """Hold `shared`, loading what is in lower tiers, and allocate `counts` new pages.
@@ -93,6 +103,8 @@ class PageStore:
     def release(self, group: int, pages: Iterable[Page], rank: int = LOWEST_RANK) -> None:
         """Drop a hold on each page. A page keeps the highest rank that it was ever given."""
         usual, others = [], []
+        if self.raises.records:
+            self.raises.note_release(pages := list(pages), rank)
         for page in pages:
             page.holders -= 1
             if page.rank <= rank:
@@ -122,14 +134,13 @@ class PageStore:
     ) -> None:
         """Make a sequence's pages from index `start` on reusable, unless the tree has better."""
         tree = self.trees[group]
-        parents = sequence.chain.hashes[start : start + len(pages)]
+        parents = sequence.chain.parents[start : start + len(pages)]
         for page, parent in tree.add_only_children(pages, parents, tokens):
             rival = tree.rival(parent, page.tokens)
             if rival is not None and len(rival.tokens) <= len(page.tokens):
                 # Of equals ours is the better: it is on the device, and about to be ranked anew.
                 if not rival.holders and not rival.suspensions:
-                    page.rank = rival.rank
-                    self.discard(group, rival)
+                    self._replace(group, rival, page)
                 elif rival.tokens == page.tokens:
                     continue
             elif rival is not None:
@@ -137,6 +148,27 @@ class PageStore:
             tree.add(page, parent)
         if self._log:
             self._log.stored(group, pages, start, sequence)
+
+    def offer_snapshot(
+        self, group: int, page: Page, index: int, tokens: bytes, sequence: Sequence
+    ) -> None:
+        """Make the state after `tokens`, which begin the sequence's page `index`, reusable."""
+        tree, parent = self.trees[group], sequence.chain.parents[index]
+        if rival := tree.get(parent, tokens):
+            if rival.holders or rival.suspensions:
+                return
+            self._replace(group, rival, page)
+        page.tokens = tokens
+        tree.add(page, parent)
+        if self._log:
+            self._log.stored(group, [page], index, sequence, is_snapshot=True)
+
+    def expire_priorities(self) -> None:
+        for group, page, rank in self.raises.expire():
+            is_queued = not (page.holders or page.suspensions)
+            self._dequeue(group, [page] * is_queued)
+            page.rank = rank
+            self._requeue(group, [page] * is_queued)
 
     def discard(self, group: int, page: Page) -> None:
         """Drop a page that has no holders, if it is still there."""
@@ -161,7 +193,8 @@ class PageStore:
 
     def capacity(self) -> int:
         """Pages per layer group that the quotas of all tiers come to."""
-        page_bytes = sum(allocator.page_bytes for allocator in self.quotas[0].allocators)
+        groups = self.paged_groups or self.state_groups
+        page_bytes = sum(self._allocator(0, group).page_bytes for group in groups)
         return sum(quota.size_bytes for quota in self.quotas) // page_bytes
 
     def can_keep_below(self, counts: list[int]) -> bool:
@@ -188,6 +221,11 @@ class PageStore:
 
     def _allocator(self, level: int, group: int) -> PageAllocator:
         return self.quotas[level].allocators[group]
+
+    def _replace(self, group: int, old: Page, new: Page) -> None:
+        new.rank = old.rank
+        self.raises.transfer(old, new)
+        self.discard(group, old)
 
     def _dequeue(self, group: int, pages: list[Page]) -> None:
         for level, part in self._by_level(pages):
@@ -216,6 +254,8 @@ class PageStore:
     def _drop(self, level: int, group: int, pages: list[Page]) -> None:
         if self._log:
             self._log.removed(group, pages, self.quotas[level].tier)
+        if self.raises.records:
+            self.raises.forget(pages)
         self.trees[group].remove(pages)
         free = self._allocator(level, group).free
         for page in pages:

@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvferry.cache.page import Page
-from kvferry.memory import NO_PAGE
+from kvferry.memory import NO_PAGE, LayerGroup
 from kvferry.memory.host import require_host_bytes
 
 PageNumbers = npt.NDArray[np.int32]
@@ -19,23 +19,28 @@ def page_numbers(pages: list[Page | None]) -> list[int]:
 class PageTable:
     """Only what has changed in a row is written, so a batch is one gather. It widens on demand."""
 
-    def __init__(self, num_groups: int, num_slots: int) -> None:
+    def __init__(self, groups: tuple[LayerGroup, ...], num_slots: int) -> None:
         if num_slots > _MANY_SLOTS:
             require_host_bytes(num_slots * _FREE_SLOT_BYTES, f"index_slots={num_slots:,}")
-        self._rows = np.full((num_groups, num_slots, 0), NO_PAGE, np.int32)
+        self._is_state = [group.state for group in groups]
+        self._rows = [np.full((num_slots, int(g.state)), NO_PAGE, np.int32) for g in groups]
         self._lengths = [0] * num_slots
         self.free_slots = list(reversed(range(num_slots)))
 
-    def write(self, slot: int, pages: list[list[Page | None]], start: int) -> None:
+    def write(self, slot: int, pages: list[list[Page | None]], start: int, end: int) -> None:
         """Make a row equal to `pages`, which it already is before `start`."""
-        end, width = len(pages[0]), self._rows.shape[2]
-        if end > width:
-            padding = ((0, 0), (0, 0), (0, max(end - width, width)))
-            self._rows = np.pad(self._rows, padding, constant_values=NO_PAGE)
-        self._rows[:, slot, start:end] = [page_numbers(row[start:]) for row in pages]
-        self._rows[:, slot, end : self._lengths[slot]] = NO_PAGE
+        for group, (rows, own) in enumerate(zip(self._rows, pages, strict=True)):
+            if self._is_state[group]:
+                rows[slot] = page_numbers(own)
+                continue
+            if end > (width := rows.shape[1]):
+                padding = (0, 0), (0, max(end - width, width))
+                rows = self._rows[group] = np.pad(rows, padding, constant_values=NO_PAGE)
+            rows[slot, start:end] = page_numbers(own[start:])
+            rows[slot, end : self._lengths[slot]] = NO_PAGE
         self._lengths[slot] = end
 
     def gather(self, slots: list[int]) -> list[PageNumbers]:
         width = max((self._lengths[slot] for slot in slots), default=0)
-        return [rows[slots, :width] for rows in self._rows]
+        tables = zip(self._rows, self._is_state, strict=True)
+        return [rows[slots, : 1 if is_state else width] for rows, is_state in tables]

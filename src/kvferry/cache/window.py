@@ -29,7 +29,7 @@ def peak_pages(
     group: LayerGroup, num_tokens: int, step_tokens: int | None, tokens_per_page: int
 ) -> int:
     """The most pages held at once on the way to `num_tokens`, in steps of `step_tokens`."""
-    whole = count_pages(num_tokens, tokens_per_page)
+    whole = 1 if group.state else count_pages(num_tokens, tokens_per_page)
     if group.window is None or step_tokens is None:
         return whole
     # The window and the step are one span of tokens, which may begin on a page's last one.

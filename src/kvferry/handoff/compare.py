@@ -4,36 +4,59 @@ from kvferry.handoff.messages import Profile
 from kvferry.handoff.outcome import Cause, HandoffError
 from kvferry.memory import PageLayout
 
+_Buffers = dict[int, dict[str, tuple[PageLayout, int]]]
+"""By layer and role: a layout, and the buffer's place in it."""
+
 
 def compare(ours: Profile, theirs: Profile) -> None:
-    for our_layout in ours.layouts:
-        for their_layout in theirs.layouts:
-            if not set(our_layout.group.layers).isdisjoint(their_layout.group.layers):
-                _compare_layouts(our_layout, their_layout)
-    if ours.num_ranks == theirs.num_ranks == 1:
-        our_heads, their_heads = (
-            {layer: each.group.heads for each in side.layouts for layer in each.group.layers}
-            for side in (ours, theirs)
-        )
-        _require("the number of layers", len(our_heads), len(their_heads))
-        for layer, heads in our_heads.items():
-            _require(f"num_heads of layer {layer}", len(heads), len(their_heads.get(layer, ())))
+    our_layers, their_layers = _buffers(ours), _buffers(theirs)
+    are_whole = ours.num_ranks == theirs.num_ranks == 1
+    if are_whole:
+        _require("the number of layers", len(our_layers), len(their_layers))
+    compared = set()
+    for layer in sorted(our_layers.keys() & their_layers.keys()):
+        our_roles, their_roles = our_layers[layer], their_layers[layer]
+        _require(f"num_buffers of layer {layer}", len(our_roles), len(their_roles))
+        _require(f"the list of roles of layer {layer}", sorted(our_roles), sorted(their_roles))
+        for role, (layout, index) in our_roles.items():
+            other, other_index = their_roles[role]
+            if (pair := (id(layout), id(other), role)) not in compared:
+                compared.add(pair)
+                name = f"layer {layer}'s {role}"
+                _compare_buffers(name, layout, index, other, other_index, are_whole)
     if ours.checksum:
         _require("checksum", True, theirs.checksum)
     _require("model_id (the model, or its weights)", ours.model_id, theirs.model_id)
 
 
-def _compare_layouts(ours: PageLayout, theirs: PageLayout) -> None:
-    for field in ("dtype", "head_dim", "num_buffers", "window", "sink_tokens"):
-        _require(field, getattr(ours.group, field), getattr(theirs.group, field))
+def _buffers(profile: Profile) -> _Buffers:
+    found: _Buffers = {}
+    for layout in profile.layouts:
+        for index, buffer in enumerate(layout.group.all_buffers):
+            for layer in layout.group.layers:
+                found.setdefault(layer, {})[buffer.role] = layout, index
+    return found
+
+
+def _compare_buffers(
+    name: str, ours: PageLayout, index: int, theirs: PageLayout, their_index: int, are_whole: bool
+) -> None:
+    our_buffer, their_buffer = ours.group.all_buffers[index], theirs.group.all_buffers[their_index]
+    for field in ("state", "window", "sink_tokens"):
+        _require(f"{field} of {name}", getattr(ours.group, field), getattr(theirs.group, field))
+    for field in ("dtype", "head_dim", "num_rows", *["num_heads"] * are_whole):
+        _require(f"{field} of {name}", getattr(our_buffer, field), getattr(their_buffer, field))
     _require("opaque", ours.opaque, theirs.opaque)
     if ours.opaque is None:
         return
-    for field in ("tokens_per_page", "head_stride", "token_stride"):
-        _require(f"{field} of opaque pages", getattr(ours, field), getattr(theirs, field))
-    _require("num_heads of opaque pages", ours.group.num_heads, theirs.group.num_heads)
-    if set(ours.group.heads) & set(theirs.group.heads):
-        _require("first_head of opaque pages", ours.group.first_head, theirs.group.first_head)
+    if not ours.group.state:
+        _require("tokens_per_page of opaque pages", ours.tokens_per_page, theirs.tokens_per_page)
+    our_strides, their_strides = ours.strides(index), theirs.strides(their_index)
+    _require("head_stride of opaque pages", our_strides[1], their_strides[1])
+    _require("token_stride of opaque pages", our_strides[2], their_strides[2])
+    _require("num_heads of opaque pages", our_buffer.num_heads, their_buffer.num_heads)
+    if set(our_buffer.heads) & set(their_buffer.heads):
+        _require("first_head of opaque pages", our_buffer.first_head, their_buffer.first_head)
 
 
 def _require(field: str, ours: object, theirs: object) -> None:

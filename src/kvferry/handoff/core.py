@@ -13,7 +13,7 @@ from kvferry.handoff.source import Source
 from kvferry.handoff.ticket import MAX_RANKS, Prompt, Ticket, model_digest, read_prompt
 from kvferry.memory import Event, KVMemory
 from kvferry.memory.arguments import as_int, warn, wrong_type
-from kvferry.memory.grid import make_grids
+from kvferry.memory.grid import make_grids, with_num_pages
 from kvferry.memory.lifetime import Unique
 from kvferry.memory.page_lists import Pages, PagesInUse
 from kvferry.transport.frames import FrameError
@@ -90,14 +90,13 @@ class HandoffCore(Unique):
         memory.check()
         model_digest(model_id)  # raises unless it is text
         model_id = str.__str__(model_id)  # a subclass, such as NumPy's, cannot be sent
-        grids = [grid.with_num_pages() for grid in make_grids(memory.layouts)]
+        grids = make_grids(layouts := tuple(map(with_num_pages, memory.layouts)))
         self._fabric = fabric
         self._key = key
         self._is_closed = False
         self._ledger = ledger = Ledger(PagesInUse(grids), on_progress)
         with ledger:  # no event is delivered until there is somebody to take it
             endpoint, probe = fabric.start(ledger, board := _Switchboard())
-            layouts = tuple(grid.layout for grid in grids)
             self._profile = board.profile = profile = Profile(
                 model_id,
                 rank,
@@ -152,6 +151,7 @@ class HandoffCore(Unique):
         """The first `num_tokens` are in `pages` once `after` has ended, and stay until released.
 
         Call it once when prefill ends, or after each chunk so that copying overlaps prefill.
+        State is sent with the ticket's last token, and must then be that after exactly this token.
         """
         handoff = self._check_call(handoff, Side.SOURCE, after)
         if (num_tokens := as_int(num_tokens, "num_tokens")) < 0:
@@ -185,7 +185,8 @@ class HandoffCore(Unique):
     ) -> None:
         """Copy the prompt's tokens from `start` on into `pages`, once `after` has ended.
 
-        Call it even if nothing is missing: that is what frees the source's pages.
+        Call it even if nothing is missing: that is what frees the source's pages. State is
+        always copied, whatever `start` is.
         """
         handoff = self._check_call(handoff, Side.RECEIVER, after)
         lists, start = self._ledger.pages.read_lists(pages), as_int(start, "start")

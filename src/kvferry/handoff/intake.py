@@ -128,8 +128,8 @@ class Leg:
         assert intake.pages is not None
         for route, start, end, pages in self.unplanned:
             theirs, step = (pages, _first_page(route, start)), slice_bytes // route.token_bytes or 1
-            ours = intake.pages[route.our_group]
-            parts = route.ours.needed(total, max(start, intake.start), end)
+            ours = intake.pages[route.our_grid]
+            parts = route.ours.needed(total, start, end, intake.start)
             for part in parts:
                 self.size_bytes += len(part) * route.token_bytes
                 for first in range(0, len(part), step):
@@ -174,4 +174,4 @@ class Leg:
 
 
 def _first_page(route: Route, start: int) -> int:
-    return start // route.theirs.layout.tokens_per_page
+    return 0 if route.theirs.is_state else start // route.theirs.rows_per_page

@@ -43,7 +43,7 @@ class Claim(Message, frozen=True):
     claim: Count
     ticket: Id
     planes: tuple[tuple[Count, bytes], ...]
-    """Some of the source's layer groups, each with the indices of the planes wanted, as i64."""
+    """Some of the source's grids, each with the indices of the planes wanted, as i64."""
     is_partial: bool
     """Whether this rank leaves out some source ranks, which then hear of it from the others."""
 

@@ -17,12 +17,12 @@ class Chunk:
     start: int
     end: int
     pages: list[bytearray]
-    """For each layer group, as a `Grant` has them."""
+    """For each grid, as a `Grant` has them."""
     published_at: float
     stop_waiting: Stop | None = None
     is_written: bool = False
     sums: list[PageSums] | None = None
-    """For each layer group, once they are taken. It is empty if the checksum is off."""
+    """For each grid, once they are taken. It is empty if the checksum is off."""
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class Pin:
         while self.num_summed < self.num_granted and (sums := self._next_sums()):
             send(Checksums(self.claim, sums))
         while self.num_granted < len(chunks) and (chunk := chunks[self.num_granted]).is_written:
-            pages = tuple([chunk.pages[group] for group, _ in self.planes])
+            pages = tuple([chunk.pages[grid] for grid, _ in self.planes])
             sums = self._next_sums() if self.num_summed == self.num_granted else ()
             send(Grant(self.claim, chunk.end, pages, sums, self.offer.payload, self.lease))
             self.num_granted += 1
@@ -67,7 +67,7 @@ class Pin:
         if not (sums := self.offer.chunks[self.num_summed].sums):
             return ()
         self.num_summed += 1
-        return tuple([sums[group].of_planes(planes) for group, planes in self.planes])
+        return tuple([sums[grid].of_planes(planes) for grid, planes in self.planes])
 
 
 @dataclass(eq=False)

@@ -93,6 +93,11 @@ class Source:
         if (offer := self._by_handoff.get(handoff)) is None:
             return  # it has failed, which the engine may not have heard yet
         total, start = offer.num_tokens, offer.published
+        if num_tokens > total and any(grid.is_state for grid in self._grids):
+            raise ValueError(
+                f"the state after {num_tokens} tokens cannot be sent for a ticket of {total}: "
+                "stop at the ticket's last token, or issue the ticket for all that was run"
+            )
         end = total if num_tokens >= total else num_tokens - num_tokens % self._unit
         if end > start:
             for grid, before, now in zip(self._grids, offer.pages, pages, strict=False):
@@ -221,7 +226,7 @@ class Source:
     def _read_planes(self, claim: Claim) -> list[tuple[int, Ints]]:
         """None of them, unless we have them all."""
         try:
-            planes = [(group, np.frombuffer(indices, np.int64)) for group, indices in claim.planes]
+            planes = [(grid, np.frombuffer(indices, np.int64)) for grid, indices in claim.planes]
             is_ours = all(0 <= p.min() <= p.max() < len(self._grids[g].keys) for g, p in planes)
         except (ValueError, IndexError):
             return []
@@ -247,9 +252,9 @@ class Source:
         if error is None:
             chunk.is_written = True
             self._advance(offer)
-            for group, grid in enumerate(self._grids if self._profile.checksum else ()):
+            for index, grid in enumerate(self._grids if self._profile.checksum else ()):
                 parts = grid.needed(offer.num_tokens, chunk.start, chunk.end)
-                sums.append(PageSums(self._memory, group, grid, offer.pages[group], parts))
+                sums.append(PageSums(self._memory, grid, offer.pages[index], parts))
         if rows := [each.rows for each in sums if len(each.rows.runs)]:
             self._fabric.take_sums(rows, partial(self._summed, offer, chunk, sums))
         else:

@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 
 from kvferry.handoff.outcome import Cause, HandoffError
 from kvferry.memory.arguments import as_int_array, wrong_type
+from kvferry.memory.content import Content, read_contents
 from kvferry.transport.key import sign, use_key
 
 TICKET_VERSION = 1
@@ -32,11 +33,13 @@ class Prompt(Struct, frozen=True):
     tokens: Sequence[int]
     salt: str | None = None
     adapter: str | int | None = None
+    contents: Sequence[Content] = ()
 
     def digest(self) -> bytes:
         """Internal: what a ticket holds of the prompt."""
         scope = [str(part).encode(errors="surrogatepass") for part in (self.salt, self.adapter)]
-        header = msgspec.msgpack.encode((self.salt is None, self.adapter is None, *scope))
+        fields = self.salt is None, self.adapter is None, *scope, *self.contents
+        header = msgspec.msgpack.encode(fields)
         return hashlib.sha256(header + np.asarray(self.tokens, "<i8").data).digest()
 
 
@@ -47,7 +50,8 @@ def read_prompt(prompt: Prompt) -> Prompt:
     if length_hint(prompt.tokens) >= MAX_TOKENS:
         raise ValueError(f"a prompt has fewer than {MAX_TOKENS} tokens, not {len(prompt.tokens)}")
     tokens: Any = as_int_array(prompt.tokens, "a prompt's tokens")
-    return Prompt(tokens, prompt.salt, prompt.adapter)
+    contents = read_contents(prompt.contents, len(tokens)) if prompt.contents != () else ()
+    return Prompt(tokens, prompt.salt, prompt.adapter, contents)
 
 
 class Endpoint(Struct, frozen=True, array_like=True):

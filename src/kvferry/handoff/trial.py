@@ -29,7 +29,8 @@ def fill_probe(pool: Pool, copier: Copier, memory: KVMemory) -> Probe:
     noise = copier.host_buffer(PROBE_BYTES)
     noise.data[:] = np.random.default_rng().bytes(PROBE_BYTES)
     copier.copy([pool.base], [noise.ctypes.data], [PROBE_BYTES]).synchronize()
-    for row_bytes in {layout.group.row_bytes for layout in memory.layouts}:
+    buffers = (buffer for layout in memory.layouts for buffer in layout.group.all_buffers)
+    for row_bytes in sorted({buffer.row_bytes for buffer in buffers}):
         rows = _probe_rows(pool.base, row_bytes)
         copier.copy_span(rows, rows).wait()
         copier.run_sums(rows).wait()

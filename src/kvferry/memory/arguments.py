@@ -6,6 +6,7 @@ import operator
 import reprlib
 import sys
 import warnings
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -47,6 +48,12 @@ def as_int(value: Any, name: str) -> int:
         if float(value).is_integer():
             return int(float(value))
     raise wrong_type(name, "a whole number", value)
+
+
+def as_ints(values: Iterable[object], name: str) -> tuple[int, ...]:
+    if not isinstance(values, Iterable):
+        raise wrong_type(name, "a list of whole numbers", values)
+    return tuple(as_int(value, f"each of {name}") for value in values)
 
 
 def as_int_array(values: Any, name: str) -> NDArray[np.int64]:

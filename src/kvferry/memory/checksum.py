@@ -12,6 +12,7 @@ No address enters it and addition commutes, so it holds across layouts, parts an
 is a bijection, so one changed word always shows; misplaced or stale rows escape once in 2**32.
 """
 
+import zlib
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -49,9 +50,14 @@ class Sums(Struct, frozen=True, eq=False):
         return self.values
 
 
-def plane_keys(layers: Ints, buffers: Ints, heads: Ints) -> Ints:
-    """A distinct, well-scattered key for each plane, from its coordinates in the model."""
-    key = (layers << 16 | heads << 1 | buffers).astype(np.uint32) + np.uint32(1)
+def role_number(role: str) -> int:
+    """Stands for a buffer's role in the keys of its planes."""
+    return {"k": 0, "v": 1}.get(role, zlib.crc32(role.encode()))
+
+
+def plane_keys(layers: Ints, roles: Ints, heads: Ints) -> Ints:
+    """A well-scattered key for each plane, from its coordinates in the model."""
+    key = ((layers << 16 | heads << 1) + roles).astype(np.uint32) + np.uint32(1)
     for factor in (SECOND_FACTOR, FIRST_FACTOR):
         key *= np.uint32(factor)
         key ^= key >> 15

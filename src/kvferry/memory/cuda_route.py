@@ -33,22 +33,22 @@ class RouteCopier:
         self, queue: Queue, route: Route, our_table: AddressTable | None, their_table: AddressTable
     ) -> None:
         """The tables say what our kernels can reach. With none of ours, rows are only summed."""
-        ours, theirs = route.ours.layout, route.theirs.layout
+        ours, theirs = route.ours, route.theirs
         src, num_theirs = _reach(route.theirs, route.their_planes, their_table)
         dst, num_ours = src, 0
         if our_table is not None:
             dst, num_ours = _reach(route.ours, route.our_planes, our_table)
         self._shapes = np.array(
             [
-                (ours.tokens_per_page, ours.page_stride, ours.token_stride, num_ours),
-                (theirs.tokens_per_page, theirs.page_stride, theirs.token_stride, num_theirs),
+                (ours.rows_per_page, ours.page_stride, ours.token_stride, num_ours),
+                (theirs.rows_per_page, theirs.page_stride, theirs.token_stride, num_theirs),
             ]
         )
         self._num_head = 1 + 3 * len(src)
         self.num_runs = self._num_queries = 0
         strides = ours.token_stride, theirs.token_stride
         bits = np.bitwise_or.reduce([*dst, *src, *strides, ours.page_stride, theirs.page_stride])
-        constants = row_constants(ours.group.row_bytes, bits, our_table is not None, False)
+        constants = row_constants(ours.row_bytes, bits, our_table is not None, False)
         self._blocks_per_run = -(-len(src) // constants["PLANES"])
         with queue.context:
             self._table = table = queue.make_table(self._num_head + 4 * _MAX_RUNS)
@@ -122,7 +122,7 @@ class RouteCopiers:
 
 def _reach(grid: Grid, planes: Ints, table: AddressTable) -> tuple[Ints, int]:
     """The addresses of some planes for our kernels, and how many of their pages those can reach."""
-    size = grid.layout.tokens_per_page
+    size = grid.rows_per_page
     two_pages = Runs.of([range(2 * size)], grid)
 
     def locate_up_to(page: int) -> Ints | None:

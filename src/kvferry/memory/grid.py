@@ -1,6 +1,5 @@
 """From layouts, pages and token ranges to the rows that a kernel copies."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import checksum
+from kvferry.memory.groups import Buffer
 from kvferry.memory.jit import compiled
 from kvferry.memory.layout import PageLayout
 from kvferry.memory.pool import find_pool
@@ -23,53 +23,67 @@ class NoSuchPageError(KVFerryError):
 
 
 class Grid:
-    """A layout's planes, in the order [layer][buffer][head], with their places in the model."""
+    """The planes of those buffers of a layout that one kernel can copy, as they have one shape.
 
-    def __init__(self, layout: PageLayout) -> None:
-        _check_limits(layout)
-        self.layout = layout
-        group = layout.group
-        axes = group.layers, range(group.num_buffers), group.heads
-        layers, buffers, heads = (axis.ravel() for axis in np.meshgrid(*axes, indexing="ij"))
-        offsets = np.arange(group.num_heads) * layout.head_stride
-        self.addresses: Ints = np.add.outer(np.array(layout.bases), offsets).ravel()
-        self.keys = checksum.plane_keys(layers, buffers, heads)
+    Planes are in the order [layer][buffer][head]. In a state group there is one page, and the rows
+    of a head's matrix take the place of its tokens.
+    """
+
+    def __init__(self, layout: PageLayout, group: int, buffers: list[int]) -> None:
+        """`group` is the layout's place in its memory, and `buffers` their places in a layer."""
+        self.layout, self.group, self.first_buffer = layout, group, buffers[0]
+        layers, described = layout.group.layers, layout.group.all_buffers
+        first, self._roles = described[buffers[0]], [described[each].role for each in buffers]
+        self.is_state, self.row_bytes, self._heads = (
+            layout.group.state,
+            first.row_bytes,
+            first.heads,
+        )
+        self.rows_per_page = layout.group.rows_per_page(first, layout.tokens_per_page)
+        self.page_stride, head_stride, self.token_stride = layout.strides(buffers[0])
+        self._bases = np.reshape(layout.bases, (len(layers), -1))[:, buffers].ravel()
+        self.addresses: Ints = np.add.outer(self._bases, np.arange(first.num_heads) * head_stride)
+        self.addresses = self.addresses.ravel()
+        axes = layers, list(map(checksum.role_number, self._roles)), first.heads
+        layer, role, head = (axis.ravel() for axis in np.meshgrid(*axes, indexing="ij"))
+        self.keys = checksum.plane_keys(layer, role, head)
+        self.ids: Ints = role << 31 | layer << 15 | head
         """The same for a plane on every rank and in every layout, and different for any other."""
-        most = MAX_ADDRESS // max(layout.page_stride, 1)
+        most = MAX_ADDRESS // max(self.page_stride, 1)
         self.num_pages = most if layout.num_pages is None else min(layout.num_pages, most)
 
-    def with_num_pages(self) -> "Grid":
-        """For our own memory: pages end where the pool does, or where the next plane begins."""
-        layout, stride = self.layout, max(self.layout.page_stride, 1)
-        if layout.num_pages is not None:
-            return self
-        pool = find_pool(max(layout.bases))
-        end = MAX_ADDRESS if pool is None else pool.base + pool.reserved_bytes
-        gaps = np.diff(np.sort(self.addresses), append=end)
-        room = min(gaps[gaps > stride].tolist(), default=stride)
-        return Grid(replace(layout, num_pages=-(-room // stride)))
+    def name(self, plane: int) -> str:
+        layers = self.layout.group.layers
+        shape = len(layers), len(self._roles), len(self._heads)
+        layer, buffer, head = np.unravel_index(plane, shape)
+        return f"head {self._heads[head]} of layer {layers[layer]}, for {self._roles[buffer]}"
 
     def aliases(self, other: "Grid") -> bool:
         """Whether a page number means the same memory in both."""
-        is_alike = self.layout.page_stride == other.layout.page_stride
-        return is_alike and not set(self.layout.bases).isdisjoint(other.layout.bases)
+        is_alike = self.page_stride == other.page_stride
+        return is_alike and bool(np.isin(self._bases, other._bases).any())
 
     def overlaps_itself(self) -> bool:
         """Whether rows share bytes, as when K is V, or V is K from a later page on."""
-        layout, size = self.layout, self.layout.tokens_per_page
-        pages = np.arange(min(self.num_pages, 2)) * layout.page_stride
-        tokens = np.array(list({0, 1 % size, size - 1})) * layout.token_stride
+        size = self.rows_per_page
+        pages = np.arange(min(self.num_pages, 2)) * self.page_stride
+        tokens = np.array(list({0, 1 % size, size - 1})) * self.token_stride
         rows = np.add.outer(self.addresses, np.add.outer(pages, tokens))
-        shifts, offsets = np.divmod(self.addresses, max(layout.page_stride, 1))
+        shifts, offsets = np.divmod(self.addresses, max(self.page_stride, 1))
         order = np.lexsort((shifts, offsets))
         if ((np.diff(offsets[order]) == 0) & (np.diff(shifts[order]) < self.num_pages)).any():
             return True
-        return bool((np.diff(np.sort(rows, None)) < layout.group.row_bytes).any())
+        return bool((np.diff(np.sort(rows, None)) < self.row_bytes).any())
 
-    def needed(self, total: int, start: int, end: int) -> list[range]:
-        """Of tokens `start` to `end` in a prompt of `total`, those that decode attends to."""
+    def needed(self, total: int, start: int, end: int, held: int = 0) -> list[range]:
+        """The rows that decode needs of tokens `start` to `end`, in a prompt of `total`.
+
+        It has the first `held` tokens already. State travels with the last token, whatever it has.
+        """
         layout = self.layout
-        if start >= end:
+        if self.is_state:
+            return [range(self.rows_per_page)] if start < end == total else []
+        if (start := max(start, held)) >= end:
             return []
         if layout.opaque is None and layout.group.window is None:
             return [range(start, end)]
@@ -82,15 +96,15 @@ class Grid:
 
     def page_span(self, start: int, end: int) -> slice:
         """The entries of a page list that hold tokens `start` to `end`."""
-        size = self.layout.tokens_per_page
-        return slice(start // size, -(-end // size))
+        size = self.rows_per_page
+        return slice(0, 1) if self.is_state else slice(start // size, -(-end // size))
 
     def pages_of(self, pages: Ints, parts: Sequence[range], first_page: int = 0) -> Ints:
         """The entries of a list for the tokens of `parts`. Raises ValueError if it is too short."""
-        size, found = self.layout.tokens_per_page, []
+        size, found = self.rows_per_page, []
         for part in parts:
             if len(pages) < (end := -(-part.stop // size) - first_page):
-                raise ValueError(f"pages are missing for tokens {part.start} to {part.stop}")
+                raise self._missing(part.start, part.stop)
             found.append(pages[part.start // size - first_page : end])
         return found[0] if len(found) == 1 else np.concatenate([pages[:0], *found])
 
@@ -98,7 +112,7 @@ class Grid:
         """As `pages_of`, but a negative page is missing too, and one too high NoSuchPageError."""
         least, most = _bounds(used := self.pages_of(pages, parts, first_page))
         if least < 0:
-            raise ValueError(f"pages are missing for tokens {parts[0].start} to {parts[-1].stop}")
+            raise self._missing(parts[0].start, parts[-1].stop)
         if most >= self.num_pages:
             raise NoSuchPageError(
                 f"page {most} is outside registered memory: layer "
@@ -107,17 +121,21 @@ class Grid:
         return used
 
     def rows(self, planes: Ints | slice, runs: "Runs", pages: Ints, first_page: int = 0) -> Rows:
-        layout = self.layout
-        strides = layout.tokens_per_page, layout.page_stride, layout.token_stride
+        strides = self.rows_per_page, self.page_stride, self.token_stride
         return Rows(
             planes=self.addresses[planes],
             runs=_offsets(runs.first_tokens, pages, first_page, *strides),
-            token_stride=layout.token_stride,
-            row_bytes=layout.group.row_bytes,
+            token_stride=self.token_stride,
+            row_bytes=self.row_bytes,
             num_tokens=runs.num_tokens,
             first_tokens=runs.first_tokens,
             plane_keys=self.keys[planes],
         )
+
+    def _missing(self, start: int, end: int) -> ValueError:
+        if self.is_state:
+            return ValueError(f"the page is missing for the state of layer group {self.group}")
+        return ValueError(f"pages are missing for tokens {start} to {end}")
 
 
 class Runs(Struct, frozen=True, eq=False):
@@ -128,41 +146,63 @@ class Runs(Struct, frozen=True, eq=False):
 
     @classmethod
     def of(cls, parts: Sequence[range], ours: Grid, theirs: Grid | None = None) -> "Runs":
-        sizes = ours.layout.tokens_per_page, (theirs or ours).layout.tokens_per_page
+        sizes = ours.rows_per_page, (theirs or ours).rows_per_page
         found = [_runs(part.start, part.stop, *sizes) for part in parts or [range(0)]]
         return cls(*found[0]) if len(found) == 1 else cls(*np.concatenate(found, axis=1))
 
 
 def whole_pages(grids: Sequence[Grid]) -> int:
     """The number of tokens that every cut must be a multiple of, for the sake of opaque pages."""
-    return math.lcm(*(g.layout.tokens_per_page for g in grids if g.layout.opaque is not None))
+    opaque = (grid for grid in grids if grid.layout.opaque is not None and not grid.is_state)
+    return math.lcm(*(grid.rows_per_page for grid in opaque))
 
 
 def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
-    layers = list(itertools.chain.from_iterable(layout.group.layers for layout in layouts))
-    if not layers or len(set(layers)) < len(layers):
-        raise ValueError("each layer must be in exactly one layer group")
-    if sum(len(layout.bases) * layout.group.num_heads for layout in layouts) > MAX_PLANES:
+    """One grid for each layout, or several where its buffers differ in shape."""
+    buffers = [(layout.group.layers, b) for layout in layouts for b in layout.group.all_buffers]
+    if sum(len(layers) * buffer.num_heads for layers, buffer in buffers) > MAX_PLANES:
         raise ValueError(f"a rank can hand off at most {MAX_PLANES} planes")
-    grids, page = [Grid(layout) for layout in layouts], np.zeros(1, np.int64)
+    names = [(n, checksum.role_number(buffer.role)) for layers, buffer in buffers for n in layers]
+    if not names or len(set(names)) < len(names):
+        raise ValueError("each buffer of a layer must be in exactly one layer group")
+    grids, page = [], np.zeros(1, np.int64)
+    for group, layout in enumerate(layouts):
+        alike: dict[object, list[int]] = {}
+        for index, buffer in enumerate(layout.group.all_buffers):
+            _check_limits(layout, buffer, layout.strides(index))
+            shape = buffer.heads, buffer.num_rows, buffer.row_bytes, layout.strides(index)
+            alike.setdefault(shape, []).append(index)
+        grids += [Grid(layout, group, indices) for indices in alike.values()]
     _bounds(page)  # compiles the loops before a hand-off waits for them
     grids[0].rows(slice(None), Runs.of([range(1)], grids[0]), page)
     return grids
 
 
-def _check_limits(layout: PageLayout) -> None:
+def with_num_pages(layout: PageLayout) -> PageLayout:
+    """For our own memory: pages end where the pool does, or where the next plane begins."""
+    if layout.num_pages is not None:
+        return layout
+    grids, pool = make_grids([layout]), find_pool(max(layout.bases))
+    end = MAX_ADDRESS if pool is None else pool.base + pool.reserved_bytes
+    gaps = np.diff(np.sort(np.concatenate([grid.addresses for grid in grids])), append=end)
+    stride = max(1, *(grid.page_stride for grid in grids))
+    room = min(gaps[gaps > stride].tolist(), default=stride)
+    return replace(layout, num_pages=-(-room // stride))
+
+
+def _check_limits(layout: PageLayout, buffer: Buffer, strides: tuple[int, int, int]) -> None:
     group, word = layout.group, checksum.WORD_BYTES
-    strides = layout.page_stride, layout.head_stride, layout.token_stride
-    if any(number % word for number in (group.row_bytes, *strides, *layout.bases)):
+    if any(number % word for number in (buffer.row_bytes, *strides, *layout.bases)):
         raise ValueError(f"a head's bytes, addresses and strides must be multiples of {word}")
     if layout.opaque is not None and group.sink_tokens:
         raise ValueError("opaque pages cannot have sink tokens")
     limits = {
         "a layer number": (max(group.layers), 1 << 15),
-        "a head number": (group.heads.stop, 1 << 15),
-        "a head's bytes": (group.row_bytes, MAX_ROW_BYTES),
+        "a head number": (buffer.heads.stop, 1 << 15),
+        "a head's bytes": (buffer.row_bytes, MAX_ROW_BYTES),
         "tokens_per_page": (layout.tokens_per_page, 1 << 20),
-        "token_stride": (layout.token_stride, 1 << 30),
+        "num_rows": (buffer.num_rows, 1 << 20),
+        "token_stride": (strides[2], 1 << 30),
         "a stride": (max(strides), 1 << 44),
         "an address": (max(layout.bases), MAX_ADDRESS // 2),
     }

@@ -1,17 +1,19 @@
-"""What KV is (layer groups, in the model's own coordinates) and where its pages lie."""
+"""Where the pages of layer groups lie."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from kvferry.memory.arguments import as_int, set_int, warn, wrong_type
+from kvferry.memory.arguments import as_int, as_ints, set_int, warn, wrong_type
 from kvferry.memory.device import Device
-from kvferry.memory.pool import Pool
-from kvferry.memory.tensors import WatchedTensors, read_layers, read_windows, warn_if_overlapping
+from kvferry.memory.groups import ELEMENT_BYTES, LayerGroup
+from kvferry.memory.pool import Pool, find_pool
+from kvferry.memory.tensors import Layers, TensorGroup, WatchedTensors, group_tensors
 
 if TYPE_CHECKING:
     import torch
@@ -19,82 +21,13 @@ if TYPE_CHECKING:
 NO_PAGE = -1
 """In a list of pages, stands for tokens that are behind the window and have no page."""
 
-_ELEMENT_BYTES = {
-    "float64": 8,
-    "float32": 4,
-    "float16": 2,
-    "bfloat16": 2,
-    "float8_e4m3fn": 1,
-    "float8_e5m2": 1,
-    "int8": 1,
-    "uint8": 1,
-}
-
-
-class LayerGroup(Struct, frozen=True, kw_only=True):
-    """Layers whose KV has one shape and one lifetime, so that they can share pages.
-
-    Layers and heads are numbered as in the whole model, whichever part of it this process holds.
-    """
-
-    layers: tuple[int, ...]
-    num_heads: int
-    head_dim: int
-    dtype: str
-    num_buffers: int = 2
-    """2 for K and V, 1 for an MLA latent."""
-    window: int | None = None
-    """A token attends to this many tokens, itself included. None is full attention."""
-    sink_tokens: int = 0
-    """The first tokens of a sequence, which stay visible outside the window."""
-    first_head: int = 0
-    """The model's number for the first head held here, under tensor parallelism."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.dtype, str) or self.dtype not in _ELEMENT_BYTES:
-            raise ValueError(f"unknown dtype {self.dtype!r}: use one of {list(_ELEMENT_BYTES)}")
-        force_setattr(self, "layers", _as_ints(self.layers, "layers"))
-        if not self.layers or min(self.layers) < 0 or len(set(self.layers)) < len(self.layers):
-            raise ValueError(f"layers must be distinct layer numbers, not {self.layers}")
-        for field in ("num_heads", "head_dim", "num_buffers"):
-            set_int(self, field, 1)
-        for field in ("sink_tokens", "first_head"):
-            if getattr(self, field) is None:
-                force_setattr(self, field, 0)
-            set_int(self, field, 0)
-        if self.window is not None:
-            set_int(self, "window", 1)
-        if self.num_buffers not in (1, 2):
-            raise ValueError(f"num_buffers must be 1 or 2, not {self.num_buffers}")
-
-    @property
-    def heads(self) -> range:
-        return range(self.first_head, self.first_head + self.num_heads)
-
-    @property
-    def row_bytes(self) -> int:
-        """A row is one token of one head of one buffer: the unit that no layout divides."""
-        return self.head_dim * _ELEMENT_BYTES[self.dtype]
-
-    @property
-    def token_bytes(self) -> int:
-        return len(self.layers) * self.num_buffers * self.num_heads * self.row_bytes
-
-    def visible(self, num_tokens: int) -> list[range]:
-        """Which of the first `num_tokens` tokens the next one attends to, in ascending order."""
-        num_tokens = as_int(num_tokens, "num_tokens")
-        window_start = 0 if self.window is None else num_tokens - self.window + 1
-        if window_start <= self.sink_tokens:
-            return [range(num_tokens)] if num_tokens else []
-        return [part for part in (range(self.sink_tokens), range(window_start, num_tokens)) if part]
-
 
 class PageLayout(Struct, frozen=True, kw_only=True):
     """Where one layer group's rows lie in a process's address space.
 
     A row is at `bases[layer * num_buffers + buffer] + page * page_stride + head * head_stride +
     token * token_stride`, in bytes, counting layers and heads within the group and tokens within
-    the page.
+    the page. In a state group, `token` counts the rows of a head's matrix.
     """
 
     group: LayerGroup
@@ -108,10 +41,12 @@ class PageLayout(Struct, frozen=True, kw_only=True):
     layout with the same name and shape."""
     num_pages: int | None = None
     """How many pages there are, if that is fixed. None for a pool, which grows and shrinks."""
+    buffer_strides: tuple[tuple[int, int, int], ...] = ()
+    """The page, head and token strides of each buffer, where the buffers differ in them."""
 
     def __post_init__(self) -> None:
         _check_group(self.group)
-        force_setattr(self, "bases", _as_ints(self.bases, "bases"))
+        force_setattr(self, "bases", as_ints(self.bases, "bases"))
         num_bases = len(self.group.layers) * self.group.num_buffers
         if len(self.bases) != num_bases:
             raise ValueError(f"expected {num_bases} base addresses, not {len(self.bases)}")
@@ -124,31 +59,43 @@ class PageLayout(Struct, frozen=True, kw_only=True):
             set_int(self, "num_pages", 0)
         if not isinstance(self.opaque, str | None):
             raise wrong_type("opaque", "the name of a packing, or None", self.opaque)
+        strides = tuple(as_ints(each, "a buffer's strides") for each in self.buffer_strides)
+        force_setattr(self, "buffer_strides", strides)
+        if len(strides) not in (0, self.group.num_buffers) or any(
+            len(each) != 3 or min(each) < 0 for each in strides
+        ):
+            raise ValueError("buffer_strides needs a page, head and token stride for each buffer")
+
+    def strides(self, buffer: int) -> tuple[int, int, int]:
+        """Internal: the page, head and token strides of one of the group's buffers."""
+        shared = self.page_stride, self.head_stride, self.token_stride
+        return self.buffer_strides[buffer] if self.buffer_strides else shared
 
     @classmethod
-    def packed(cls, group: LayerGroup, tokens_per_page: int, base: int) -> Self:
+    def packed(cls, group: LayerGroup, tokens_per_page: int, base: int) -> PageLayout:
         """Our own layout: a page is one piece, `[layer][buffer][head][token][dim]`."""
         _check_group(group)
         tokens_per_page, base = as_int(tokens_per_page, "tokens_per_page"), as_int(base, "base")
         if tokens_per_page < 1:
             raise ValueError(f"tokens_per_page must be at least 1, not {tokens_per_page}")
-        head_stride = tokens_per_page * group.row_bytes
-        page_stride = tokens_per_page * group.token_bytes
-        return cls(
-            group=group,
-            tokens_per_page=tokens_per_page,
-            bases=tuple(range(base, base + page_stride, group.num_heads * head_stride)),
-            page_stride=page_stride,
-            head_stride=head_stride,
-            token_stride=group.row_bytes,
-        )
+        sizes = group.packed_bytes(tokens_per_page) * len(group.layers)
+        strides = [
+            (
+                sum(sizes),
+                group.rows_per_page(each, tokens_per_page) * each.row_bytes,
+                each.row_bytes,
+            )
+            for each in group.all_buffers
+        ]
+        bases = tuple(accumulate(sizes[:-1], initial=base))
+        return _layout(strides, group=group, tokens_per_page=tokens_per_page, bases=bases)
 
 
 class SealedPage(Protocol):
     """The record of a page whose bytes can no longer change. It lasts as long as those bytes."""
 
-    sums: bytes | None
-    """The page's checksums, kept here by whoever took them first."""
+    sums: dict[int, bytes] | None
+    """The checksums of the page's buffers, kept here by whoever took them first."""
 
 
 class KVMemory(Struct, frozen=True):
@@ -179,7 +126,7 @@ class KVMemory(Struct, frozen=True):
         for layout in self.layouts:
             if not isinstance(layout, PageLayout):
                 raise wrong_type("each of layouts", "a PageLayout", layout)
-        force_setattr(self, "extents", tuple(_as_ints(each, "an extent") for each in self.extents))
+        force_setattr(self, "extents", tuple(as_ints(each, "an extent") for each in self.extents))
         for extent in self.extents:
             if len(extent) != 2 or min(extent) < 0:
                 raise ValueError(f"an extent must be an address and a length, not {extent}")
@@ -201,6 +148,35 @@ class KVMemory(Struct, frozen=True):
         for owner in self.owners:
             if isinstance(owner, Pool):
                 owner.check()
+
+    def tensor(self, layer: int, role: str) -> torch.Tensor:
+        """One buffer in our pools, as `[page, head, token, dim]`. It stays valid through resizes.
+
+        It spans every page that the pool could ever have, so index it only with pages you hold.
+        """
+        import torch
+
+        for layout in self.layouts:
+            group = layout.group
+            for index, buffer in enumerate(group.all_buffers if layer in group.layers else ()):
+                if buffer.role != role:
+                    continue
+                base = layout.bases[group.layers.index(layer) * group.num_buffers + index]
+                if (pool := find_pool(base)) is None or layout.num_pages is not None:
+                    raise ValueError("this memory was not made from pools: use your own tensors")
+                item_bytes, strides = ELEMENT_BYTES[buffer.dtype], layout.strides(index)
+                num_rows = group.rows_per_page(buffer, layout.tokens_per_page)
+                return (pool.tensor().view(getattr(torch, buffer.dtype))).as_strided(
+                    (
+                        pool.reserved_bytes // strides[0],
+                        buffer.num_heads,
+                        num_rows,
+                        buffer.head_dim,
+                    ),
+                    (*(stride // item_bytes for stride in strides), 1),
+                    (base - pool.base) // item_bytes,
+                )
+        raise ValueError(f"layer {layer!r} has no buffer with the role {role!r} here")
 
     @classmethod
     def from_pools(
@@ -230,61 +206,30 @@ class KVMemory(Struct, frozen=True):
     @classmethod
     def from_tensors(
         cls,
-        layers: Sequence[Sequence[torch.Tensor]],
+        layers: Layers,
         *,
         first_layer: int = 0,
-        first_head: int = 0,
+        first_head: int | Mapping[str, int] = 0,
         windows: Sequence[int | None] | None = None,
         sink_tokens: int = 0,
         opaque: str | None = None,
+        states: Layers | None = None,
     ) -> Self:
         """Describe an engine's own tensors.
 
-        `layers[i]` is `(k, v)`, or `(latent,)`. Each is indexed `[page, head, token, dim]`, with
-        any strides as long as `dim` is contiguous: `transpose` a token-major tensor, which copies
-        nothing. Layers that are alike form one layer group; groups are numbered in order of their
-        first layer.
-        """
-        first_layer = as_int(first_layer, "first_layer")
-        if first_layer < 0:
-            raise ValueError(f"first_layer must be at least 0, not {first_layer}")
-        layers = read_layers(layers, first_layer)
-        windows = read_windows(windows, len(layers), first_layer)
-        alike: dict[object, list[int]] = {}
-        for index, buffers in enumerate(layers):
-            first = buffers[0]
-            key = (len(buffers), first.shape, first.stride(), first.dtype, windows[index])
-            alike.setdefault(key, []).append(index)
+        `layers[i]` is `(k, v)`, `(latent,)`, a dict of tensors by role, or None for a layer without
+        attention. Each is indexed `[page, head, token, dim]`, with any strides as long as `dim` is
+        contiguous: `transpose` a token-major tensor, which copies nothing. `states[i]` is None, or
+        a dict of that layer's recurrent state, each `[page, head, row, dim]`. Where buffers are
+        sharded differently, `first_head` is a dict with an entry for every role.
 
-        layouts = []
-        for indices in alike.values():
-            first, window = layers[indices[0]][0], windows[indices[0]]
-            warn_if_overlapping([tensor for index in indices for tensor in layers[index]])
-            page, head, token, _ = (stride * first.element_size() for stride in first.stride())
-            group = LayerGroup(
-                layers=tuple(first_layer + index for index in indices),
-                num_heads=first.shape[1],
-                head_dim=first.shape[3],
-                dtype=str(first.dtype).removeprefix("torch."),
-                num_buffers=len(layers[indices[0]]),
-                window=window,
-                sink_tokens=sink_tokens if window else 0,
-                first_head=first_head,
-            )
-            layouts.append(
-                PageLayout(
-                    group=group,
-                    tokens_per_page=first.shape[2],
-                    bases=tuple(tensor.data_ptr() for index in indices for tensor in layers[index]),
-                    page_stride=page,
-                    head_stride=head,
-                    token_stride=token,
-                    opaque=opaque,
-                    num_pages=first.shape[0],
-                )
-            )
-        tensors = WatchedTensors(tensor for buffers in layers for tensor in buffers)
-        return cls(Device.parse(tensors[0].device), tuple(layouts), tensors.extents(), tensors)
+        Layers that are alike form one layer group. Groups are numbered in order of their first
+        layer, those of `layers` before those of `states`.
+        """
+        groups = group_tensors(layers, states, first_layer, first_head, windows, sink_tokens)
+        layouts = tuple(_layout_of(each, opaque) for each in groups)
+        tensors = WatchedTensors(t for each in groups for layer in each.layers for t in layer)
+        return cls(Device.parse(tensors[0].device), layouts, tensors.extents(), tensors)
 
 
 def _check_group(group: object) -> None:
@@ -292,7 +237,23 @@ def _check_group(group: object) -> None:
         raise wrong_type("a layer group", "a LayerGroup", group)
 
 
-def _as_ints(values: Iterable[object], name: str) -> tuple[int, ...]:
-    if not isinstance(values, Iterable):
-        raise wrong_type(name, "a list of whole numbers", values)
-    return tuple(as_int(value, f"each of {name}") for value in values)
+def _layout_of(tensors: TensorGroup, opaque: str | None) -> PageLayout:
+    first = tensors.layers[0]
+    strides = [tuple(step * each.element_size() for step in each.stride()[:3]) for each in first]
+    return _layout(
+        strides,
+        group=tensors.group,
+        tokens_per_page=1 if tensors.group.state else first[0].shape[2],
+        bases=tuple(tensor.data_ptr() for layer in tensors.layers for tensor in layer),
+        opaque=opaque,
+        num_pages=first[0].shape[0],
+    )
+
+
+def _layout(strides: list[Any], **fields: Any) -> PageLayout:
+    """A layout with these page, head and token strides for each buffer."""
+    page, head, token = strides[0]
+    others = tuple(strides) if len(set(strides)) > 1 else ()
+    return PageLayout(
+        page_stride=page, head_stride=head, token_stride=token, buffer_strides=others, **fields
+    )

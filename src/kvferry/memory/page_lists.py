@@ -15,7 +15,8 @@ from kvferry.memory.jit import compiled
 from kvferry.memory.spans import Ints
 
 Pages: TypeAlias = Sequence[ArrayLike]
-"""For each layer group, the page of tokens 0 to `tokens_per_page`, then the next, and so on."""
+"""For each layer group, the page of tokens 0 to `tokens_per_page`, then the next, and so on.
+A state group has one page."""
 
 _Use: TypeAlias = list[tuple[int, Ints]]
 """Pages, each list with its address space. Layer groups that lie in the same memory share one."""
@@ -27,20 +28,26 @@ class PagesInUse:
     """The pages of open copies. Any number may read a page, or else one may write it."""
 
     def __init__(self, grids: Sequence[Grid]) -> None:
-        self._groups = [(g, next(n for n, h in enumerate(grids) if h.aliases(g))) for g in grids]
-        self._overlapping = [index for index, grid in enumerate(grids) if grid.overlaps_itself()]
+        self._grids = [(g, next(n for n, h in enumerate(grids) if h.aliases(g))) for g in grids]
+        self._overlapping = [grid.group for grid in grids if grid.overlaps_itself()]
         self._reads: dict[int, _Use] = {}
         self._writes: dict[int, _Use] = {}
         _survey(_NONE, _NONE, _NONE)  # compiles it before a copy waits for it
 
     def read_lists(self, pages: Pages) -> list[Ints]:
-        """Our own copy of a caller's page lists."""
+        """Our own copy of a caller's page lists, with one for each grid."""
         if not hasattr(pages, "__iter__"):
             raise wrong_type("pages", "a list of pages for each layer group", pages)
-        lists, count = list(pages), len(self._groups)
+        lists, count = list(pages), self._grids[-1][0].group + 1
         if len(lists) != count or isinstance(lists[0], (int, np.integer)):
             raise ValueError(f"expected {count} list(s) of pages, one for each layer group")
-        return [as_int_array(each, "a list of pages") for each in lists]
+        arrays = [as_int_array(each, "a list of pages") for each in lists]
+        for grid, _ in self._grids:
+            if grid.is_state and (num_pages := len(arrays[grid.group])) > 1:
+                raise ValueError(
+                    f"layer group {grid.group} is state: it has 1 page, not {num_pages}"
+                )
+        return [arrays[grid.group] for grid, _ in self._grids]
 
     def take(
         self, user: int, lists: list[Ints], total: int, tokens: range, is_written: bool
@@ -50,10 +57,11 @@ class PagesInUse:
             raise ValueError(f"layer group {self._overlapping[0]} overlaps itself in memory")
         taken: _Use = []
         rivals = [taken, *self._writes.values(), *(self._reads.values() if is_written else ())]
-        for (grid, space), pages in zip(self._groups, lists, strict=True):
-            if not (parts := grid.needed(total, tokens.start, tokens.stop)):
+        for (grid, space), pages in zip(self._grids, lists, strict=True):
+            if not (parts := grid.needed(total, 0, tokens.stop, tokens.start)):
                 continue
-            kept = grid.needed(total, 0, tokens.start - tokens.start % grid.layout.tokens_per_page)
+            held = 0 if grid.is_state else tokens.start
+            kept = grid.needed(total, 0, held - held % grid.rows_per_page)
             used = grid.check_pages(pages, parts)
             others = [each for use in rivals for where, each in use if where == space]
             has_repeats, shared = _survey(
@@ -62,7 +70,7 @@ class PagesInUse:
                 np.concatenate(others) if others else _NONE,
             )
             if has_repeats:
-                _check_rows(grid, pages, parts, grid.needed(total, 0, tokens.start))
+                _check_rows(grid, pages, parts, grid.needed(total, 0, held))
             if any(where == space and shared in each for where, each in taken if shared >= 0):
                 raise ValueError(f"page {shared} is named for two groups that share memory")
             if shared >= 0:
@@ -89,7 +97,7 @@ def _survey(used: Ints, kept: Ints, others: Ints) -> tuple[bool, int]:
 
 def _check_rows(grid: Grid, pages: Ints, parts: list[range], kept: list[range]) -> None:
     """A ring of pages rightly names one twice: for the window's oldest rows, and for its newest."""
-    size = grid.layout.tokens_per_page
+    size = grid.rows_per_page
     tokens = np.concatenate([np.arange(part.start, part.stop) for part in parts + kept])
     rows = pages[tokens // size] * size + tokens % size
     used, others = np.split(rows, [sum(map(len, parts))])

@@ -11,23 +11,22 @@ from kvferry.memory.spans import Ints
 
 
 class PageSums:
-    """The checksum of each plane in each page of one layer group, as far as decode attends to it.
+    """The checksum of each plane of a grid in each page, as far as decode attends to it.
 
     A full page of a cache keeps its sums, so `rows` has only the pages that were never sent before.
     """
 
-    def __init__(
-        self, memory: KVMemory, group: int, grid: Grid, pages: Ints, parts: Sequence[range]
-    ) -> None:
-        runs, size = Runs.of(parts, grid), grid.layout.tokens_per_page
+    def __init__(self, memory: KVMemory, grid: Grid, pages: Ints, parts: Sequence[range]) -> None:
+        runs, size = Runs.of(parts, grid), grid.rows_per_page
+        self._name = name = grid.first_buffer
         self._records: list[SealedPage | None] = []
-        for part in parts if memory.sealed_pages else ():
+        for part in parts if memory.sealed_pages and not grid.is_state else ():
             assert memory.sealed_pages is not None
             span = grid.page_span(part.start, part.stop)
-            self._records += memory.sealed_pages(group, span.start, pages[span].tolist())
+            self._records += memory.sealed_pages(grid.group, span.start, pages[span].tolist())
         for run in np.flatnonzero(runs.num_tokens < size).tolist() if self._records else ():
             self._records[run] = None  # a record's sums are those of the whole page
-        self._kept = [record and record.sums for record in self._records]
+        self._kept = [r.sums.get(name) if r and r.sums else None for r in self._records]
         self._fresh: Ints | slice = slice(None)
         if any(self._kept):
             self._fresh = np.flatnonzero([sums is None for sums in self._kept])
@@ -54,5 +53,5 @@ class PageSums:
     def keep(self) -> None:
         """Leave the sums with their pages. Call it only once a receiver has found them right."""
         for run, record in enumerate(self._records):
-            if record is not None and record.sums is None:
-                record.sums = self._sums[run].tobytes()
+            if record is not None and self._kept[run] is None:
+                record.sums = (record.sums or {}) | {self._name: self._sums[run].tobytes()}

@@ -11,23 +11,23 @@ from kvferry.memory.spans import Ints, Rows
 
 
 class Route(Struct, frozen=True, eq=False, dict=True):
-    """Planes that one of a source's layer groups gives to one of ours, paired by their keys."""
+    """Planes that one of a source's grids gives to one of ours, paired by their ids."""
 
-    our_group: int
+    our_grid: int
     ours: Grid
     our_planes: Ints
-    their_group: int
+    their_grid: int
     theirs: Grid
     their_planes: Ints
 
     @cached_property
     def packed_planes(self) -> tuple[int, bytes]:
-        """The source's group and planes, as a message names them."""
-        return self.their_group, self.their_planes.tobytes()
+        """The source's grid and planes, as a message names them."""
+        return self.their_grid, self.their_planes.tobytes()
 
     @cached_property
     def token_bytes(self) -> int:
-        return len(self.our_planes) * self.ours.layout.group.row_bytes
+        return len(self.our_planes) * self.ours.row_bytes
 
 
 class Stretch(Struct, frozen=True, eq=False):
@@ -54,7 +54,7 @@ class Stretch(Struct, frozen=True, eq=False):
 
 
 def shares_planes(ours: Sequence[Grid], theirs: Sequence[Grid]) -> bool:
-    return any(np.isin(our.keys, their.keys).any() for our in ours for their in theirs)
+    return any(np.isin(our.ids, their.ids).any() for our in ours for their in theirs)
 
 
 def find_routes(
@@ -66,22 +66,16 @@ def find_routes(
     Raises LookupError for a plane that none holds.
     """
     routes: list[list[Route]] = [[] for _ in sources]
-    for our_group, grid in enumerate(ours):
-        missing = np.ones(len(grid.keys), bool)
+    for our_grid, grid in enumerate(ours):
+        missing = np.ones(len(grid.ids), bool)
         for source in np.roll(np.arange(len(sources)), -first_source).tolist():
-            for their_group, theirs in enumerate(sources[source]):
-                planes = np.flatnonzero(missing & np.isin(grid.keys, theirs.keys))
+            for their_grid, theirs in enumerate(sources[source]):
+                planes = np.flatnonzero(missing & np.isin(grid.ids, theirs.ids))
                 if len(planes):
-                    order = np.argsort(theirs.keys)
-                    found = order[theirs.keys.searchsorted(grid.keys[planes], sorter=order)]
-                    routes[source].append(
-                        Route(our_group, grid, planes, their_group, theirs, found)
-                    )
+                    order = np.argsort(theirs.ids)
+                    found = order[theirs.ids.searchsorted(grid.ids[planes], sorter=order)]
+                    routes[source].append(Route(our_grid, grid, planes, their_grid, theirs, found))
                     missing[planes] = False
         if missing.any():
-            group = grid.layout.group
-            shape = len(group.layers), group.num_buffers, group.num_heads
-            layer, _, head = np.unravel_index(missing.argmax(), shape)
-            plane = f"head {group.heads[head]} of layer {group.layers[layer]}"
-            raise LookupError(f"no source rank holds {plane}")
+            raise LookupError(f"no source rank holds {grid.name(int(missing.argmax()))}")
     return routes

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Sized
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from kvferry.errors import KVFerryError
 from kvferry.memory.arguments import as_int, warn, wrong_type
+from kvferry.memory.groups import PLAIN_ROLES, Buffer, LayerGroup
 from kvferry.memory.pool import find_pool
 
 if TYPE_CHECKING:
     import torch
+
+Layers: TypeAlias = "Sequence[Sequence[torch.Tensor] | Mapping[str, torch.Tensor] | None]"
+_Layer: TypeAlias = "dict[str, torch.Tensor]"
 
 
 class WatchedTensors(tuple["torch.Tensor", ...]):
@@ -63,33 +67,110 @@ class WatchedTensors(tuple["torch.Tensor", ...]):
             pool.check()
 
 
-def read_layers(
-    layers: Iterable[Iterable[torch.Tensor]], first_layer: int
-) -> list[tuple[torch.Tensor, ...]]:
+class TensorGroup(NamedTuple):
+    group: LayerGroup
+    layers: list[tuple[torch.Tensor, ...]]
+    """The tensors of each of its layers, in the order of its buffers."""
+
+
+def group_tensors(
+    layers: Layers,
+    states: Layers | None,
+    first_layer: int,
+    first_head: int | Mapping[str, int],
+    windows: Sequence[int | None] | None,
+    sink_tokens: int,
+) -> list[TensorGroup]:
+    """Sort the arguments of `KVMemory.from_tensors` into layer groups."""
+    if (first_layer := as_int(first_layer, "first_layer")) < 0:
+        raise ValueError(f"first_layer must be at least 0, not {first_layer}")
+    attention = _read_layers(layers, first_layer, "layers")
+    recurrent = [] if states is None else _read_layers(states, first_layer, "states")
+    if attention and recurrent and len(attention) != len(recurrent):
+        raise ValueError(f"states has {len(recurrent)} entries for {len(attention)} layers")
+    _check_together([*enumerate(attention, first_layer), *enumerate(recurrent, first_layer)])
+    sizes = _read_windows(windows, len(attention), first_layer)
+    alike: dict[Any, dict[int, _Layer]] = {}
+    for is_state, entries in ((False, attention), (True, recurrent)):
+        for index, layer in enumerate(entries):
+            if not is_state and len({tensor.shape[2] for tensor in layer.values()}) > 1:
+                raise ValueError(f"layer {first_layer + index}'s buffers differ in tokens per page")
+            shapes = tuple((role, t.shape, t.stride(), t.dtype) for role, t in layer.items())
+            key = is_state, None if is_state else sizes[index], shapes
+            if layer:
+                alike.setdefault(key, {})[first_layer + index] = layer
+
+    groups = []
+    for (is_state, window, _), members in alike.items():
+        tensors = [tuple(layer.values()) for layer in members.values()]
+        _warn_if_overlapping(tensors)
+        group = LayerGroup(
+            layers=tuple(members),
+            window=window,
+            sink_tokens=sink_tokens if window else 0,
+            state=is_state,
+            **_describe(next(iter(members.values())), first_head, is_state),
+        )
+        groups.append(TensorGroup(group, tensors))
+    return groups
+
+
+def _describe(layer: _Layer, first_head: int | Mapping[str, int], is_state: bool) -> dict[str, Any]:
+    """The arguments of `LayerGroup` that give a layer's buffers, in the short form if that fits."""
+    if isinstance(first_head, Mapping) and (unnamed := [r for r in layer if r not in first_head]):
+        raise ValueError(f"first_head has no entry for {unnamed[0]!r}: give 0 if it is replicated")
+    shapes: list[dict[str, Any]] = [
+        {
+            "num_heads": tensor.shape[1],
+            "head_dim": tensor.shape[3],
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "first_head": first_head[role] if isinstance(first_head, Mapping) else first_head,
+        }
+        for role, tensor in layer.items()
+    ]
+    if not is_state and tuple(layer) in PLAIN_ROLES.values() and shapes[0] == shapes[-1]:
+        return shapes[0] | {"num_buffers": len(layer)}
+    buffers = [
+        Buffer(role=role, num_rows=tensor.shape[2] if is_state else 1, **shape)
+        for (role, tensor), shape in zip(layer.items(), shapes, strict=True)
+    ]
+    return {"buffers": buffers}
+
+
+def _read_layers(layers: Layers, first_layer: int, name: str) -> list[_Layer]:
     """Each layer's buffers, once it is certain that their shapes and strides describe memory."""
+    forms = "a dict of tensors by role" + (", (k, v) or (latent,)" if name == "layers" else "")
     if not isinstance(layers, Iterable):
-        raise wrong_type("layers", "a list of (k, v) or (latent,)", layers)
-    found: list[tuple[torch.Tensor, ...]] = []
+        raise wrong_type(name, f"a list with, for each layer, {forms}", layers)
+    found: list[_Layer] = []
     for number, layer in enumerate(layers, first_layer):
-        if not isinstance(layer, Iterable):
-            raise wrong_type(f"layer {number}", "(k, v) or (latent,)", layer)
-        found.append(buffers := tuple(layer))
-        for tensor in buffers:
+        if layer is None or isinstance(layer, Mapping):
+            found.append(buffers := dict(layer or {}))
+        elif not isinstance(layer, Iterable) or name == "states":
+            raise wrong_type(f"layer {number}", forms, layer)
+        elif len(tensors := tuple(layer)) not in PLAIN_ROLES:
+            raise ValueError(f"layer {number} has {len(tensors)} tensors: give {forms}")
+        else:
+            found.append(buffers := dict(zip(PLAIN_ROLES[len(tensors)], tensors, strict=True)))
+        for tensor in buffers.values():
             _check_tensor(tensor, f"layer {number}")
-            if tensor.device != (device := found[0][0].device):
-                raise ValueError(f"layer {number} is on {tensor.device}, the first on {device}")
-        if len(buffers) not in (1, 2):
-            raise ValueError(f"layer {number} has {len(buffers)} tensors: give (k, v) or (latent,)")
-        if len({(tensor.shape, tensor.stride(), tensor.dtype) for tensor in buffers}) != 1:
-            raise ValueError(f"layer {number}: K and V must have one shape, strides and dtype")
-    if not found:
-        raise ValueError("there must be at least one layer of tensors")
-    if any(tensor.requires_grad for buffers in found for tensor in buffers):
-        warn("a KV tensor requires grad, but autograd will not see what a hand-off writes to it")
+        if len({len(tensor) for tensor in buffers.values()}) > 1:
+            raise ValueError(f"layer {number}'s buffers differ in their number of pages")
     return found
 
 
-def read_windows(
+def _check_together(layers: list[tuple[int, _Layer]]) -> None:
+    tensors = [(number, tensor) for number, layer in layers for tensor in layer.values()]
+    if not tensors:
+        raise ValueError("there must be at least one layer of tensors")
+    for number, tensor in tensors:
+        if tensor.device != (device := tensors[0][1].device):
+            raise ValueError(f"layer {number} is on {tensor.device}, the first on {device}")
+    if any(tensor.requires_grad for _, tensor in tensors):
+        warn("a KV tensor requires grad, but autograd will not see what a hand-off writes to it")
+
+
+def _read_windows(
     windows: Sequence[int | None] | None, num_layers: int, first_layer: int
 ) -> list[int | None]:
     """One window, or None, for each of the layers that were given."""
@@ -112,13 +193,15 @@ def read_windows(
     return sizes[:num_layers]
 
 
-def warn_if_overlapping(tensors: list[torch.Tensor]) -> None:
-    """For the tensors of one layer group, which have one shape. Such KV can still be sent."""
-    overlaps = len({tensor.data_ptr() for tensor in tensors}) < len(tensors)
-    covered = 1
-    for stride, size in sorted(zip(tensors[0].stride(), tensors[0].shape, strict=True)):
-        overlaps |= size > 1 and stride < covered
-        covered += (size - 1) * stride
+def _warn_if_overlapping(layers: list[tuple[torch.Tensor, ...]]) -> None:
+    """For the layers of one group, which are alike. Such KV can still be sent."""
+    addresses = [tensor.data_ptr() for layer in layers for tensor in layer]
+    overlaps = len(set(addresses)) < len(addresses)
+    for tensor in layers[0]:
+        covered = 1
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+            overlaps |= size > 1 and stride < covered
+            covered += (size - 1) * stride
     if overlaps:
         warn(
             "a KV tensor is given twice or overlaps itself, as after expand(), "

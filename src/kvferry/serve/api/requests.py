@@ -77,6 +77,7 @@ class CachePriority(Struct, frozen=True, kw_only=True):
     end: _Count | None = None
     level: int
     """The cache checks its range."""
+    duration_s: float | None = None
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,124 @@
+"""The hashes that name a sequence's pages."""
+
+import json
+from array import array
+from hashlib import blake2b, sha256
+from itertools import groupby
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kvferry.memory import Content
+from kvferry.memory.arguments import wrong_type
+
+TOKEN_BYTES = 4
+
+
+class HashChain:
+    """A sequence's tokens, cut into pages and hashed once however often it asks for admission.
+
+    The chain is one running SHA-256, read off at the end of each page. Its first block is a digest
+    of the salt and the adapter, so no tokens can imitate another scope. It begins anew in the same
+    way, from a digest of all before, at each page in which a content starts.
+    """
+
+    def __init__(
+        self, salt: str | None, adapter: str | None, contents: tuple[Content, ...]
+    ) -> None:
+        self.contents = contents
+        self.salt = salt
+        self.adapter = adapter
+        self.tokens = array("I")
+        self.pages: list[bytes] = []
+        """The tokens of each whole page."""
+        self.hashes = [_UNSCOPED if salt is None and adapter is None else _scope(salt, adapter)]
+        """`hashes[i]` stands for the salt, the adapter and all the tokens before page `i`."""
+        self.parents = self.hashes
+        """What page `i` is found under: `hashes[i]`, and the contents that start in the page."""
+        self.counted = False
+        """Whether the hit statistics and the eviction policy have seen this prompt."""
+        self.grace: list[int] = []
+        """What the policy then said of each page."""
+        self._tokens_per_page = 0
+        self._starting: dict[int, tuple[Content, ...]] = {}
+        self._running = sha256(self.hashes[0])
+
+    def advance(self, tokens_per_page: int) -> None:
+        """Hash the pages that have become whole."""
+        if tokens_per_page != self._tokens_per_page:
+            self._tokens_per_page = tokens_per_page
+            if self.pages or self.contents:
+                self._keep_pages(0)
+        size, done = tokens_per_page * TOKEN_BYTES, len(self.pages)
+        if count := len(self.tokens) // tokens_per_page - done:
+            self._hash(np.frombuffer(self.tokens, f"V{size}", count, done * size).tolist())
+
+    def contents_from(self, index: int) -> tuple[Content, ...]:
+        """Those that start in one page."""
+        return self._starting.get(index, ())
+
+    def slice(self, start: int, end: int) -> bytes:
+        return self.tokens[start:end].tobytes()
+
+    def truncate(self, num_tokens: int) -> None:
+        del self.tokens[num_tokens:]
+        # The pages' size is that of whichever manager last hashed them.
+        if self.pages and (count := num_tokens // self._tokens_per_page) < len(self.pages):
+            self._keep_pages(count)
+
+    def copy(self) -> "HashChain":
+        other = object.__new__(HashChain)
+        vars(other).update(vars(self), _running=self._running.copy())
+        other.tokens, other.pages, other.hashes = self.tokens[:], self.pages[:], self.hashes[:]
+        other.parents = self.parents[:] if self.contents else other.hashes
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A running hash cannot be pickled, so it is taken again from the pages."""
+        return {name: value for name, value in vars(self).items() if name != "_running"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._keep_pages(len(self.pages))
+
+    def _hash(self, pages: list[bytes]) -> None:
+        self.pages += pages
+        update, digest, append = self._running.update, self._running.digest, self.hashes.append
+        if not self.contents:
+            for page in pages:
+                update(page)
+                append(digest())
+            return
+        for page in pages:
+            self._running.update(page)
+            append(self._running.digest())
+            self._begin_page()
+
+    def _begin_page(self) -> None:
+        if starting := self.contents_from(len(self.parents)):
+            before = self.hashes[-1] + msgspec.msgpack.encode(starting)
+            self._running = sha256(blake2b(before, person=b"contents").digest())
+        self.parents.append(self._running.digest() if starting else self.hashes[-1])
+
+    def _keep_pages(self, count: int) -> None:
+        if not (self.contents and self._tokens_per_page):
+            del self.pages[count:], self.hashes[count + 1 :]
+            self._running = sha256(self.hashes[0] + b"".join(self.pages))
+            return
+        pages, self._running = self.pages[:count], sha256(self.hashes[0])
+        self.pages, self.hashes, self.parents = [], self.hashes[:1], []
+        by_page = groupby(self.contents, lambda content: content.start // self._tokens_per_page)
+        self._starting = {index: tuple(contents) for index, contents in by_page}
+        self._begin_page()
+        self._hash(pages)
+
+
+def _scope(salt: str | None, adapter: str | None) -> bytes:
+    try:
+        return blake2b(json.dumps([salt, adapter]).encode()).digest()
+    except TypeError:
+        raise wrong_type("salt and adapter", "strings or None", (salt, adapter)) from None
+
+
+_UNSCOPED = _scope(None, None)
