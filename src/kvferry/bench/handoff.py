@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from kvferry.bench.partner import Partner
 from kvferry.bench.pieces import Case, Pair, interleave
-from kvferry.bench.ranks import MODEL_ID, TOKEN_BYTES, Rank, Shard
+from kvferry.bench.ranks import HYBRID_KV, HYBRID_STATE, MODEL_ID, TOKEN_BYTES, Rank, Shard
 from kvferry.bench.report import Report, Row
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt, issue_ticket
@@ -47,11 +47,12 @@ def bench_handoff(
         if device.is_cuda:
             torch.cuda.init()  # The report then names the card.
         if quick:
-            rows = _from_each_verb(ranks, whole)
+            rows = _from_each_verb(ranks, whole) + _with_state(ranks, whole)
         else:
             pair = stack.enter_context(Pair(device, num_tokens * TOKEN_BYTES))
             notes.append(_footprint(ranks, replace(whole, num_ranks=_TENSOR_PARALLEL)))
             rows = _against_peers(ranks, whole, pair, notes) + _from_each_verb(ranks, whole)
+            rows += _with_state(ranks, whole)
             rows += _between_layouts(ranks, whole) + _in_both_orders(ranks, whole, pace)
     return Report(f"Hand-offs in {MODEL_ID}", rows, notes)
 
@@ -183,6 +184,21 @@ def _from_each_verb(ranks: _Ranks, whole: Shard) -> list[Row]:
             "publish, sent before": ranks.timer(cached, whole, "publish", length, is_repeat=True),
         }
         rows += ranks.rows(f"{length:,} tokens", timers)
+    return rows
+
+
+def _with_state(ranks: _Ranks, whole: Shard) -> list[Row]:
+    """A hybrid's KV and state, beside as many bytes of plain KV."""
+    hybrid = replace(whole, is_hybrid=True)
+    size_bytes = whole.num_tokens * HYBRID_KV.token_bytes + HYBRID_STATE.page_bytes(1)
+    length = round(size_bytes / TOKEN_BYTES / 16) * 16
+    plain, rows = whole if length <= whole.num_tokens else Shard(length), []
+    for verb in ("receive", "publish"):
+        timers = {
+            f"Llama, {length:,} tokens": ranks.timer(plain, plain, verb, length),
+            "Qwen3.5-9B": ranks.timer(hybrid, hybrid, verb),
+        }
+        rows += ranks.rows(f"{whole.num_tokens:,} tokens with state, from {verb}", timers)
     return rows
 
 

@@ -14,12 +14,25 @@ from kvferry.bench.pieces import CHUNK_BYTES
 from kvferry.cache import CacheConfig, KVCacheManager, Sequence
 from kvferry.errors import KVFerryError
 from kvferry.handoff import HandoffId, Prompt, Transceiver
-from kvferry.memory import Device, KVMemory, LayerGroup, Pool, make_pool, record_event
+from kvferry.memory import Buffer, Device, KVMemory, LayerGroup, Pool, make_pool, record_event
 from kvferry.transport import MemoryDescs, VramRegionMap
 
 MODEL_ID = "Llama-3.1-8B's shape"
 NUM_LAYERS, NUM_HEADS, HEAD_DIM = 32, 8, 128
 TOKEN_BYTES = NUM_LAYERS * 2 * NUM_HEADS * HEAD_DIM * 2
+HYBRID_KV = LayerGroup(layers=tuple(range(3, 32, 4)), num_heads=4, head_dim=256, dtype="bfloat16")
+HYBRID_STATE = LayerGroup(
+    layers=tuple(layer for layer in range(32) if layer not in HYBRID_KV.layers),
+    buffers=(
+        Buffer(role="conv", num_heads=2, num_rows=128, head_dim=128, dtype="bfloat16"),
+        Buffer(role="recurrent", num_heads=32, num_rows=128, head_dim=128, dtype="float32"),
+    ),
+    state=True,
+)
+"""With `HYBRID_KV`, the groups that our server gives Qwen3.5-9B."""
+
+
+_STATE_PAGE = np.zeros(1, np.int32)
 
 
 class Shard(Struct, frozen=True):
@@ -30,6 +43,8 @@ class Shard(Struct, frozen=True):
     tokens_per_page: int = 16
     transport: str = "local"
     has_cache: bool = False
+    is_hybrid: bool = False
+    """Qwen3.5-9B's shape instead, on one rank and without a cache."""
 
 
 class _Open(Struct):
@@ -39,6 +54,11 @@ class _Open(Struct):
     cache: KVCacheManager | None
     pages: np.ndarray
     sequence: Sequence
+    state: Pool | None
+
+    @property
+    def page_lists(self) -> list[np.ndarray]:
+        return [self.pages, *[_STATE_PAGE] * (self.state is not None)]
 
 
 class Rank:
@@ -86,7 +106,7 @@ class Rank:
         if held.cache is not None:
             [held.pages] = held.cache.pages(held.sequence)
         for handoff in self._offers:
-            held.transceiver.publish(handoff, [held.pages], num_tokens)
+            held.transceiver.publish(handoff, held.page_lists, num_tokens)
         return started
 
     def send(self, schedule: list[tuple[int, float]]) -> list[float]:
@@ -105,7 +125,7 @@ class Rank:
             if ticket not in self._claims:
                 self.expect(ticket)
             handoff = self._claims.pop(ticket)
-            self._held.transceiver.receive(handoff, [self._held.pages])
+            self._held.transceiver.receive(handoff, self._held.page_lists)
             self._await({handoff}, polls)
             spans.append((started, time.monotonic()))
             started = time.monotonic()
@@ -113,8 +133,8 @@ class Rank:
 
     def fingerprint(self) -> np.ndarray:
         """Sums for each head that depend on every word and its token. Torch alone takes them."""
-        held, [layout] = self._held, self._held.memory.layouts
-        shape = (2 * NUM_LAYERS, layout.group.num_heads, layout.tokens_per_page, -1)
+        held, layout = self._held, self._held.memory.layouts[0]
+        shape = (len(layout.bases), layout.group.num_heads, layout.tokens_per_page, -1)
         pool, size = (
             held.pool.tensor()[: held.pool.size_bytes].view(torch.int64),
             layout.page_stride // 8,
@@ -122,7 +142,10 @@ class Rank:
         pages = (pool[page * size : (page + 1) * size] for page in held.pages.tolist())
         rows = torch.cat([page.view(shape).sum(3) for page in pages], dim=2)
         weights = 2 * torch.arange(rows.shape[2], device=rows.device) + 1
-        return (rows * weights).sum(2).T.cpu().numpy()
+        sums = (rows * weights).sum(2).T
+        if held.state is not None:
+            sums += held.state.tensor()[: HYBRID_STATE.page_bytes(1)].view(torch.int64).sum()
+        return sums.cpu().numpy()
 
     def footprint(self) -> np.ndarray:
         """What `_count_resources` has gained since just before the latest transceiver was made."""
@@ -162,19 +185,22 @@ class Rank:
             dtype="bfloat16",
             first_head=self._rank * num_heads,
         )
+        group = HYBRID_KV if shard.is_hybrid else group
+        state = self._make_pool(HYBRID_STATE.page_bytes(1)) if shard.is_hybrid else None
         pages = self._scatter(shard)
         size_bytes = len(pages) * shard.tokens_per_page * group.token_bytes
         cache = self._make_cache(group, size_bytes) if shard.has_cache else None
         if cache is None:
-            pool = self._stack.enter_context(make_pool(self._device, size_bytes, CHUNK_BYTES))
-            pool.resize(pool.reserved_bytes // CHUNK_BYTES)
-            memory = KVMemory.from_pools([group], [pool], shard.tokens_per_page)
+            pool = self._make_pool(size_bytes)
+            parts = {group: pool} | ({HYBRID_STATE: state} if state else {})
+            memory = KVMemory.from_pools([*parts], [*parts.values()], shard.tokens_per_page)
         else:
             [pool], memory = cache.pools, cache.memory
-        words = pool.tensor()[: pool.size_bytes].view(torch.int64).view(pool.num_chunks, -1)
-        words[0].random_()
-        for index in range(1, len(words)):
-            torch.add(words[0], index, out=words[index])
+        for each in filter(None, (pool, state)):
+            words = each.tensor()[: each.size_bytes].view(torch.int64).view(each.num_chunks, -1)
+            words[0].random_()
+            for index in range(1, len(words)):
+                torch.add(words[0], index, out=words[index])
         record_event(self._device).synchronize()
         # Numba loads SciPy at its first use in a process, and that starts a thread for each core.
         VramRegionMap().split(MemoryDescs.on(self._device, [(0, 1)]))
@@ -189,7 +215,12 @@ class Rank:
         )
         self._stack.enter_context(transceiver)
         pages = pages[: shard.num_tokens // shard.tokens_per_page]
-        return _Open(memory, transceiver, pool, cache, pages, Sequence([0]))
+        return _Open(memory, transceiver, pool, cache, pages, Sequence([0]), state)
+
+    def _make_pool(self, size_bytes: int) -> Pool:
+        pool = self._stack.enter_context(make_pool(self._device, size_bytes, CHUNK_BYTES))
+        pool.resize(pool.reserved_bytes // CHUNK_BYTES)
+        return pool
 
     def _make_cache(self, group: LayerGroup, size_bytes: int) -> KVCacheManager:
         """It starts full of one-page prompts that ended in random order, so its pages scatter."""

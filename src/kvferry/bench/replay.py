@@ -13,11 +13,14 @@ from rich.table import Table
 from kvferry import cache
 from kvferry.bench.plot import new_figure
 from kvferry.bench.trace import TOKENS_PER_ID, Trace
+from kvferry.cache.sizing import bytes_for_tokens
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST, LayerGroup
 
 _ANY_MODEL = (LayerGroup(layers=(0,), num_heads=1, head_dim=1, dtype="uint8", num_buffers=1),)
 _SWEEP_SIZES = 8
+_STATES_PER_REQUEST = 4
+"""Its own, the snapshot that it resumes from, and the two that it may leave."""
 _BOOKS_BYTES_PER_PAGE = 400
 _ROOM_NOTE = (
     "These sizes hold prompts, served one at a time. Running requests need room on top: "
@@ -48,6 +51,7 @@ class Replay:
         self._eviction = eviction
         self._groups = groups or _ANY_MODEL
         self._token_bytes = sum(group.token_bytes for group in self._groups)
+        self._state_bytes = sum(group.page_bytes(1) for group in self._groups if group.state)
         self._has_model = groups is not None
         self._input_tokens = sum(request.input_tokens for request in trace.requests)
         ids = {each for request in trace.requests for each in request.prefix_ids}
@@ -73,12 +77,15 @@ class Replay:
     def run(
         self, cache_tokens: int | None, on_request: Callable[[], None] = lambda: None
     ) -> Outcome:
-        size, page_bytes = self._tokens_per_page, self._tokens_per_page * self._token_bytes
-        # No cache needs more than every prompt's pages, and it is grown to its size only as it
-        # fills, so that a size far above the trace's costs no memory.
-        most_pages = self._input_tokens // size + len(self._trace.requests) + 1
-        limit = page_bytes * min(most_pages, cache_tokens // size if cache_tokens else most_pages)
-        quota = min(limit, page_bytes * (self._distinct_tokens // size + 1))
+        size, num_requests = self._tokens_per_page, len(self._trace.requests)
+        # No cache needs more than every prompt's pages and snapshots, and it is grown to its size
+        # only as it fills, so that a size far above the trace's costs no memory.
+        most_pages = self._input_tokens // size + num_requests + 1
+        state_bytes = self._state_bytes * _STATES_PER_REQUEST * num_requests
+        limit = self._bytes_for(most_pages * size) + state_bytes
+        if cache_tokens:
+            limit = min(limit, self._bytes_for(cache_tokens - cache_tokens % size))
+        quota = min(limit, self._bytes_for(self._distinct_tokens + size) + state_bytes)
         config = cache.CacheConfig(
             size_bytes=quota,
             max_size_bytes=limit,
@@ -91,7 +98,7 @@ class Replay:
         with cache.KVCacheManager(self._groups, config) as manager:
             for request in self._trace.requests:
                 if quota < limit and self._is_short(manager, request.input_tokens):
-                    quota = min(limit, 2 * quota + request.input_tokens * self._token_bytes)
+                    quota = min(limit, 2 * quota + self._bytes_for(request.input_tokens))
                     manager.resize(quota)
                 if request.input_tokens:
                     oversized += not _serve(manager, cache.Sequence(request.prompt()))
@@ -155,8 +162,12 @@ class Replay:
         )
 
     def plot(self, outcomes: list[Outcome], path: Path) -> None:
-        unit, scale = ("GiB", self._token_bytes / 2**30) if self._has_model else ("tokens", 1)
-        points = {o.cache_tokens * scale: self._hit_rate(o) for o in outcomes if o.cache_tokens}
+        unit = "GiB" if self._has_model else "tokens"
+        points = {
+            (self._size_bytes(each) or 0) / 2**30 or each.cache_tokens: self._hit_rate(each)
+            for each in outcomes
+            if each.cache_tokens
+        }
         with new_figure(path) as axes:
             if points:
                 rates = [100 * rate for rate in points.values()]
@@ -187,9 +198,12 @@ class Replay:
         needed = num_tokens // self._tokens_per_page + 1
         return manager.stats().pages.free < needed * len(self._groups)
 
+    def _bytes_for(self, num_tokens: int) -> int:
+        return bytes_for_tokens(tuple(self._groups), self._tokens_per_page, num_tokens)
+
     def _size_bytes(self, outcome: Outcome) -> int | None:
         if self._has_model and outcome.cache_tokens:
-            return outcome.cache_tokens * self._token_bytes
+            return self._bytes_for(outcome.cache_tokens)
         return None
 
     def _hit_rate(self, outcome: Outcome) -> float:
@@ -199,6 +213,8 @@ class Replay:
 def _serve(manager: cache.KVCacheManager, sequence: cache.Sequence) -> bool:
     if not manager.prepare_context(sequence):
         return False
+    while (position := manager.next_snapshot(sequence)) is not None:
+        manager.commit(sequence, position)
     manager.commit(sequence, len(sequence))
     manager.free_resources(sequence)
     return True

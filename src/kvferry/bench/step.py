@@ -15,14 +15,16 @@ from typing import Any, cast
 import numpy as np
 import torch
 from msgspec import Struct
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from kvferry.bench.attention import attention_seconds
 from kvferry.bench.report import Report, Row, median_seconds
 from kvferry.bench.shapes import LLAMA_8B
 from kvferry.cache import CacheConfig, KVCacheManager, Sequence
+from kvferry.cache.sizing import TOKENS_PER_STATE
 from kvferry.engine import Output, Request, Token
 from kvferry.engine.model import Model, ModelFacts, ModelRunner, inspect_model, load_model
-from kvferry.engine.model.facts import read_config
+from kvferry.engine.model.facts import auto_class, read_config
 from kvferry.engine.step import Draw, SamplingParams, Step
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device, record_event
@@ -33,6 +35,10 @@ _GREEDY = SamplingParams(temperature=0)
 _SPARE_TOKENS = 32  # for each sequence's last, partly filled page
 _DECODE_REPEATS = 30
 _PEER_PAGE_TOKENS, _PEER_STEP_TOKENS = 256, 2048
+_LIMITS = (
+    "limit: the time to read every weight, the KV and any recurrent state once, at the measured "
+    "bandwidth; for attention alone, the KV."
+)
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -68,15 +74,15 @@ def run_step_benchmark(
         if longest > facts.max_length:
             raise KVFerryError(f"{longest} tokens is past the model's limit of {facts.max_length}")
         rows = _decode_rows(facts, device, workload)
-        with (
-            _colocated_engine(facts, device, workload) as ours,
-            _continuous_batching(facts, device, workload) as (peer, attention),
-        ):
-            rows += _request_rows({"kvferry": ours, "transformers": peer}, facts, workload, repeats)
-    notes = [
-        "limit: the time to read the weights and the KV once, at the measured bandwidth.",
-        f"transformers: its own continuous batching, with {attention} attention.",
-    ]
+        notes = [_LIMITS]
+        if workload.num_requests:
+            with (
+                _colocated_engine(facts, device, workload) as ours,
+                _continuous_batching(facts, device, workload) as (peer, attention),
+            ):
+                systems = {"kvferry": ours, "transformers": peer}
+                rows += _request_rows(systems, facts, workload, repeats)
+            notes.append(f"transformers: its own continuous batching, with {attention} attention.")
     title = "Llama-3.1-8B" if facts.name == folder else facts.name
     return Report(f"{title} in {facts.dtype} on {device}", rows, notes)
 
@@ -86,13 +92,19 @@ def _random_prompts(facts: ModelFacts, count: int, length: int) -> list[list[int
     return prompts
 
 
+def _room(facts: ModelFacts, num_sequences: int, length: int) -> int:
+    """A cache's `num_tokens` for these sequences, with a state and a snapshot for each."""
+    has_state = any(group.state for group in facts.groups)
+    return num_sequences * max(length + _SPARE_TOKENS, 2 * TOKENS_PER_STATE * has_state)
+
+
 def _decode_rows(facts: ModelFacts, device: Device, workload: Workload) -> list[Row]:
     """Each time runs from the scheduler's `Step` to tokens on the host."""
     context, most = workload.context_tokens, max(workload.batch_sizes)
     prompts = _random_prompts(facts, most, context + 1)
     sequences = [Sequence(prompt) for prompt in prompts]
     model = load_model(facts, device, "dummy")
-    config = CacheConfig(num_tokens=most * (context + _SPARE_TOKENS), index_slots=most)
+    config = CacheConfig(num_tokens=_room(facts, most, context), index_slots=most)
 
     def step(rows: range, start: int, end: int) -> Step:
         return Step(
@@ -109,17 +121,21 @@ def _decode_rows(facts: ModelFacts, device: Device, workload: Workload) -> list[
             if not cache.prepare_context(sequence):
                 raise KVFerryError(f"the cache has no room for {most} x {context} tokens")
             runner.run(step(range(row, row + 1), 0, context))
-        steps = {
-            str(size): partial(runner.run, step(range(size), context, context + 1))
-            for size in workload.batch_sizes
-        }
-        seconds = median_seconds(steps, _DECODE_REPEATS)
+        steps = {size: step(range(size), context, context + 1) for size in workload.batch_sizes}
+        runs = {str(size): partial(runner.run, each) for size, each in steps.items()}
+        seconds = median_seconds(runs, _DECODE_REPEATS)
+        timed = [
+            ("decode step", size, seconds[str(size)], _bytes_read(model, size, context))
+            for size in steps
+        ]
+        if facts.structure.attenders:
+            alone = attention_seconds(model, cache.memory, steps[most], _DECODE_REPEATS)
+            timed.append(("attention alone", most, alone, most * _kv_bytes(facts, context)))
 
     rows, bytes_per_s = [], _bandwidth(device)
-    for size in workload.batch_sizes:
-        size_bytes = _bytes_read(model, size, context)
-        case, limit = f"decode step, batch {size}, {context} tokens", size_bytes / bytes_per_s
-        for system, time in (("limit", limit), ("kvferry", seconds[str(size)])):
+    for name, size, ours, size_bytes in timed:
+        case, limit = f"{name}, batch {size}, {context} tokens", size_bytes / bytes_per_s
+        for system, time in (("limit", limit), ("kvferry", ours)):
             details = {"tokens_per_s": size / time, "gb_per_s": size_bytes / time / 1e9}
             rows.append(Row(case, system, time, details | {"relative_time": time / limit}))
     return rows
@@ -127,13 +143,17 @@ def _decode_rows(facts: ModelFacts, device: Device, workload: Workload) -> list[
 
 def _bytes_read(model: Model, batch_size: int, context_tokens: int) -> int:
     module: Any = model.module
+    facts, embedding = model.facts, module.get_input_embeddings().weight
     # Only a few rows of the embedding are read, unless it is also the output layer.
-    unread = 0 if module.config.tie_word_embeddings else module.get_input_embeddings().weight.nbytes
-    kv_bytes = sum(
-        group.token_bytes * sum(map(len, group.visible(context_tokens)))
-        for group in model.facts.groups
+    unread = 0 if module.config.tie_word_embeddings else embedding.nbytes
+    state_bytes = sum(group.page_bytes(1) for group in facts.groups if group.state)
+    return (
+        facts.weight_bytes - unread + batch_size * (_kv_bytes(facts, context_tokens) + state_bytes)
     )
-    return model.facts.weight_bytes - unread + batch_size * kv_bytes
+
+
+def _kv_bytes(facts: ModelFacts, num_tokens: int) -> int:
+    return sum(g.token_bytes * sum(map(len, g.visible(num_tokens))) for g in facts.groups)
 
 
 def _bandwidth(device: Device) -> float:
@@ -191,7 +211,7 @@ def _colocated_engine(facts: ModelFacts, device: Device, workload: Workload) -> 
         device=str(device),
         dtype=cast(Any, facts.dtype),
         load_format="dummy",
-        cache_tokens=workload.num_requests * (workload.request_tokens + _SPARE_TOKENS),
+        cache_tokens=_room(facts, workload.num_requests, workload.request_tokens),
     )
     with load(config, "127.0.0.1", secrets.token_bytes(32), report=lambda stage: None) as parts:
         engine = parts.engine
@@ -212,7 +232,8 @@ def _continuous_batching(
 ) -> Iterator[tuple[_Generate, str]]:
     """The same under transformers' scheduler, and the name of the attention that it chose."""
     with torch.device(str(device)):
-        peer = AutoModelForCausalLM.from_config(read_config(facts.name), dtype=facts.dtype)
+        config = read_config(facts.name)
+        peer = auto_class(config).from_config(config, dtype=facts.dtype)
     pages_each = len(facts.groups) * (workload.request_tokens // _PEER_PAGE_TOKENS + 3)
     batching = ContinuousBatchingConfig(
         num_blocks=workload.num_requests * pages_each, max_batch_tokens=_PEER_STEP_TOKENS

@@ -18,6 +18,13 @@ def step(
         int | None, Option(min=1, max=1024, help="By default 64 on a GPU, 8 on the CPU.")
     ] = None,
     repeats: Annotated[int, Option(min=1, help="Rounds of requests to take the median of.")] = 3,
+    context: Annotated[
+        int | None,
+        Option(
+            min=1, help="Tokens before a decode step. By default 2048 on a GPU, 288 on the CPU."
+        ),
+    ] = None,
+    decode_only: Annotated[bool, Option("--decode-only", help="Leave the requests out.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Plot the times.")] = None,
 ) -> None:
@@ -29,5 +36,9 @@ def step(
     check_plot_path(plot)
     where = pick_device(device)
     workload = GPU_WORKLOAD if where.is_cuda else CPU_WORKLOAD
-    workload = replace(workload, num_requests=requests or workload.num_requests)
+    workload = replace(
+        workload,
+        num_requests=0 if decode_only else requests or workload.num_requests,
+        context_tokens=context or workload.context_tokens,
+    )
     run_step_benchmark(model, where, dtype, workload, repeats).show(as_json, plot)

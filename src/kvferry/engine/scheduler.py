@@ -192,9 +192,11 @@ class Scheduler:
 
     def _run(self, choice: Choice) -> None:
         """Put a running choice in the batch, preempting for its pages if need be."""
-        if self._batch.is_full:
+        if self._batch.is_full or choice.state is not State.RUNNING:
             return
         count = self._batch.room_for(choice)
+        if count > 1 and (stop := self.cache.next_snapshot(choice.sequence)):
+            count = min(count, stop - choice.sequence.num_committed)
         while choice.state is State.RUNNING:
             if self.cache.resize_context(choice.sequence, choice.sequence.num_committed + count):
                 self._batch.add(choice, count)
@@ -255,8 +257,7 @@ class Scheduler:
             self._move(choice, State.LOADING)
             return
         self._begin(choice)
-        if choice.state is State.RUNNING:
-            self._run(choice)
+        self._run(choice)
 
     def _begin(self, choice: Choice) -> None:
         """Its pages are on the device."""

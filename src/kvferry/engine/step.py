@@ -72,7 +72,8 @@ class Step(Struct, frozen=True, kw_only=True):
     page_tables: tuple[NDArray[np.int32], ...]
     """Per layer group, [num_sequences, any width], indexed by position // tokens_per_page.
 
-    Only entries for the new tokens and for `group.visible(start)` are read.
+    Only entries for the new tokens and for `group.visible(start)` are read. A state group has
+    one page a sequence, which holds its state before `starts`, and afterwards that after the step.
     """
     draws: tuple[Draw, ...] = ()
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-
 from kvferry.engine.model.attention import kernels_for
+
 from kvferry.engine.model.batch import PackedBatch, locate_layers, pageless_step
 from kvferry.memory import HOST, Device, LayerGroup
 from tests.engine.model.paging import ScatteredPages

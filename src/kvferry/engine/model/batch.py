@@ -19,9 +19,12 @@ class LayerPages(NamedTuple):
 
     key_base: int
     value_base: int
+    """That of the keys, if the layer keeps a latent."""
     page_stride: int
-    head_stride: int
-    token_stride: int
+    key_head_stride: int
+    key_token_stride: int
+    value_head_stride: int
+    value_token_stride: int
     tokens_per_page: int
     group: int
     num_groups: int
@@ -29,25 +32,24 @@ class LayerPages(NamedTuple):
     sink_tokens: int
 
 
-def locate_layers(memory: KVMemory) -> list[LayerPages]:
-    """In the model's order of layers."""
-    layers = {
-        layer: LayerPages(
-            key_base=layout.bases[2 * index],
-            value_base=layout.bases[2 * index + 1],
-            page_stride=layout.page_stride,
-            head_stride=layout.head_stride,
-            token_stride=layout.token_stride,
-            tokens_per_page=layout.tokens_per_page,
-            group=group,
-            num_groups=len(memory.layouts),
-            window=min(layout.group.window or NO_WINDOW, NO_WINDOW),
-            sink_tokens=layout.group.sink_tokens,
-        )
-        for group, layout in enumerate(memory.layouts)
-        for index, layer in enumerate(layout.group.layers)
-    }
-    return [layers[layer] for layer in sorted(layers)]
+def locate_layers(memory: KVMemory) -> dict[int, LayerPages]:
+    """The layers that keep a key and a value, or a latent, by their numbers."""
+    layers = {}
+    for number, layout in enumerate(memory.layouts):
+        group, last = layout.group, layout.group.num_buffers - 1
+        for index, layer in enumerate(() if group.state else group.layers):
+            layers[layer] = LayerPages(
+                layout.bases[group.num_buffers * index],
+                layout.bases[group.num_buffers * index + last],
+                *layout.strides(0),
+                *layout.strides(last)[1:],
+                tokens_per_page=layout.tokens_per_page,
+                group=number,
+                num_groups=len(memory.layouts),
+                window=min(group.window or NO_WINDOW, NO_WINDOW),
+                sink_tokens=group.sink_tokens,
+            )
+    return layers
 
 
 class Batch(NamedTuple):
@@ -55,6 +57,7 @@ class Batch(NamedTuple):
 
     A token's page is `pages[table_start + position // tokens_per_page * num_groups + group]`.
     `NO_PAGE` there is neither written nor read, which is how padding and warm-up touch no KV.
+    A state group's one page stands at every position.
     """
 
     token_ids: torch.Tensor  # [num_tokens]
@@ -64,6 +67,7 @@ class Batch(NamedTuple):
     decode_tiles: torch.Tensor  # [n, 4]: first token, count (1), its position, its table start
     prefill_tiles: torch.Tensor  # [n, 4]: the same, for sequences with several new tokens
     pages: torch.Tensor  # last, so that the others stay in place as sequences grow
+    prefill_spans: tuple[slice, ...]  # on the host: the tokens of each sequence that has several
 
 
 class PackedBatch(NamedTuple):
@@ -71,7 +75,8 @@ class PackedBatch(NamedTuple):
 
     buffer: torch.Tensor
     sections: tuple[tuple[int, tuple[int, ...]], ...]
-    """(offset, shape) of each of the batch's fields."""
+    """(offset, shape) of each of the batch's tensors."""
+    prefill_spans: tuple[slice, ...]
 
     @classmethod
     def of(cls, step: Step, wanted_rows: NDArray[np.int64], tokens_per_page: int) -> Self:
@@ -82,11 +87,15 @@ class PackedBatch(NamedTuple):
         for offset, array in zip(offsets, arrays, strict=True):
             buffer[offset : offset + array.size] = array.ravel()
         shapes = (array.shape for array in arrays)
-        return cls(torch.from_numpy(buffer), tuple(zip(offsets, shapes, strict=True)))
+        long = step.counts > 1
+        ends = step.counts.cumsum()[long]
+        spans = tuple(map(slice, (ends - step.counts[long]).tolist(), ends.tolist()))
+        return cls(torch.from_numpy(buffer), tuple(zip(offsets, shapes, strict=True)), spans)
 
     def view(self, buffer: torch.Tensor) -> Batch:
         """The batch, in a buffer that holds or will hold a copy of this one."""
-        return Batch(*(buffer[at:][: np.prod(shape)].view(shape) for at, shape in self.sections))
+        tensors = (buffer[at:][: np.prod(shape)].view(shape) for at, shape in self.sections)
+        return Batch._make([*tensors, self.prefill_spans])
 
 
 def pageless_step(counts: list[int], num_groups: int) -> Step:
@@ -120,7 +129,7 @@ def pad_step(step: Step, num_sequences: int) -> Step:
 def _index_arrays(
     step: Step, wanted_rows: NDArray[np.int64], tokens_per_page: int
 ) -> list[NDArray[np.integer]]:
-    """`Batch`'s fields, in its order."""
+    """`Batch`'s tensors, in its order."""
     counts = step.counts
     ends = counts.cumsum()
     rows = np.arange(len(counts)).repeat(counts)
@@ -130,7 +139,8 @@ def _index_arrays(
     num_pages = (step.starts + counts - 1) // tokens_per_page + 1
     width = num_pages.max()
     used = np.arange(width) < num_pages[:, None]
-    pages = np.stack([table[:, :width][used] for table in step.page_tables], axis=1)
+    tables = (np.broadcast_to(table[:, :width], used.shape) for table in step.page_tables)
+    pages = np.stack([table[used] for table in tables], axis=1)
     table_starts = ((num_pages.cumsum() - num_pages) * len(step.page_tables))[rows]
 
     # Late tiles read the most, and a launch ends sooner if they start first.

@@ -12,17 +12,22 @@ from huggingface_hub import try_to_load_from_cache
 from msgspec import Struct
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
 )
 from transformers.utils import cached_file
 
+from kvferry.engine.model.structure import Structure
+from kvferry.engine.model.tracing import OWN_ATTENTION, TRACING_NAME, Refusal, trace
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device, LayerGroup
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_UNSTATED_LENGTH = 1 << 17
+"""The longest context of a model that has only recurrent layers, and so states none."""
 # These choose their frequencies by the longest sequence in the batch, so KV could not be reused.
 _BATCH_DEPENDENT_ROPE = {"dynamic", "longrope"}
 # Keys of config.json that say how it was saved, not what the model computes.
@@ -37,6 +42,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     model_type: str
     config_digest: str
     dtype: str
+    structure: Structure
     groups: tuple[LayerGroup, ...]
     max_length: int
     vocab_size: int
@@ -60,25 +66,33 @@ def inspect_model(name: str, device: Device, dtype: str = "auto") -> ModelFacts:
             raise KVFerryError(f"model {name!r} has no config.json, in a folder or on the hub")
         generation = _read_json(name, "generation_config.json") or {}
         config = read_config(name)
-        if reason := _refusal(config):
-            raise unsupported(name, reason)
+        text = config.get_text_config(decoder=True)
+        with refusing(name, config.model_type):
+            _check_config(config, text)
         dtype = _choose_dtype(dtype, config)
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        with refusing(name, config.model_type):
+            skeleton = _skeleton(config, dtype)
+            sizes = {path: weight.numel() for path, weight in skeleton.named_parameters()}
+            structure = trace(skeleton)
+            max_length = _max_length(text, structure)
+        unused = tuple(f"{path}." for path in structure.unused_paths)
+        num_weights = sum(size for path, size in sizes.items() if not path.startswith(unused))
         item_bytes = getattr(torch, dtype).itemsize
         essence = {key: value for key, value in saved.items() if key not in _INCIDENTAL_KEYS}
-        eos = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
+        stated = (getattr(each, "eos_token_id", None) for each in (config, text))
+        eos = generation.get("eos_token_id", next((e for e in stated if e is not None), None))
         return ModelFacts(
             name=name,
             model_type=config.model_type,
             config_digest=hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest(),
             dtype=dtype,
-            groups=_layer_groups(config, dtype),
-            max_length=config.max_position_embeddings,
-            vocab_size=config.vocab_size,
+            structure=structure,
+            groups=structure.groups(dtype),
+            max_length=max_length,
+            vocab_size=text.vocab_size,
             eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
-            weight_bytes=sum(weight.numel() for weight in skeleton.parameters()) * item_bytes,
-            token_activation_bytes=_activation_width(config) * item_bytes,
+            weight_bytes=num_weights * item_bytes,
+            token_activation_bytes=_activation_width(text, structure) * item_bytes,
         )
 
 
@@ -87,8 +101,13 @@ def read_config(name: str) -> Any:
     return AutoConfig.from_pretrained(name, local_files_only=True, trust_remote_code=False)
 
 
-def unsupported(name: str, reason: str) -> KVFerryError:
-    return KVFerryError(f"model {name!r} is not supported: {reason}")
+def auto_class(config: Any) -> Any:
+    """A multimodal checkpoint is loaded by the class that saved it, which knows its names."""
+    multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    is_saved_whole = multimodal and multimodal.__name__ in (config.architectures or ())
+    if is_saved_whole or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 @contextlib.contextmanager
@@ -99,8 +118,25 @@ def failing_as(summary: str) -> Iterator[None]:
     except KVFerryError:
         raise
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise KVFerryError(f"{summary}: {first_line}") from error
+        raise KVFerryError(f"{summary}: {_first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def refusing(name: str, model_type: str) -> Iterator[None]:
+    """A model that transformers can build, but that fails in our hands, is refused by its type."""
+    try:
+        yield
+    except (KVFerryError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = str(error)
+        if not isinstance(error, Refusal):
+            reason = f"its code fails when it is run on pages ({_first_line(error)})"
+        raise KVFerryError(f"model {name!r} is not supported: {model_type}: {reason}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _check_device(device: Device) -> None:
@@ -121,31 +157,56 @@ def _read_json(name: str, filename: str) -> dict[str, Any] | None:
     return json.loads(Path(found).read_bytes()) if isinstance(found, str) else None
 
 
-def _refusal(config: Any) -> str | None:
-    kind = config.model_type
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return f"{kind} is not a decoder-only language model"
-    if config.get_text_config() is not config:
-        return f"{kind} is multimodal"
-    if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
-        return f"{kind} is an encoder"
-    if getattr(config, "quantization_config", None):
-        return "its weights are quantized"
-    if getattr(config, "kv_lora_rank", None):
-        return f"{kind} uses latent attention (MLA)"
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        return f"it has layers of type {', '.join(sorted(others))}"
-    if ropes := _rope_types(config) & _BATCH_DEPENDENT_ROPE:
-        return f"its rope_type {ropes.pop()} makes a token's KV depend on the rest of the batch"
-    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
-        return f"transformers' {kind} does not take a registered attention function"
-    return None
+def _check_config(config: Any, text: Any) -> None:
+    mappings = MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if config.is_encoder_decoder or not any(type(config) in each for each in mappings):
+        raise Refusal("it is not a decoder-only language model")
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        raise Refusal("it is an encoder")
+    if any(getattr(each, "quantization_config", None) for each in (config, text)):
+        raise Refusal("its weights are quantized")
+    for rope in _ropes(text):
+        if (kind := rope.get("rope_type")) in _BATCH_DEPENDENT_ROPE:
+            raise Refusal(
+                f"its rope_type {kind} makes a token's KV depend on the rest of the batch"
+            )
 
 
-def _rope_types(config: Any) -> set[str]:
+def _skeleton(config: Any, dtype: str) -> Any:
+    """The model without weights, ready to be traced."""
+    try:
+        with torch.device("meta"):
+            return auto_class(config).from_config(
+                config,
+                dtype=getattr(torch, dtype),
+                attn_implementation=TRACING_NAME,
+                experts_implementation="eager",
+                trust_remote_code=False,
+            )
+    except KeyError as error:  # it looks its attention up in a table of its own
+        raise Refusal(OWN_ATTENTION) if error.args == (TRACING_NAME,) else error from None
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
     """The parameters are given once, or once for each type of layer."""
     rope = getattr(config, "rope_parameters", None) or {}
-    return {part.get("rope_type", "") for part in (rope, *rope.values()) if isinstance(part, dict)}
+    return [part for part in (rope, *rope.values()) if isinstance(part, dict)]
+
+
+def _max_length(config: Any, structure: Structure) -> int:
+    """A config with YaRN may still state the length that its model had before."""
+    stated = getattr(config, "max_position_embeddings", None)
+    if not stated and structure.attenders:
+        raise Refusal("its config has no max_position_embeddings")
+    extended = (
+        int(
+            (rope.get("factor") or 1)
+            * (rope.get("original_max_position_embeddings") or stated or 0)
+        )
+        for rope in _ropes(config)
+        if rope.get("rope_type") == "yarn"
+    )
+    return max([stated or _UNSTATED_LENGTH, *extended])
 
 
 def _choose_dtype(asked: str, config: Any) -> str:
@@ -156,25 +217,8 @@ def _choose_dtype(asked: str, config: Any) -> str:
     return dtype
 
 
-def _layer_groups(config: Any, dtype: str) -> tuple[LayerGroup, ...]:
-    window = getattr(config, "sliding_window", None) or None
-    types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    windows = [window if kind == "sliding_attention" else None for kind in types]
-    num_heads = config.num_attention_heads
-    return tuple(
-        LayerGroup(
-            layers=tuple(layer for layer, its in enumerate(windows) if its == window),
-            num_heads=getattr(config, "num_key_value_heads", None) or num_heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // num_heads,
-            dtype=dtype,
-            window=window,
-        )
-        for window in dict.fromkeys(windows)
-    )
-
-
-def _activation_width(config: Any) -> int:
+def _activation_width(config: Any, structure: Structure) -> int:
     """Elements alive for each token in a layer's widest part, its MLP, with room to fragment."""
-    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    inner = structure.widest_linear or 4 * config.hidden_size
     experts = getattr(config, "num_experts_per_tok", None) or 1
     return int(6 * inner * experts + 12 * config.hidden_size)

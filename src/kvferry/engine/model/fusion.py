@@ -13,9 +13,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from kvferry.engine.model.recurrent import StatePages
+from kvferry.engine.model.structure import State
 from kvferry.memory import Device
 
 _ROTATION = "apply_rotary_pos_emb"
+_DELTA_RULES = ("torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_rule")
 
 _Forward = Callable[..., Any]
 
@@ -49,11 +52,10 @@ def fused_kernels_for(device: Device, dtype: str) -> FusedKernels | None:
     return None
 
 
-def fuse_operations(model: nn.Module, kernels: FusedKernels) -> None:
-    """Only this model's modules change; transformers' classes and functions stay as they are."""
-    trial = _Trial(like=next(model.parameters()))
+def fuse_operations(model: nn.Module, kernels: FusedKernels, dtype: torch.dtype) -> None:
+    trial = _Trial(dtype, next(model.parameters()).device)
     for module in model.modules():
-        for fuse in (_fuse_norm, _fuse_gate, _fuse_rotation):
+        for fuse in (_fuse_norm, _fuse_gate, _fuse_rotation, _fuse_delta_rule):
             if forward := fuse(module, kernels, trial):
                 module.forward = forward
 
@@ -61,15 +63,15 @@ def fuse_operations(model: nn.Module, kernels: FusedKernels) -> None:
 class _Trial:
     """Tries a replacement against the original."""
 
-    def __init__(self, like: Tensor) -> None:
-        self.dtype, self._device = like.dtype, like.device
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
         self._generator = torch.Generator().manual_seed(0)
 
     def probe(self, *shape: int) -> Tensor:
         """Three tokens: one so small that an epsilon shows, one so large that a clamp does."""
         sizes = torch.tensor([1e-3, 1, 16])[:, None]
         noise = torch.randn(*shape[:-1], 3, shape[-1], generator=self._generator)
-        return ((noise + 1) * sizes).to(self._device, self.dtype)  # a mean of 0 hides a layer norm
+        return ((noise + 1) * sizes).to(self.device, self.dtype)  # a mean of 0 hides a layer norm
 
     def agree(self, original: _Forward, fused: _Forward, *inputs: Tensor) -> bool:
         try:
@@ -111,6 +113,15 @@ def _fuse_norm(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _Forw
 
         return fused
 
+    def gated(x: Tensor, gate: Tensor | None = None) -> Any:
+        if gate is None or gate.shape != x.shape or not x.dtype == gate.dtype == trial.dtype:
+            return original(x, gate)
+        normed = kernels.rms_norm(x, weight, eps, 0).view(1, -1, width)
+        return kernels.silu_gate(gate.reshape(normed.shape), normed).view(x.shape)
+
+    if len(inspect.signature(original).parameters) == 2:
+        probes = trial.probe(1, width), trial.probe(1, width)
+        return gated if trial.agree(original, gated, *probes) else None
     candidates = map(with_offset, (0, 1) if _takes_one_argument(module) else ())
     return next((f for f in candidates if trial.agree(original, f, trial.probe(1, width))), None)
 
@@ -131,11 +142,8 @@ def _fuse_gate(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _Forw
 
 
 def _fuse_rotation(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _Forward | None:
-    """The rotation is a global function, so the module's own code is rebound to see another."""
-    forward = inspect.unwrap(type(module).forward)
-    if _ROTATION not in forward.__code__.co_names or _ROTATION not in forward.__globals__:
+    if (original := _function_called(module, _ROTATION)) is None:
         return None
-    original = forward.__globals__[_ROTATION]
 
     def fused(*inputs: Any, **options: Any) -> Any:
         if len(inputs) == 4 and not options:
@@ -149,7 +157,63 @@ def _fuse_rotation(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _
     heads, angles = trial.probe(1, 3, 32), trial.probe(1, 32)
     if not trial.agree(original, fused, heads[:, :2], heads[:, 2:], angles.cos(), angles.sin()):
         return None
-    names = forward.__globals__ | {_ROTATION: fused}
+    return _rebound(module, {_ROTATION: fused})
+
+
+def _fuse_delta_rule(module: nn.Module, _: FusedKernels, trial: _Trial) -> _Forward | None:
+    """In torch the rule passes over its state a dozen times, after copying it out of its pages."""
+    originals = {name: _function_called(module, name) for name in _DELTA_RULES}
+    if trial.device.type != "cuda" or not all(originals.values()):
+        return None
+    from kvferry.engine.model.cuda.state import delta_rule
+
+    def fuse(original: Any) -> _Forward:
+        def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+            if not isinstance(pages := options.get("initial_state"), StatePages):
+                return original(query, key, value, **options)
+            g, beta = options["g"], options["beta"]
+            is_plain = options.get("use_qk_l2norm_in_kernel") and g.shape == value.shape[:3]
+            if is_plain and pages.state.dtype == "float32":
+                return delta_rule(query, key, value, g, beta, pages), pages
+            output, state = original(query, key, value, **options | {"initial_state": pages.read()})
+            pages.write(state)
+            return output, pages
+
+        return fused
+
+    rules = {name: fuse(original) for name, original in originals.items()}
+    if not all(_delta_rule_agrees(rule, trial) for rule in rules.values()):
+        return None
+    vars(module)["takes_state_pages"] = True
+    return _rebound(module, rules)
+
+
+def _delta_rule_agrees(rule: _Forward, trial: _Trial) -> bool:
+    """The rule is the original when it is given a tensor, and ours when it is given pages."""
+    query, key, value = (trial.probe(1, 2, 16).transpose(1, 2) for _ in range(3))
+    gates = trial.probe(1, 2).float().sigmoid()
+    options = {"g": -gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
+    state = torch.linspace(-1, 1, 512, device=trial.device).view(1, 2, 16, 16)
+    expected = rule(
+        query, key, value, initial_state=state.clone(), output_final_state=True, **options
+    )
+    page = torch.zeros(1, dtype=torch.int64, device=trial.device)
+    pages = StatePages(State("recurrent", 0, (2, 16, 16), "float32"), state.data_ptr(), 0, page)
+    output, _ = rule(query, key, value, initial_state=pages, output_final_state=True, **options)
+    found = output.flatten(1), state.flatten(1)
+    return trial.agree(lambda: tuple(each.flatten(1) for each in expected), lambda: found)
+
+
+def _function_called(module: nn.Module, name: str) -> _Forward | None:
+    """A global function that the module's own code calls."""
+    forward = inspect.unwrap(type(module).forward)
+    return forward.__globals__.get(name) if name in forward.__code__.co_names else None
+
+
+def _rebound(module: nn.Module, functions: dict[str, _Forward]) -> _Forward:
+    """The module's own code, made to see other global functions."""
+    forward = inspect.unwrap(type(module).forward)
+    names = forward.__globals__ | functions
     rebound = types.FunctionType(forward.__code__, names, closure=forward.__closure__)
     rebound.__defaults__, rebound.__kwdefaults__ = forward.__defaults__, forward.__kwdefaults__
     return types.MethodType(rebound, module)

@@ -4,7 +4,11 @@ import torch
 from torch import nn
 
 # What transformers calls the linear layers that read one tensor, in the order that it calls them.
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 
 
 def replace_linears(model: nn.Module) -> None:

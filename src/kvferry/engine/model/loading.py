@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec import Struct
-from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 from transformers.utils import logging as transformers_logging
 
-from kvferry.engine.model.attention import ATTENTION_NAME, Attention, AttentionCheck
-from kvferry.engine.model.facts import ModelFacts, failing_as, read_config
+from kvferry.engine.model.checks import check_model
+from kvferry.engine.model.facts import ModelFacts, auto_class, failing_as, read_config, refusing
 from kvferry.engine.model.fusion import fuse_operations, fused_kernels_for
+from kvferry.engine.model.hooks import ATTENTION_NAME, Context, hook_mixer, using
+from kvferry.engine.model.latent import absorb
 from kvferry.engine.model.linears import replace_linears
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
@@ -38,15 +39,15 @@ class Model(Struct, frozen=True):
         token_ids: torch.Tensor,  # [num_tokens], sequences packed end to end
         positions: torch.Tensor,  # [num_tokens]
         wanted: torch.Tensor,  # indices of the tokens whose logits are returned
-        attention: Attention,
+        context: Context,
     ) -> torch.Tensor:
-        output = self.module(
-            input_ids=token_ids[None],
-            position_ids=positions[None],
-            logits_to_keep=wanted,
-            use_cache=False,
-            kvferry_attention=attention,
-        )
+        with using(context):
+            output = self.module(
+                input_ids=token_ids[None],
+                position_ids=positions[None],
+                logits_to_keep=wanted,
+                use_cache=False,
+            )
         logits: torch.Tensor = output.logits[0]
         return logits
 
@@ -67,19 +68,29 @@ def load_model(facts: ModelFacts, device: Device, load_format: str = "auto") -> 
         module = _LOADERS[load_format](facts, torch.device(str(device)))
         module.eval().requires_grad_(False)
         identity = (facts.model_type, facts.dtype, facts.config_digest[:16], _fingerprint(module))
-        replace_linears(module)
-        if kernels := fused_kernels_for(device, facts.dtype):
-            fuse_operations(module, kernels)
-        model = Model(module, facts, device, "/".join(identity))
-        _check_attention(model)
+        with refusing(facts.name, facts.model_type):
+            _adapt(module, facts, device)
+            check_model(module, facts, torch.device(str(device)))
     if device.is_cuda:
         torch.cuda.empty_cache()  # the pools take their memory from the driver, not from torch
-    return model
+    return Model(module, facts, device, "/".join(identity))
+
+
+def _adapt(module: torch.nn.Module, facts: ModelFacts, device: Device) -> None:
+    """Only this model's modules change; transformers' classes and functions stay as they are."""
+    latents = {each.latent_path: each for each in facts.structure.attenders if each.latent_path}
+    for path, attender in latents.items():
+        absorb(module.get_submodule(path), attender)
+    replace_linears(module)
+    if kernels := fused_kernels_for(device, facts.dtype):
+        fuse_operations(module, kernels, getattr(torch, facts.dtype))
+    for mixer in facts.structure.mixers:
+        hook_mixer(module.get_submodule(mixer.path), mixer)
 
 
 def _load_checkpoint(facts: ModelFacts, device: torch.device) -> Any:
     def load(*, local_files_only: bool) -> Any:
-        module, report = AutoModelForCausalLM.from_pretrained(
+        module, report = auto_class(read_config(facts.name)).from_pretrained(
             facts.name,
             dtype=getattr(torch, facts.dtype),
             attn_implementation=ATTENTION_NAME,
@@ -87,7 +98,8 @@ def _load_checkpoint(facts: ModelFacts, device: torch.device) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
         )
-        if missing := sorted(report["missing_keys"]):
+        _drop_unused(module, facts)
+        if missing := sorted(module.state_dict().keys() & report["missing_keys"]):
             raise KVFerryError(
                 f"model {facts.name!r} lacks {len(missing)} of its weights, first {missing[0]}"
             )
@@ -105,11 +117,12 @@ def _make_dummy(facts: ModelFacts, device: torch.device) -> Any:
     """Repeats one block of the host's noise: torch's own generators differ between devices."""
     config, dtype = read_config(facts.name), getattr(torch, facts.dtype)
     with device, no_init_weights():
-        module = AutoModelForCausalLM.from_config(
+        module = auto_class(config).from_config(
             config, dtype=dtype, attn_implementation=ATTENTION_NAME, trust_remote_code=False
         )
     module.tie_weights()
-    spread = getattr(config, "initializer_range", 0.02)
+    _drop_unused(module, facts)
+    spread = getattr(config.get_text_config(), "initializer_range", 0.02)
     block = np.random.RandomState(0).normal(0, spread, _NOISE_PERIOD)
     noise = torch.from_numpy(block).to(dtype).to(device)
     for name, weight in module.named_parameters():
@@ -121,6 +134,12 @@ def _make_dummy(facts: ModelFacts, device: torch.device) -> Any:
         flat[:rest] = period[:rest]
         flat[rest:].view(-1, _NOISE_PERIOD).copy_(period)
     return module
+
+
+def _drop_unused(module: torch.nn.Module, facts: ModelFacts) -> None:
+    for path in facts.structure.unused_paths:
+        parent, _, name = path.rpartition(".")
+        setattr(module.get_submodule(parent), name, None)
 
 
 _LOADERS: dict[str, Callable[[ModelFacts, torch.device], Any]] = {
@@ -145,11 +164,3 @@ def _fingerprint(module: torch.nn.Module) -> str:
         for run in words.split(_FINGERPRINT_WORDS):
             sums.append(products[: len(run)].copy_(run).mul_(multipliers[: len(run)]).sum())
     return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()[:32]
-
-
-def _check_attention(model: Model) -> None:
-    """A config does not tell all, so run three tokens and see what the layers really ask for."""
-    check = AttentionCheck(model.facts)
-    tokens = torch.arange(3, device=str(model.device))
-    model.forward(tokens, tokens, tokens[-1:], check)
-    check.finish()

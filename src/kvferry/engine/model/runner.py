@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from kvferry.engine.model.attention import PagedAttention, kernels_for
-from kvferry.engine.model.batch import Batch, PackedBatch, locate_layers, pageless_step
+from kvferry.engine.model.batch import Batch, PackedBatch, pageless_step
 from kvferry.engine.model.cuda.graphs import DecodeGraphs
 from kvferry.engine.model.loading import Model, running_on
+from kvferry.engine.model.paged import PagedContext, Places
 from kvferry.engine.sampling import sample
 from kvferry.engine.step import Draw, Sample, SamplingParams, Step
 from kvferry.memory import KVMemory
@@ -41,8 +41,7 @@ class ModelRunner:
         self._max_model_len = min(max_model_len, model.facts.max_length)
         self._tokens_per_page = memory.layouts[0].tokens_per_page
         self._num_groups = len(memory.layouts)
-        self._layers = locate_layers(memory)
-        self._kernels = kernels_for(model.device)
+        self._places = Places(model.facts.structure, memory)
         self._graphs: DecodeGraphs | None = None
         with running_on(self._model.device):
             if model.device.is_cuda:
@@ -82,8 +81,8 @@ class ModelRunner:
         return self._forward(packed.view(buffer))
 
     def _forward(self, batch: Batch) -> torch.Tensor:
-        attention = PagedAttention(self._layers, self._kernels(batch))
-        return self._model.forward(batch.token_ids, batch.positions, batch.wanted, attention)
+        context = PagedContext(self._places, batch)
+        return self._model.forward(batch.token_ids, batch.positions, batch.wanted, context)
 
     def _warm_up(self, num_tokens: int) -> None:
         """Kernels are compiled or loaded when first used, and cuBLAS has some for each size."""
@@ -111,8 +110,11 @@ class ModelRunner:
         length = (step.starts + step.counts).max()
         if length > self._max_model_len:
             raise ValueError(f"{length} tokens is past the limit of {self._max_model_len}")
-        widths = [table.shape[1] * self._tokens_per_page for table in step.page_tables]
-        if len(widths) != self._num_groups or min(widths) < length:
+        num_pages = -(-length // self._tokens_per_page)
+        if len(step.page_tables) != self._num_groups or any(
+            table.shape[1] < (1 if group.state else num_pages)
+            for table, group in zip(step.page_tables, self._model.facts.groups, strict=True)
+        ):
             raise ValueError(f"expected {self._num_groups} page tables that span {length} tokens")
 
 

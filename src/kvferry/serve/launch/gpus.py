@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
+from kvferry.cache.sizing import bytes_for_tokens
 from kvferry.engine.model import ModelFacts, inspect_model
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
@@ -44,9 +46,9 @@ def divide_gpus(
 def _fit(
     config: WorkerConfig, facts: ModelFacts, free_bytes: int, num_workers: int
 ) -> WorkerConfig:
-    token_bytes = sum(group.token_bytes for group in facts.groups)
-    asked = config.cache_tokens * token_bytes if config.cache_tokens else config.cache_size
-    cache_bytes = max(asked or 0, config.tokens_per_page * token_bytes)
+    size_of = partial(bytes_for_tokens, facts.groups, config.tokens_per_page)
+    asked = size_of(config.cache_tokens) if config.cache_tokens else config.cache_size
+    cache_bytes = max(asked or 0, size_of(1))
     share_bytes = free_bytes // num_workers
     spare = spare_bytes(config, facts, share_bytes)
     if spare >= cache_bytes:

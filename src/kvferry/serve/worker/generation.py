@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from kvferry.cache import Priority
 from kvferry.engine import (
@@ -196,6 +197,6 @@ def _sampling(body: CompletionRequest | ChatRequest) -> SamplingParams:
 
 def _priorities(body: CompletionRequest | ChatRequest) -> tuple[Priority, ...]:
     try:
-        return tuple(Priority(each.start, each.end, each.level) for each in body.cache_priorities)
+        return tuple(Priority(*astuple(each)) for each in body.cache_priorities)
     except ValueError as error:
         raise ApiError(400, f"cache_priorities: {error}", param="cache_priorities") from None

@@ -192,9 +192,10 @@ def _cache_bytes(config: WorkerConfig, facts: ModelFacts, device: Device) -> int
     if not device.is_cuda:
         # Host memory is faulted in at once, so take no more than a full batch could ever use.
         length = config.max_model_len or facts.max_length
-        token_bytes = sum(group.token_bytes for group in facts.groups)
-        tokens = max(config.max_batch_size, 64) * (length + config.tokens_per_page)
-        return min(_CPU_CACHE_BYTES, tokens * token_bytes)
+        size, num_sequences = config.tokens_per_page, max(config.max_batch_size, 64)
+        # A sequence's state may leave three snapshots.
+        sizes = [g.page_bytes(size) * (4 if g.state else length // size + 1) for g in facts.groups]
+        return min(_CPU_CACHE_BYTES, num_sequences * sum(sizes))
     free_bytes = available_bytes(device)
     spare = spare_bytes(config, facts, free_bytes)
     if spare <= 0:

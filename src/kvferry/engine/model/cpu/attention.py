@@ -17,6 +17,7 @@ from kvferry.engine.model.batch import NO_WINDOW, Batch, LayerPages
 from kvferry.engine.model.cpu import intrinsics
 from kvferry.engine.model.cpu.intrinsics import LANES, PATCH_COLUMNS, PATCH_ROWS, larger, pointer
 from kvferry.engine.model.cpu.jit import LOG2_E, exp2, inner, run_on_threads, threaded_kernel
+from kvferry.engine.model.hooks import Scores
 
 _DTYPE_CODES = {
     torch.float32: intrinsics.FLOAT32,
@@ -37,7 +38,7 @@ _ROWS = _integers("address", "head_stride", "token_stride")
 _CALL = np.dtype(
     [
         *_integers("next_task", "tiles", "num_tiles", "pages", "output", "sink_logits"),
-        *_integers("num_heads", "share", "head_dim", "dtype", "item_bytes"),
+        *_integers("num_heads", "share", "key_dim", "value_dim", "dtype", "item_bytes"),
         *((name, np.float64) for name in ("scale", "softcap")),
         *((name, _ROWS) for name in ("query", "key", "value")),
         ("layer", _integers(*LayerPages._fields)),
@@ -59,19 +60,17 @@ class CpuKernels:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        scale: float,
-        softcap: float,
-        sink_logits: torch.Tensor | None,
+        scores: Scores,
     ) -> torch.Tensor:
-        _, num_query_heads, num_tokens, head_dim = query.shape
-        num_heads, item_bytes = key.shape[1], key.itemsize
-        output = torch.empty((1, num_tokens, num_query_heads, head_dim), dtype=torch.float32)
-        sinks = None if sink_logits is None else sink_logits.float().contiguous()
+        _, num_query_heads, num_tokens, key_dim = query.shape
+        num_heads, value_dim, item_bytes = key.shape[1], value.shape[3], key.itemsize
+        output = torch.empty((1, num_tokens, num_query_heads, value_dim), dtype=torch.float32)
+        sinks = None if scores.sink_logits is None else scores.sink_logits.float().contiguous()
         fields = (
             *(0, self._tiles.data_ptr(), self._tiles.shape[0], self._pages.data_ptr()),
             *(output.data_ptr(), 0 if sinks is None else sinks.data_ptr()),
-            *(num_heads, num_query_heads // num_heads, head_dim, _DTYPE_CODES[key.dtype]),
-            *(item_bytes, scale, softcap),
+            *(num_heads, num_query_heads // num_heads, key_dim, value_dim),
+            *(_DTYPE_CODES[key.dtype], item_bytes, scores.scale, scores.softcap),
             *((x.data_ptr(), x.stride(1), x.stride(2)) for x in (query, key, value)),
             layer,
         )
@@ -100,19 +99,21 @@ def _row_address(call, rows, head, token):
 
 
 @inner
-def _row_offset(call, table_start, head, position):
-    """From the layer's key or value base, or -1 for `NO_PAGE`."""
+def _paged_rows(call, table_start, head, position):
+    """The addresses of a token's key and value, or zeros for `NO_PAGE`."""
     layer = call.layer
     index = np.int64(np.uint32(position) // np.uint32(layer.tokens_per_page))
     within = position - index * layer.tokens_per_page
     page = pointer(call.pages, np.int64)[table_start + index * layer.num_groups + layer.group]
-    offset = page * layer.page_stride + head * layer.head_stride + within * layer.token_stride
-    return offset if page >= 0 else -1
+    key = layer.key_base + head * layer.key_head_stride + within * layer.key_token_stride
+    value = layer.value_base + head * layer.value_head_stride + within * layer.value_token_stride
+    offset = page * layer.page_stride
+    return (key + offset, value + offset) if page >= 0 else (0, 0)
 
 
 @inner
-def _copy_row(call, target, source):
-    for word in range(call.head_dim * call.item_bytes // 2):
+def _copy_row(target, source, size_bytes):
+    for word in range(size_bytes // 2):
         pointer(target, np.uint16)[word] = pointer(source, np.uint16)[word]
 
 
@@ -123,12 +124,13 @@ def _write_kv(address):
         first_token, count, first_position, table_start = _tile(call, index)
         for row in range(count * call.num_heads):
             token, head = divmod(row, call.num_heads)
-            offset = _row_offset(call, table_start, head, first_position + token)
-            if offset >= 0:
+            key_row, value_row = _paged_rows(call, table_start, head, first_position + token)
+            if key_row:
                 key = _row_address(call, call.key, head, first_token + token)
+                _copy_row(key_row, key, call.key_dim * call.item_bytes)
+            if value_row != key_row:
                 value = _row_address(call, call.value, head, first_token + token)
-                _copy_row(call, call.layer.key_base + offset, key)
-                _copy_row(call, call.layer.value_base + offset, value)
+                _copy_row(value_row, value, call.value_dim * call.item_bytes)
 
 
 @numba.njit
@@ -150,26 +152,29 @@ def _read_row(matrix, row, address, row_format):
 
 
 @inner
-def _read_block(call, keys, values, offsets, table_start, head, start):
-    """Fill `keys[dim, key]` and `values[key, dim]` with `len(offsets)` keys from `start` on."""
-    key_base, value_base = call.layer.key_base, call.layer.value_base
-    head_dim, _, item_bytes = row_format = call.head_dim, call.dtype, call.item_bytes
-    for i in range(len(offsets)):
-        offsets[i] = _row_offset(call, table_start, head, start + i)
+def _read_block(call, keys, values, rows, table_start, head, start):
+    """Fill `keys[dim, key]` and `values[key, dim]` with `len(rows)` keys from `start` on."""
+    key_dim, value_dim, item_bytes = call.key_dim, call.value_dim, call.item_bytes
+    key_format, value_format = (
+        (key_dim, call.dtype, item_bytes),
+        (value_dim, call.dtype, item_bytes),
+    )
+    for i in range(len(rows)):
+        rows[i, 0], rows[i, 1] = _paged_rows(call, table_start, head, start + i)
         # The processor cannot guess the next page, and would wait for each in turn.
-        for line in range(0, head_dim * item_bytes, _LINE_BYTES):
-            intrinsics.prefetch(key_base + offsets[i] + line)
-    for i, offset in enumerate(offsets):  # the keys pass through `values`, to be transposed
-        if offset >= 0:
-            for line in range(0, head_dim * item_bytes, _LINE_BYTES):
-                intrinsics.prefetch(value_base + offset + line)
-            _read_row(values, i, key_base + offset, row_format)
-    for i in range(0, len(offsets), LANES):
-        for dim in range(0, head_dim, LANES):
+        for line in range(0, key_dim * item_bytes, _LINE_BYTES):
+            intrinsics.prefetch(rows[i, 0] + line)
+    for i in range(len(rows)):  # the keys pass through `values`, to be transposed
+        if rows[i, 0]:
+            for line in range(0, value_dim * item_bytes, _LINE_BYTES):
+                intrinsics.prefetch(rows[i, 1] + line)
+            _read_row(values, i, rows[i, 0], key_format)
+    for i in range(0, len(rows), LANES):
+        for dim in range(0, key_dim, LANES):
             intrinsics.transpose_square(keys, values, i, dim)
-    for i, offset in enumerate(offsets):
-        if offset >= 0:
-            _read_row(values, i, value_base + offset, row_format)
+    for i in range(len(rows)):
+        if rows[i, 1] != rows[i, 0]:  # else it is a latent, and is there already
+            _read_row(values, i, rows[i, 1], value_format)
 
 
 @inner
@@ -210,19 +215,20 @@ def _softmax_step(scores, weighted, old_maximum, old_total):
 @numba.njit(fastmath=True, error_model="numpy")
 def _attend_tile(call, tile, head):
     first_token, count, first_position, table_start = tile
-    layer, share, head_dim = call.layer, call.share, call.head_dim
+    layer, share, key_dim, value_dim = call.layer, call.share, call.key_dim, call.value_dim
     num_rows = count * share
-    padded_rows, padded_dim = _round_up(num_rows, PATCH_ROWS), _round_up(head_dim, PATCH_COLUMNS)
+    padded_rows, padded_dim = _round_up(num_rows, PATCH_ROWS), _round_up(value_dim, PATCH_COLUMNS)
+    widest = _round_up(max(key_dim, value_dim), PATCH_COLUMNS)
 
-    queries, weighted = _scratch(padded_rows, head_dim), _scratch(padded_rows, padded_dim)
-    keys = _scratch(padded_dim, _BLOCK_KEYS + LANES)  # the margin spreads it over the cache's sets
-    values, scores = _scratch(_BLOCK_KEYS, padded_dim), _scratch(padded_rows, _BLOCK_KEYS)
+    queries, weighted = _scratch(padded_rows, key_dim), _scratch(padded_rows, padded_dim)
+    keys = _scratch(widest, _BLOCK_KEYS + LANES)  # the margin spreads it over the cache's sets
+    values, scores = _scratch(_BLOCK_KEYS, widest), _scratch(padded_rows, _BLOCK_KEYS)
     maxima, totals = np.full(num_rows, _NO_MAXIMUM), np.zeros(num_rows, np.float32)
-    offsets = np.empty(_BLOCK_KEYS, np.int64)
+    rows = np.empty((_BLOCK_KEYS, 2), np.int64)
     for row in range(num_rows):
         token, query_head = first_token + row // share, head * share + row % share
         address = _row_address(call, call.query, query_head, token)
-        _read_row(queries, row, address, (head_dim, call.dtype, call.item_bytes))
+        _read_row(queries, row, address, (key_dim, call.dtype, call.item_bytes))
         if call.sink_logits:
             maxima[row] = pointer(call.sink_logits, np.float32)[query_head] * LOG2_E
             totals[row] = 1
@@ -233,9 +239,9 @@ def _attend_tile(call, tile, head):
     for span_start, span_end, window in (sink_span, window_span):
         for start in range(span_start, span_end, _BLOCK_KEYS):
             num_keys = min(_BLOCK_KEYS, span_end - start)
-            _read_block(call, keys, values, offsets[:num_keys], table_start, head, start)
+            _read_block(call, keys, values, rows[:num_keys], table_start, head, start)
             scores.fill(0)
-            _multiply(scores, queries, keys, num_keys, head_dim)
+            _multiply(scores, queries, keys, num_keys, key_dim)
             for row in range(num_rows):
                 seen = first_position + row // share + 1 - start
                 _to_scores(call, scores[row], seen - window, min(seen, num_keys))
@@ -245,8 +251,8 @@ def _attend_tile(call, tile, head):
 
     for row in range(num_rows):
         slot = ((first_token + row // share) * call.num_heads + head) * share + row % share
-        output = pointer(call.output + 4 * slot * head_dim, np.float32)
-        for dim in range(head_dim):
+        output = pointer(call.output + 4 * slot * value_dim, np.float32)
+        for dim in range(value_dim):
             output[dim] = weighted[row, dim] / totals[row]
 
 

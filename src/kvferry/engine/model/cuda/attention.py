@@ -5,6 +5,9 @@
 One kernel serves prefill and decode. Its rows are (token, query head) pairs that share a KV head,
 so each page is read once for all of them. A prefill tile has rows enough for several programs. A
 decode tile has few, so its keys are split between programs instead, and a second kernel joins them.
+
+A latent is read once too: its first `V_DIM` elements serve as both key and value, and the rest,
+its tail, only as key.
 """
 
 import math
@@ -15,6 +18,7 @@ import triton
 import triton.language as tl
 
 from kvferry.engine.model.batch import NO_WINDOW, TILE_TOKENS, Batch, LayerPages
+from kvferry.engine.model.hooks import Scores
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Decode aims for this many programs: a few for each multiprocessor of a large GPU.
@@ -29,13 +33,21 @@ class _Blocks(NamedTuple):
     num_stages: int
 
 
-def _prefill_blocks(row_bytes: int) -> _Blocks:
-    """Wide rows get small blocks, to fit in shared memory."""
-    return _Blocks(64, 64, 4, 2) if row_bytes <= 256 else _Blocks(32, 16, 4, 2)
+def _prefill_blocks(token_bytes: int) -> _Blocks:
+    """`token_bytes` is one head's padded KV. Wide heads get small blocks, to fit shared memory."""
+    if token_bytes <= 512:
+        return _Blocks(64, 64, 4, 2)
+    return _Blocks(32, 32, 4, 2) if token_bytes <= 1280 else _Blocks(16, 16, 4, 1)
 
 
-def _decode_blocks(row_bytes: int, share: int) -> _Blocks:
-    return _Blocks(max(16, _power_of_2(share)), 64 if row_bytes <= 256 else 16, 4, 2)
+def _decode_blocks(token_bytes: int, share: int) -> _Blocks:
+    if token_bytes <= 512:
+        return _Blocks(min(max(16, _power_of_2(share)), 64), 64, 4, 2)
+    return _Blocks(16, 32, 4, 2) if token_bytes <= 1280 else _Blocks(16, 16, 4, 1)
+
+
+def _padded(dim: int) -> int:
+    return max(16, _power_of_2(dim))
 
 
 def _power_of_2(at_least: int) -> int:
@@ -54,14 +66,14 @@ class CudaKernels:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        scale: float,
-        softcap: float,
-        sink_logits: torch.Tensor | None,
+        scores: Scores,
     ) -> torch.Tensor:
         batch = self._batch
-        _, num_query_heads, num_tokens, head_dim = query.shape
-        num_heads, item_bytes = key.shape[1], key.itemsize
-        share, padded_dim = num_query_heads // num_heads, max(16, _power_of_2(head_dim))
+        _, num_query_heads, num_tokens, key_dim = query.shape
+        num_heads, value_dim, item_bytes = key.shape[1], value.shape[3], key.itemsize
+        share, is_latent = num_query_heads // num_heads, layer.key_base == layer.value_base
+        tail_dim = key_dim - value_dim if is_latent else 0
+        padded_value = _padded(value_dim)
         paging = {
             "pages": batch.pages,
             "key_base": layer.key_base,
@@ -70,39 +82,50 @@ class CudaKernels:
             "NUM_GROUPS": layer.num_groups,
             "TOKENS_PER_PAGE": layer.tokens_per_page,
             "PAGE_STRIDE": layer.page_stride // item_bytes,
-            "HEAD_STRIDE": layer.head_stride // item_bytes,
-            "TOKEN_STRIDE": layer.token_stride // item_bytes,
-            "HEAD_DIM": head_dim,
-            "PADDED_DIM": padded_dim,
+            "IS_LATENT": is_latent,
+            "K_HEAD_STRIDE": layer.key_head_stride // item_bytes,
+            "K_TOKEN_STRIDE": layer.key_token_stride // item_bytes,
+            "V_HEAD_STRIDE": layer.value_head_stride // item_bytes,
+            "V_TOKEN_STRIDE": layer.value_token_stride // item_bytes,
+            "K_DIM": key_dim,
+            "K_PADDED": _padded(key_dim),
+            "V_DIM": value_dim,
+            "V_PADDED": padded_value,
         }
         _write_kv[(num_tokens,)](
             key, *key.stride()[1:3], value, *value.stride()[1:3], batch.positions,
             batch.table_starts, NUM_HEADS=num_heads, PADDED_HEADS=_power_of_2(num_heads), **paging,
         )  # fmt: skip
+        if is_latent:
+            paging |= {"K_DIM": value_dim, "K_PADDED": padded_value}
+        token_bytes = item_bytes * (padded_value + _padded(tail_dim if is_latent else key_dim))
 
         def launch(tiles: torch.Tensor, parts: int, blocks: _Blocks, out: Any, sums: Any) -> None:
             _attend[(parts, num_heads, len(tiles))](
-                query, *query.stride()[1:3], out, sums, tiles, sink_logits, scale,
-                SOFTCAP=softcap, WINDOW=layer.window if layer.window < NO_WINDOW else 0,
+                query, *query.stride()[1:3], out, sums, tiles, scores.sink_logits, scores.scale,
+                SOFTCAP=scores.softcap, WINDOW=layer.window if layer.window < NO_WINDOW else 0,
                 SINK_TOKENS=layer.sink_tokens, SHARE=share, ROWS=blocks.rows, KEYS=blocks.keys,
+                TAIL_DIM=tail_dim, TAIL_PADDED=_padded(tail_dim),
                 num_warps=blocks.num_warps, num_stages=blocks.num_stages, **paging,
             )  # fmt: skip
 
-        output = query.new_empty((1, num_tokens, num_query_heads, head_dim))
+        output = query.new_empty((1, num_tokens, num_query_heads, value_dim))
         if len(batch.prefill_tiles):
-            blocks = _prefill_blocks(padded_dim * item_bytes)
+            blocks = _prefill_blocks(token_bytes)
             row_blocks = math.ceil(TILE_TOKENS * share / blocks.rows)
             launch(batch.prefill_tiles, row_blocks, blocks, output, None)
         if num_tiles := len(batch.decode_tiles):
-            splits = min(max(_DECODE_PROGRAMS // (num_tiles * num_heads), _MIN_SPLITS), _MAX_SPLITS)
+            blocks = _decode_blocks(token_bytes, share)
+            row_blocks = math.ceil(share / blocks.rows)
+            splits = _DECODE_PROGRAMS // (num_tiles * num_heads * row_blocks)
+            splits = min(max(splits, _MIN_SPLITS), _MAX_SPLITS)
             shape = (num_tiles, num_query_heads, splits)
-            partials = query.new_empty((*shape, head_dim), dtype=torch.float32)
+            partials = query.new_empty((*shape, value_dim), dtype=torch.float32)
             log_sums = query.new_empty(shape, dtype=torch.float32)
-            blocks = _decode_blocks(padded_dim * item_bytes, share)
-            launch(batch.decode_tiles, splits, blocks, partials, log_sums)
+            launch(batch.decode_tiles, splits * row_blocks, blocks, partials, log_sums)
             _join_splits[(num_query_heads, num_tiles)](
                 output, partials, log_sums, batch.decode_tiles, splits,
-                MAX_SPLITS=_MAX_SPLITS, HEAD_DIM=head_dim, PADDED_DIM=padded_dim,
+                MAX_SPLITS=_MAX_SPLITS, HEAD_DIM=value_dim, PADDED_DIM=padded_value,
             )  # fmt: skip
         return output
 
@@ -117,24 +140,37 @@ def _write_kv(
     key, key_head_stride, key_token_stride, value, value_head_stride, value_token_stride,
     positions, table_starts, pages, key_base, value_base,
     GROUP: tl.constexpr, NUM_GROUPS: tl.constexpr, TOKENS_PER_PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr,
-    HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, IS_LATENT: tl.constexpr,
+    K_HEAD_STRIDE: tl.constexpr, K_TOKEN_STRIDE: tl.constexpr,
+    V_HEAD_STRIDE: tl.constexpr, V_TOKEN_STRIDE: tl.constexpr,
+    K_DIM: tl.constexpr, K_PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
     NUM_HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, PADDED_HEADS).to(tl.int64)[:, None]
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    real = (heads < NUM_HEADS) & (dims < HEAD_DIM)
-    k = tl.load(key + token * key_token_stride + heads * key_head_stride + dims, real)
-    v = tl.load(value + token * value_token_stride + heads * value_head_stride + dims, real)
-
     position = tl.load(positions + token)
     table = pages + tl.load(table_starts + token) + GROUP
     page = tl.load(table + position // TOKENS_PER_PAGE * NUM_GROUPS)
-    at = page * PAGE_STRIDE + position % TOKENS_PER_PAGE * TOKEN_STRIDE + heads * HEAD_STRIDE + dims
-    if page >= 0:
-        tl.store(_pointer(key_base, key) + at, k, real)
-        tl.store(_pointer(value_base, key) + at, v, real)
+    is_head, within = (heads < NUM_HEADS) & (page >= 0), position % TOKENS_PER_PAGE
+    at = page * PAGE_STRIDE + within * K_TOKEN_STRIDE + heads * K_HEAD_STRIDE
+    source = key + token * key_token_stride + heads * key_head_stride
+    _copy_heads(_pointer(key_base, key) + at, source, is_head, K_DIM, K_PADDED)
+    if not IS_LATENT:
+        at = page * PAGE_STRIDE + within * V_TOKEN_STRIDE + heads * V_HEAD_STRIDE
+        source = value + token * value_token_stride + heads * value_head_stride
+        _copy_heads(_pointer(value_base, key) + at, source, is_head, V_DIM, V_PADDED)
+
+
+@triton.jit
+def _copy_heads(target, source, is_head, DIM: tl.constexpr, PADDED: tl.constexpr):
+    dims = tl.arange(0, PADDED)[None, :]
+    tl.store(target + dims, _load_rows(source, is_head, DIM, PADDED), is_head & (dims < DIM))
+
+
+@triton.jit
+def _load_rows(rows, is_row, DIM: tl.constexpr, PADDED: tl.constexpr):
+    dims = tl.arange(0, PADDED)[None, :]
+    return tl.load(rows + dims, is_row & (dims < DIM), other=0.0)
 
 
 @triton.jit
@@ -142,10 +178,13 @@ def _attend(
     query, query_head_stride, query_token_stride, output, log_sums, tiles, sink_logits, scale,
     pages, key_base, value_base,
     GROUP: tl.constexpr, NUM_GROUPS: tl.constexpr, TOKENS_PER_PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr,
-    HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, IS_LATENT: tl.constexpr,
+    K_HEAD_STRIDE: tl.constexpr, K_TOKEN_STRIDE: tl.constexpr,
+    V_HEAD_STRIDE: tl.constexpr, V_TOKEN_STRIDE: tl.constexpr,
+    K_DIM: tl.constexpr, K_PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
     SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, SINK_TOKENS: tl.constexpr,
     SHARE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    TAIL_DIM: tl.constexpr, TAIL_PADDED: tl.constexpr,
 ):  # fmt: skip
     """SHARE query heads use each KV head. With `log_sums`, `output` takes one result per split."""
     part, head, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -156,18 +195,20 @@ def _attend(
     if log_sums is None:
         first_row, split, splits = part * ROWS, 0, 1
     else:
-        first_row, split, splits = 0, part, tl.num_programs(0)
+        row_blocks: tl.constexpr = (SHARE + ROWS - 1) // ROWS
+        first_row, split = part % row_blocks * ROWS, part // row_blocks
+        splits = tl.num_programs(0) // row_blocks
     if first_row >= count * SHARE:
         return
 
     rows = first_row + tl.arange(0, ROWS)
     tokens, query_heads = first_token + rows // SHARE, (head * SHARE + rows % SHARE).to(tl.int64)
     positions = first_position + rows // SHARE
-    dims = tl.arange(0, PADDED_DIM)[None, :]
     real_rows = rows < count * SHARE
-    real = real_rows[:, None] & (dims < HEAD_DIM)
-    query_rows = query + tokens * query_token_stride + query_heads * query_head_stride
-    q = tl.load(query_rows[:, None] + dims, real, other=0.0)
+    query_rows = (query + tokens * query_token_stride + query_heads * query_head_stride)[:, None]
+    q = _load_rows(query_rows, real_rows[:, None], K_DIM, K_PADDED)
+    if IS_LATENT:
+        q_tail = _load_rows(query_rows + K_DIM, real_rows[:, None], TAIL_DIM, TAIL_PADDED)
 
     # The keys to visit are the blocks of the sink tokens, then those of [start, end).
     end = first_position + tl.minimum((first_row + ROWS - 1) // SHARE + 1, count)
@@ -182,12 +223,12 @@ def _attend(
     # Online softmax, in base 2. The maximum starts finite, so that no infinities are subtracted.
     maximum = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
-    weighted = tl.zeros((ROWS, PADDED_DIM), tl.float32)
+    weighted = tl.zeros((ROWS, V_PADDED), tl.float32)
     if sink_logits is not None:
         maximum = tl.load(sink_logits + query_heads).to(tl.float32) * _LOG2_E
         total += tl.where(split == 0, 1.0, 0.0)
-    head_keys = _pointer(key_base, query) + head.to(tl.int64) * HEAD_STRIDE
-    head_values = _pointer(value_base, query) + head.to(tl.int64) * HEAD_STRIDE
+    head_keys = _pointer(key_base, query) + head.to(tl.int64) * K_HEAD_STRIDE
+    head_values = _pointer(value_base, query) + head.to(tl.int64) * V_HEAD_STRIDE
 
     for block in range(split * split_blocks, tl.minimum((split + 1) * split_blocks, num_blocks)):
         keys = (block + tl.where(block < sink_blocks, 0, skipped_blocks)) * KEYS + tl.arange(
@@ -200,12 +241,18 @@ def _attend(
             needed &= (keys >= start) | (keys < SINK_TOKENS)
             visible &= (keys[None, :] > positions[:, None] - WINDOW) | (keys[None, :] < SINK_TOKENS)
         page = tl.load(table + keys // TOKENS_PER_PAGE * NUM_GROUPS, needed, other=-1)
-        at = (page * PAGE_STRIDE + keys % TOKENS_PER_PAGE * TOKEN_STRIDE)[:, None] + dims
-        present = (page >= 0)[:, None] & (dims < HEAD_DIM)
-        k = tl.load(head_keys + at, present, other=0.0)
-        v = tl.load(head_values + at, present, other=0.0)
+        present, within = (page >= 0)[:, None], keys % TOKENS_PER_PAGE
+        key_rows = head_keys + (page * PAGE_STRIDE + within * K_TOKEN_STRIDE)[:, None]
+        k = _load_rows(key_rows, present, K_DIM, K_PADDED)
+        if IS_LATENT:
+            v, k_tail = k, _load_rows(key_rows + K_DIM, present, TAIL_DIM, TAIL_PADDED)
+        else:
+            value_rows = head_values + (page * PAGE_STRIDE + within * V_TOKEN_STRIDE)[:, None]
+            v = _load_rows(value_rows, present, V_DIM, V_PADDED)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if IS_LATENT:
+            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
         if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
@@ -225,7 +272,9 @@ def _attend(
     else:
         slots = (tile * num_query_heads + query_heads) * splits + split
         tl.store(log_sums + slots, maximum + tl.log2(total), real_rows)
-    tl.store(output + slots[:, None] * HEAD_DIM + dims, weighted / total[:, None], real)
+    dims = tl.arange(0, V_PADDED)[None, :]
+    real = real_rows[:, None] & (dims < V_DIM)
+    tl.store(output + slots[:, None] * V_DIM + dims, weighted / total[:, None], real)
 
 
 @triton.jit(do_not_specialize=["splits"])

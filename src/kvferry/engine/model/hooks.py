@@ -1,0 +1,85 @@
+"""The two places where an unmodified model calls us: attention, and its recurrent mixers."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from kvferry.engine.model.recurrent import MixerCall
+from kvferry.engine.model.structure import Mixer
+
+ATTENTION_NAME = "kvferry"
+
+
+class Scores(NamedTuple):
+    """How the products of queries and keys become attention's scores."""
+
+    scale: float
+    softcap: float = 0.0
+    """Scores are squashed to within this. 0 leaves them alone."""
+    sink_logits: Tensor | None = None
+    """[num_query_heads]: a score that has no value."""
+
+
+class Context(Protocol):
+    """Gives the tokens of one forward pass what came before them. Layers call it in order."""
+
+    def attend(
+        self,
+        query: Tensor,  # [1, num_query_heads, num_tokens, key_dim]
+        key: Tensor,  # [1, num_heads, num_tokens, key_dim]
+        value: Tensor,  # [1, num_heads, num_tokens, value_dim]
+        scores: Scores,
+    ) -> Tensor:
+        """Returns [1, num_tokens, num_query_heads, value_dim]."""
+
+    def mix(self, call: MixerCall) -> Tensor:
+        """Returns [1, num_tokens, width]."""
+
+
+# Some models pass no keyword argument down to their layers, so it cannot travel as one.
+_context: ContextVar[Context] = ContextVar("context")
+
+
+@contextlib.contextmanager
+def using(context: Context) -> Iterator[None]:
+    token = _context.set(context)
+    try:
+        yield
+    finally:
+        _context.reset(token)
+
+
+def hook_mixer(module: nn.Module, mixer: Mixer) -> None:
+    original: Callable[..., Any] = module.forward
+    takes_pages = getattr(module, "takes_state_pages", False)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        call = MixerCall(mixer, original, args, kwargs, takes_pages)
+        return call.like_original(_context.get().mix(call))
+
+    module.forward = forward
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    scores = Scores(scaling or query.shape[3] ** -0.5, float(softcap or 0), s_aux)
+    if absorbed := vars(module).get("absorbed"):
+        output = _context.get().attend(absorbed.query(query), key, value, scores)
+        return absorbed.output(output), None
+    return _context.get().attend(query, key, value, scores), None
+
+
+AttentionInterface.register(ATTENTION_NAME, _attention)

@@ -1,0 +1,44 @@
+"""Multi-head latent attention (MLA), over the latent itself.
+
+transformers expands the latent into a key and a value for each head. Both expansions are linear, so
+the key's can be applied to the query instead, and the value's to the output. Attention then has one
+KV head, whose key is the latent with its positional part, and whose value is the latent.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvferry.engine.model.structure import Attender
+from kvferry.engine.model.tracing import Refusal
+
+
+class Absorbed(NamedTuple):
+    to_latent: Tensor  # [num_query_heads, key_dim without its positional part, rank]
+    to_value: Tensor  # [num_query_heads, rank, value_dim]
+
+    def query(self, query: Tensor) -> Tensor:
+        width = self.to_latent.shape[1]
+        return torch.cat([query[..., :width] @ self.to_latent, query[..., width:]], -1)
+
+    def output(self, attended: Tensor) -> Tensor:
+        return (attended.transpose(1, 2) @ self.to_value).transpose(1, 2)
+
+
+def absorb(module: Any, attender: Attender) -> None:
+    """Make an attention module pass its latent on as it is, and leave `absorbed` on it."""
+    weight, rank = module.kv_b_proj.weight, attender.value_dim
+    probe = torch.randn(1, 1, 3, attender.key_dim, generator=torch.Generator().manual_seed(0))
+    latent, rope = probe.to(weight).split([rank, attender.key_dim - rank], -1)
+    key, value = module.expand_kv(latent, rope)
+    num_heads, value_dim = value.shape[1], value.shape[3]
+    heads = weight.view(num_heads, -1, rank)
+    absorbed = Absorbed(heads[:, :-value_dim].clone(), heads[:, -value_dim:].mT.contiguous())
+    found = [latent @ absorbed.to_latent.mT, rope.expand(-1, num_heads, -1, -1)]
+    errors = torch.cat([*found, latent @ absorbed.to_value], -1) - torch.cat([key, value], -1)
+    tolerance = max(4 * torch.finfo(weight.dtype).eps, 1e-5)
+    if errors.float().norm() > tolerance * torch.cat([key, value], -1).float().norm():
+        raise Refusal("its latent attention does not expand the latent by one linear map")
+    module.absorbed, module.kv_b_proj = absorbed, None
+    module.expand_kv = lambda latent, rope: (torch.cat([latent, rope], -1), latent)

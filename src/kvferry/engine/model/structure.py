@@ -1,0 +1,97 @@
+"""What a model's layers keep from one step to the next, and the layer groups that hold it."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+from kvferry.memory import Buffer, LayerGroup
+
+
+class Attender(Struct, frozen=True):
+    """One call of the attention function."""
+
+    layer: int
+    """The layer whose KV it reads. That is an earlier one's where layers share their KV."""
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None
+    latent_path: str | None = None
+    """With MLA, the name of its module. Its value is then the start of its key."""
+
+
+class State(Struct, frozen=True):
+    """One tensor of a mixer's state, as transformers' cache names it."""
+
+    kind: Literal["conv", "recurrent"]
+    index: int
+    shape: tuple[int, ...]
+    """For one sequence."""
+    dtype: str
+
+    @property
+    def role(self) -> str:
+        return f"{self.kind}_{self.index}" if self.index else self.kind
+
+    def buffer(self) -> Buffer:
+        """No rank shards it, so it is cut into the heads and rows that are copied fastest."""
+        size = math.prod(self.shape)
+        head_dim = math.gcd(size, 128)
+        num_rows = math.gcd(size // head_dim, 128)
+        shape = {"num_heads": size // head_dim // num_rows, "head_dim": head_dim}
+        return Buffer(role=self.role, dtype=self.dtype, num_rows=num_rows, **shape)
+
+
+class Mixer(Struct, frozen=True):
+    """One call of a module that mixes tokens through recurrent state."""
+
+    path: str
+    cache_argument: int | str
+    """The position or the keyword under which the module takes transformers' cache."""
+    layer: int
+    states: tuple[State, ...]
+
+
+class Structure(Struct, frozen=True):
+    """Calls are in the order of a forward pass."""
+
+    attenders: tuple[Attender, ...]
+    mixers: tuple[Mixer, ...]
+    unused_paths: tuple[str, ...]
+    """Parts that text never reaches, such as a vision tower."""
+    widest_linear: int
+
+    def groups(self, dtype: str) -> tuple[LayerGroup, ...]:
+        kv: dict[tuple[object, ...], dict[int, Attender]] = {}
+        for each in self.attenders:
+            shape = each.num_heads, each.key_dim, each.value_dim, bool(each.latent_path)
+            kv.setdefault((*shape, each.window), {})[each.layer] = each
+        by_layer: dict[int, tuple[State, ...]] = {}
+        for mixer in self.mixers:
+            by_layer[mixer.layer] = by_layer.get(mixer.layer, ()) + mixer.states
+        recurrent: dict[tuple[Buffer, ...], list[int]] = {}
+        for layer, states in by_layer.items():
+            recurrent.setdefault(tuple(map(State.buffer, states)), []).append(layer)
+        return (
+            *(_kv_group(layers, dtype) for layers in kv.values()),
+            *(LayerGroup(layers=tuple(n), buffers=b, state=True) for b, n in recurrent.items()),
+        )
+
+
+def _kv_group(attenders: dict[int, Attender], dtype: str) -> LayerGroup:
+    layers, first = tuple(attenders), next(iter(attenders.values()))
+    if first.latent_path or first.key_dim == first.value_dim:
+        return LayerGroup(
+            layers=layers,
+            num_heads=first.num_heads,
+            head_dim=first.key_dim,
+            dtype=dtype,
+            num_buffers=1 if first.latent_path else 2,
+            window=first.window,
+        )
+    buffers = tuple(
+        Buffer(role=role, num_heads=first.num_heads, head_dim=head_dim, dtype=dtype)
+        for role, head_dim in (("k", first.key_dim), ("v", first.value_dim))
+    )
+    return LayerGroup(layers=layers, buffers=buffers, window=first.window)
