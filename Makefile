@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-vllm
+.PHONY: setup demo lint test test-models test-vllm
 
 setup: .venv/.installed
 
@@ -25,6 +25,10 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Tries every causal model type in transformers, and rewrites the list in docs/models.md.
+test-models: setup
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.sweep --write
 
 VLLM_BIN := .venv-vllm/bin
 

@@ -43,6 +43,9 @@ SHAPES = {
     "phi3": _DECODER,
 }
 """By transformers' model type. Mistral's layers are all windowed, Gemma's are mixed."""
+HYBRIDS = ("qwen3_5", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h")
+MODERN = (*HYBRIDS, "deepseek_v2", "deepseek_v3", "gemma4", "gemma3", "mistral3")
+"""These take the sweep's shapes. Qwen3.5, the Gemmas and Mistral 3 are saved as multimodal."""
 
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
@@ -55,6 +58,10 @@ def save_tiny_model(folder, model_type="llama", *, seed=0, **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    _byte_tokenizer().save_pretrained(folder)
+    if model_type in MODERN:
+        _save_like_the_sweep(folder, model_type)
+        return str(folder)
     config = AutoConfig.for_model(model_type, **SHAPES.get(model_type, _DECODER) | overrides)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
@@ -63,8 +70,17 @@ def save_tiny_model(folder, model_type="llama", *, seed=0, **overrides):
             if parameter.dim() == 1:  # norms and biases start as constants, which would hide faults
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
     model.save_pretrained(folder)
-    _byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def _save_like_the_sweep(folder, model_type):
+    from tests.sweep.reference import save_random_model
+    from tests.sweep.shapes import tiny_config
+
+    config = tiny_config(model_type)
+    config.get_text_config().max_position_embeddings = MAX_LENGTH
+    config.eos_token_id = config.get_text_config().eos_token_id = EOS
+    save_random_model(config, folder)
 
 
 def _byte_tokenizer():
@@ -95,12 +111,9 @@ def save_llama_8b_config(folder, **overrides):
 @functools.cache
 def reference_model(model):
     """A folder's or the hub's model as transformers runs it: float32, plain attention, CPU."""
-    import torch
-    from transformers import AutoModelForCausalLM
+    from tests.sweep.reference import load_reference
 
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    )
+    return load_reference(model)
 
 
 def reference_logits(model, tokens):

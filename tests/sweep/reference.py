@@ -31,12 +31,15 @@ def save_random_model(config, folder):
     model.save_pretrained(folder)
 
 
-def reference_logits(folder, sequences):
-    """For each sequence, [its length, vocabulary]: float32, eager attention and no cache."""
-    model = _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+def load_reference(folder):
+    return _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
-    answers = []
+
+
+def reference_logits(folder, sequences):
+    """For each sequence, [its length, vocabulary]: float32, eager attention and no cache."""
+    model, answers = load_reference(folder), []
     for tokens in sequences:
         with torch.no_grad():
             logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]

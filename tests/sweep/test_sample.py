@@ -11,11 +11,14 @@ from tests.sweep.verdicts import SEQUENCES, Verdict, compare, judge
 
 SERVED = [
     "cohere2",
+    "falcon_h1",
     "gemma2",
     "gemma3_text",
     "gpt2",
     "gpt_neox",
     "llama",
+    "mamba2",
+    "minicpm3",
     "mixtral",
     "olmo2",
     "phi3",

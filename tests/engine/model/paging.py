@@ -22,13 +22,14 @@ class ScatteredPages(contextlib.ExitStack):
         chunk_size = granularity(device) * (64 if first_page else 1)
         self.pools, self.tables = [], []
         for seed, group in enumerate(groups):
-            num_chunks = -(-num_pages * tokens_per_page * group.token_bytes // chunk_size)
+            num_chunks = -(-num_pages * group.page_bytes(tokens_per_page) // chunk_size)
             pool = self.enter_context(make_pool(device, num_chunks * chunk_size, chunk_size))
             pool.resize(num_chunks)
             pool.tensor()[: pool.size_bytes].fill_(0xFF)
             self.pools.append(pool)
             order = np.random.default_rng(seed).permutation(num_sequences * width)
-            self.tables.append(first_page + order.astype(np.int32).reshape(num_sequences, width))
+            table = first_page + order.astype(np.int32).reshape(num_sequences, width)
+            self.tables.append(table[:, :1] if group.state else table)
         self.memory = KVMemory.from_pools(groups, self.pools, tokens_per_page)
 
     def step(self, spans, token_ids=None, draws=()):
@@ -36,6 +37,8 @@ class ScatteredPages(contextlib.ExitStack):
         starts, ends = np.array(list(spans.values()), np.int32).T
         for sequence, (start, _) in spans.items():
             self._spoil_behind_window(sequence, start)
+            if not start:
+                self._clear_state(sequence)
         return Step(
             token_ids=np.array(token_ids or [0] * (ends - starts).sum(), np.int32),
             starts=starts,
@@ -44,12 +47,22 @@ class ScatteredPages(contextlib.ExitStack):
             draws=tuple(draws),
         )
 
-    def pages(self, index):
-        """One group's pool as bytes: [page, layer and buffer and head, token, byte]."""
-        layout, pool = self.memory.layouts[index], self.pools[index]
-        whole = pool.tensor()[: pool.size_bytes // layout.page_stride * layout.page_stride]
-        num_rows = layout.page_stride // layout.head_stride
-        return whole.view(-1, num_rows, layout.tokens_per_page, layout.group.row_bytes)
+    def buffers(self, index, layers=None):
+        """One group's buffers as bytes, each [page, head, token, byte]."""
+        group = self.memory.layouts[index].group
+        return [
+            self.memory.tensor(layer, buffer.role).view(torch.uint8)
+            for layer in layers or group.layers
+            for buffer in group.all_buffers
+        ]
+
+    def is_untouched(self, index, layers=None):
+        return all(buffer.min() == 0xFF for buffer in self.buffers(index, layers))
+
+    def _clear_state(self, sequence):
+        for index, layout in enumerate(self.memory.layouts):
+            for buffer in self.buffers(index) if layout.group.state else ():
+                buffer[self.tables[index][sequence, 0]] = 0
 
     def _spoil_behind_window(self, sequence, start):
         for index, layout in enumerate(self.memory.layouts):
@@ -59,7 +72,8 @@ class ScatteredPages(contextlib.ExitStack):
             hidden = np.arange(group.sink_tokens, start - group.window + 1)
             hidden = hidden[table[hidden // size] != NO_PAGE]
             pages = torch.from_numpy(table[hidden // size]).long()
-            self.pages(index)[pages, :, torch.from_numpy(hidden % size)] = 0xFF
+            for buffer in self.buffers(index):
+                buffer[pages, :, torch.from_numpy(hidden % size)] = 0xFF
             table[-(-group.sink_tokens // size) : max(start - group.window + 1, 0) // size] = (
                 NO_PAGE
             )

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from kvferry.engine.model.attention import kernels_for
 
 from kvferry.engine.model.batch import PackedBatch, locate_layers, pageless_step
-from kvferry.memory import HOST, Device, LayerGroup
+from kvferry.engine.model.hooks import Scores
+from kvferry.engine.model.paged import kernels_for
+from kvferry.memory import HOST, Buffer, Device, LayerGroup
 from tests.engine.model.paging import ScatteredPages
 
 GPU = Device.parse("cuda:0")
@@ -28,6 +29,13 @@ class Case(NamedTuple):
     sink_tokens: int = 0
     softcap: float = 0.0
     sink_logits: bool = False
+    value_dim: int | None = None
+    is_latent: bool = False
+
+    def split(self, inputs):
+        """The query, key and value in [..., head, dim], as views such as one projection gives."""
+        query, key, value = inputs.split([self.num_heads * self.share, *[self.num_heads] * 2], -2)
+        return query, key, (key if self.is_latent else value)[..., : self.value_dim]
 
 
 CASES = {
@@ -38,6 +46,12 @@ CASES = {
     "window": Case(window=24, tokens_per_page=5),
     "window and sinks": Case(window=70, sink_tokens=19, head_dim=256, tokens_per_page=24),
     "softcap and sink logits": Case(softcap=1.5, sink_logits=True, tokens_per_page=256),
+    "narrower values": Case(head_dim=48, value_dim=24, window=70, tokens_per_page=7),
+    "latent": Case(num_heads=1, share=4, head_dim=40, value_dim=32, is_latent=True),
+    "deepseek": Case(
+        "bfloat16", num_heads=1, share=20, head_dim=576, value_dim=512, is_latent=True
+    ),
+    "qwen3.5 9b": Case("bfloat16", num_heads=4, share=4, head_dim=256),
 }
 # Whole prompts, later chunks and single tokens, side by side: sequence to (start, end).
 STEPS = [
@@ -65,19 +79,27 @@ def reference(case, query, key, value, sink_logits):
 
 
 def group_of(case):
-    fields = ("num_heads", "head_dim", "dtype", "window", "sink_tokens")
-    return LayerGroup(layers=(0, 1, 2), **{name: getattr(case, name) for name in fields})
+    widths = {"k": case.head_dim, "v": case.value_dim or case.head_dim}
+    buffers = tuple(
+        Buffer(role=role, num_heads=case.num_heads, head_dim=widths[role], dtype=case.dtype)
+        for role in ("k" if case.is_latent else "kv")
+    )
+    lifetime = {"window": case.window, "sink_tokens": case.sink_tokens}
+    return LayerGroup(layers=(0, 1, 2), buffers=buffers, **lifetime)
 
 
 def attend(case, kernels, memory, step, inputs, sink_logits=None):
-    """Run the middle layer, on strided views such as a fused projection gives."""
+    """Run the middle layer."""
     device = str(memory.device)
     packed = PackedBatch.of(step, np.arange(0), case.tokens_per_page)
-    heads = [case.num_heads * case.share, case.num_heads, case.num_heads]
-    query, key, value = inputs.to(device)[None].transpose(1, 2).split(heads, 1)
+    query, key, value = (x[None].transpose(1, 2) for x in case.split(inputs.to(device)))
     sinks = None if sink_logits is None else sink_logits.to(device)
     return kernels(packed.view(packed.buffer.to(device))).attend(
-        locate_layers(memory)[1], query, key, value, case.head_dim**-0.5, case.softcap, sinks
+        locate_layers(memory)[1],
+        query,
+        key,
+        value,
+        Scores(case.head_dim**-0.5, case.softcap, sinks),
     )[0]
 
 
@@ -87,8 +109,7 @@ def check(case, device, kernels, steps=STEPS, first_page=0):
     shape = (3, length, num_query_heads + 2 * case.num_heads, case.head_dim)
     inputs = torch.randn(shape, generator=generator).to(getattr(torch, case.dtype))
     sinks = torch.randn(num_query_heads, generator=generator) + 2 if case.sink_logits else None
-    heads = [num_query_heads, case.num_heads, case.num_heads]
-    expected = [reference(case, *inputs[s].split(heads, 1), sinks) for s in steps[0]]
+    expected = [reference(case, *case.split(inputs[s]), sinks) for s in steps[0]]
 
     groups = [group_of(case)]
     with ScatteredPages(groups, device, case.tokens_per_page, 3, length, first_page) as pages:
@@ -98,8 +119,7 @@ def check(case, device, kernels, steps=STEPS, first_page=0):
             output = attend(case, kernels, pages.memory, pages.step(spans), packed, sinks)
             errors = (output.cpu() - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))
             assert errors.max() < TOLERANCE[case.dtype]
-        layers = pages.pages(0).unflatten(1, (3, -1))
-        assert layers[:, 0].min() == layers[:, 2].min() == 0xFF
+        assert pages.is_untouched(0, layers=(0, 2))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -113,6 +133,8 @@ def test_attention_matches_float64(name, device):
     [
         Case(num_heads=1, share=2, window=70, sink_tokens=19, softcap=1.5, sink_logits=True),
         Case("float16", share=1, head_dim=24, tokens_per_page=7),
+        Case(num_heads=1, share=2, head_dim=48, value_dim=24),
+        Case(num_heads=1, share=2, head_dim=40, value_dim=32, is_latent=True),
     ],
 )
 @pytest.mark.skipif(
@@ -141,4 +163,4 @@ def test_sequences_without_pages_touch_no_memory(device):
     with ScatteredPages([group_of(case)], device, case.tokens_per_page, 1, 16) as pages:
         step, inputs = pageless_step([3, 1], 1), torch.ones(4, 10, case.head_dim)
         assert attend(case, kernels_for(device), pages.memory, step, inputs).isfinite().all()
-        assert pages.pages(0).min() == 0xFF
+        assert pages.is_untouched(0)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from kvferry.engine.model.fusion import fuse_operations, fused_kernels_for
+from kvferry.engine.model.fusion import Trial, fuse_operations, fused_kernels_for
 from kvferry.engine.model.linears import replace_linears
 from kvferry.memory import HOST, Device
 from tests.tiny_models import SHAPES
@@ -18,6 +18,9 @@ class Target(NamedTuple):
     device: str
     dtype: torch.dtype
     kernels: object
+
+    def fuse(self, model):
+        fuse_operations(model, self.kernels, Trial(self.dtype, torch.device(self.device)))
 
 
 @pytest.fixture(params=["host", "triton", pytest.param("triton bfloat16", marks=pytest.mark.gpu)])
@@ -39,6 +42,11 @@ def fused_kinds(model):
     [
         ("llama", {"head_dim": 24}, {"LlamaRMSNorm", "LlamaMLP", "LlamaAttention"}),
         ("gemma3_text", {}, {"Gemma3RMSNorm", "Gemma3Attention"}),  # 1 + weight, and GELU
+        (
+            "qwen3_5_text",
+            {"layer_types": ["linear_attention"], "linear_num_value_heads": 16},
+            {"Qwen3_5RMSNorm", "Qwen3_5RMSNormGated", "Qwen3_5MLP"},
+        ),
         ("cohere", {}, {"CohereMLP"}),  # a layer norm, and a rotation of neighbours
         ("phi3", {"partial_rotary_factor": 0.5}, {"Phi3RMSNorm", "Phi3Attention"}),
     ],
@@ -53,7 +61,7 @@ def test_what_is_fused_leaves_the_logits_alone(kind, settings, expected, target)
     tokens = torch.arange(5, device=target.device)[None]
     before = model(tokens, use_cache=False).logits
     replace_linears(model)
-    fuse_operations(model, target.kernels)
+    target.fuse(model)
     assert fused_kinds(model) == expected
     error = (model(tokens, use_cache=False).logits - before).norm() / before.norm()
     assert error < (1e-5 if target.dtype == torch.float32 else 0.04)
@@ -75,7 +83,7 @@ def test_lookalikes_are_told_apart(target):
     config = AutoConfig.for_model("llama", **SHAPES["llama"])
     modules = [LlamaRMSNorm(64), EpsilonOutsideNorm(64), LlamaMLP(config), ClampedMLP(config)]
     model = torch.nn.ModuleList(modules).to(target.device, target.dtype)
-    fuse_operations(model, target.kernels)
+    target.fuse(model)
     assert fused_kinds(model) == {"LlamaRMSNorm", "LlamaMLP"}
 
 
@@ -84,6 +92,6 @@ def test_a_call_unlike_the_probe_goes_to_the_original(target):
     norm = LlamaRMSNorm(64).to(target.device, target.dtype)
     wider = torch.randn(1, 3, 64, dtype=torch.float64, device=target.device)
     before = norm(wider)
-    fuse_operations(norm, target.kernels)
+    target.fuse(norm)
     assert fused_kinds(norm) == {"LlamaRMSNorm"}
     assert torch.equal(norm(wider), before)

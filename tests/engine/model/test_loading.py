@@ -103,11 +103,8 @@ def test_dummy_weights_are_the_same_every_time_and_on_any_device(kind, tiny, tmp
 @pytest.mark.parametrize(
     ("kind", "settings", "reason"),
     [
-        ("t5", {}, "t5 is not a decoder-only language model"),
-        ("bert", {}, "bert is an encoder"),
-        ("gemma3", {}, "gemma3 is multimodal"),
-        ("deepseek_v3", {}, "latent attention (MLA)"),
-        ("qwen3_next", {}, "layers of type linear_attention"),
+        ("t5", {}, "t5: it is not a decoder-only language model"),
+        ("bert", {}, "bert: it is an encoder"),
         ("bloom", {}, "does not take a registered attention function"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
         (

@@ -1,6 +1,7 @@
 """Whole models over pages, against transformers on the same weights."""
 
 import contextlib
+import os
 import threading
 
 import numpy as np
@@ -9,10 +10,14 @@ import torch
 from msgspec.structs import replace
 
 from kvferry.engine.model import ModelRunner, inspect_model, load_model
+from kvferry.engine.model.fusion import Trial
+from kvferry.engine.model.hooks import hook_mixer
 from kvferry.engine.step import Draw, SamplingParams
 from kvferry.memory import HOST, Device, granularity
 from tests.engine.model.paging import ScatteredPages
+from tests.sweep.reference import load_reference
 from tests.tiny_models import (
+    MODERN,
     SHAPES,
     WINDOW,
     reference_logits,
@@ -70,6 +75,41 @@ def test_float32_logits_match_transformers_well_past_any_window(kind, tiny, devi
 def test_half_precision_logits_are_close(kind, dtype, tolerance, tiny, device):
     with running(tiny(kind), device, dtype) as (runner, pages):
         assert worst_error(tiny(kind), runner, pages) < tolerance
+
+
+@pytest.mark.parametrize("kind", MODERN)
+def test_hybrid_latent_and_multimodal_models_match_transformers(kind, tiny, device, caplog):
+    with running(tiny(kind), device) as (runner, pages):
+        assert worst_error(tiny(kind), runner, pages) < 1e-4
+    assert "no GPU kernel" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "granitemoehybrid", "lfm2", "deepseek_v2"])
+def test_hybrid_and_latent_models_are_close_in_bfloat16(kind, tiny, device, caplog):
+    """Rounding sends some tokens to other experts, so transformers' own error is the measure."""
+    tokens, exact = torch.tensor(TEXTS), [reference_logits(tiny(kind), text) for text in TEXTS]
+    with torch.no_grad():
+        rounded = load_reference(tiny(kind)).bfloat16()(tokens, use_cache=False).logits
+    theirs = ((rounded - torch.stack(exact)).norm(dim=2) / torch.stack(exact).norm(dim=2)).max()
+    with running(tiny(kind), device, "bfloat16") as (runner, pages):
+        assert worst_error(tiny(kind), runner, pages) < min(theirs, 0.7)
+    assert "no GPU kernel" not in caplog.text
+    assert "without CUDA graphs" not in caplog.text
+
+
+@pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the GPU runs these kernels")
+@pytest.mark.parametrize("kind", ["qwen3_5", "nemotron_h"])
+def test_gpu_kernels_for_state_match_transformers_in_the_interpreter(kind, tiny, monkeypatch):
+    from kvferry.engine.model.state_fusion import fuse_state_update
+
+    def hook_fused(module, mixer, _):
+        assert fuse_state_update(module, Trial(torch.float32, torch.device("cpu")))
+        hook_mixer(module, mixer, takes_pages=True)
+
+    monkeypatch.setattr("kvferry.engine.model.loading.hook_mixer", hook_fused)
+    with running(tiny(kind), HOST) as (runner, pages):
+        steps = [{0: (0, 3), 1: (0, 1)}, {1: (1, 3), 0: (3, 4)}, {0: (4, 5), 1: (3, 4)}]
+        assert worst_error(tiny(kind), runner, pages, steps) < 1e-4
 
 
 def test_experts_and_learned_attention_sinks(tmp_path, device):
@@ -158,7 +198,7 @@ def test_malformed_steps_are_refused_before_they_reach_a_kernel(tiny):
         ]:
             with pytest.raises(ValueError, match=message):
                 runner.run(replace(good, **change))
-        assert pages.pages(0).min() == 0xFF
+        assert pages.is_untouched(0)
 
 
 def test_memory_for_another_model_is_refused(tiny):

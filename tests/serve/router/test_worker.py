@@ -28,9 +28,17 @@ def test_a_worker_that_reports_no_handoff_protocol_speaks_the_first():
     assert closed_worker(handoff_protocol=2).handoff_protocol == 2
 
 
-@pytest.mark.parametrize(("windows", "cost"), [({}, 1000), ({100: 1}, 100), ({100: 0.5}, 550)])
-def test_a_job_takes_no_room_for_what_a_window_hides(windows, cost):
-    worker = closed_worker(capacity_tokens=2000, index_slots=IndexSlots(total=8), windows=windows)
+@pytest.mark.parametrize(
+    ("shape", "cost"),
+    [
+        ({}, 1000),
+        ({"windows": {100: 1}}, 100),
+        ({"windows": {100: 0.5}}, 550),
+        ({"state_tokens": 300}, 1300),
+    ],
+)
+def test_a_job_takes_room_for_its_state_and_none_for_what_a_window_hides(shape, cost):
+    worker = closed_worker(capacity_tokens=2000, index_slots=IndexSlots(total=8), **shape)
     (job,) = split_request(COMPLETIONS, {"prompt": [1] * 990, "max_tokens": 10}, None)
     worker.load.num_sequences, worker.load.num_tokens = 1, 2000 - cost
     assert worker.has_room(job)

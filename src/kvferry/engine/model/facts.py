@@ -19,6 +19,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 from transformers.utils import cached_file
+from transformers.utils import logging as transformers_logging
 
 from kvferry.engine.model.structure import Structure
 from kvferry.engine.model.tracing import OWN_ATTENTION, TRACING_NAME, Refusal, trace
@@ -60,6 +61,10 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 def inspect_model(name: str, device: Device, dtype: str = "auto") -> ModelFacts:
     """Read a hub model's or a folder's config, or raise a `KVFerryError` that says why not."""
     _check_device(device)
+    # Left on, these put a progress bar and a table of weights around a one-line error, and advise
+    # installing kernels that we replace.
+    transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()
     with failing_as(f"cannot read model {name!r}"):
         saved = _read_json(name, "config.json")
         if saved is None:

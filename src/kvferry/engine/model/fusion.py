@@ -6,21 +6,15 @@ passes to the original any call whose tensors are unlike the ones that it was tr
 """
 
 import inspect
-import types
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from kvferry.engine.model.recurrent import StatePages
-from kvferry.engine.model.structure import State
+from kvferry.engine.model.rebinding import Forward, function_called, rebound
 from kvferry.memory import Device
 
 _ROTATION = "apply_rotary_pos_emb"
-_DELTA_RULES = ("torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_rule")
-
-_Forward = Callable[..., Any]
 
 
 class FusedKernels(Protocol):
@@ -52,15 +46,7 @@ def fused_kernels_for(device: Device, dtype: str) -> FusedKernels | None:
     return None
 
 
-def fuse_operations(model: nn.Module, kernels: FusedKernels, dtype: torch.dtype) -> None:
-    trial = _Trial(dtype, next(model.parameters()).device)
-    for module in model.modules():
-        for fuse in (_fuse_norm, _fuse_gate, _fuse_rotation, _fuse_delta_rule):
-            if forward := fuse(module, kernels, trial):
-                module.forward = forward
-
-
-class _Trial:
+class Trial:
     """Tries a replacement against the original."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -73,7 +59,7 @@ class _Trial:
         noise = torch.randn(*shape[:-1], 3, shape[-1], generator=self._generator)
         return ((noise + 1) * sizes).to(self.device, self.dtype)  # a mean of 0 hides a layer norm
 
-    def agree(self, original: _Forward, fused: _Forward, *inputs: Tensor) -> bool:
+    def agree(self, original: Forward, fused: Forward, *inputs: Tensor) -> bool:
         try:
             expected = original(*inputs)
         except (TypeError, ValueError, RuntimeError):  # it takes other arguments, or other shapes
@@ -94,18 +80,25 @@ class _Trial:
         return bool((errors <= tolerance * expected.float().norm(dim=-1)).all())
 
 
+def fuse_operations(model: nn.Module, kernels: FusedKernels, trial: Trial) -> None:
+    for module in model.modules():
+        for fuse in (_fuse_norm, _fuse_gate, _fuse_rotation):
+            if forward := fuse(module, kernels, trial):
+                module.forward = forward
+
+
 def _takes_one_argument(module: nn.Module) -> bool:
     return len(inspect.signature(module.forward).parameters) == 1
 
 
-def _fuse_norm(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _Forward | None:
+def _fuse_norm(module: nn.Module, kernels: FusedKernels, trial: Trial) -> Forward | None:
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     weight, original = getattr(module, "weight", None), module.forward
     if not eps or weight is None or weight.dim() != 1 or weight.dtype != trial.dtype:
         return None
     width = len(weight)
 
-    def with_offset(offset: int) -> _Forward:
+    def with_offset(offset: int) -> Forward:
         def fused(x: Tensor) -> Any:
             if x.dtype != trial.dtype or x.shape[-1] != width:
                 return original(x)
@@ -126,7 +119,7 @@ def _fuse_norm(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _Forw
     return next((f for f in candidates if trial.agree(original, f, trial.probe(1, width))), None)
 
 
-def _fuse_gate(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _Forward | None:
+def _fuse_gate(module: nn.Module, kernels: FusedKernels, trial: Trial) -> Forward | None:
     gate, up, down = (getattr(module, f"{name}_proj", None) for name in ("gate", "up", "down"))
     width, original = getattr(module, "hidden_size", None), module.forward
     if not (callable(gate) and callable(up) and callable(down) and width):
@@ -141,8 +134,8 @@ def _fuse_gate(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _Forw
     return fused if agrees else None
 
 
-def _fuse_rotation(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _Forward | None:
-    if (original := _function_called(module, _ROTATION)) is None:
+def _fuse_rotation(module: nn.Module, kernels: FusedKernels, trial: Trial) -> Forward | None:
+    if (original := function_called(module, _ROTATION)) is None:
         return None
 
     def fused(*inputs: Any, **options: Any) -> Any:
@@ -157,63 +150,4 @@ def _fuse_rotation(module: nn.Module, kernels: FusedKernels, trial: _Trial) -> _
     heads, angles = trial.probe(1, 3, 32), trial.probe(1, 32)
     if not trial.agree(original, fused, heads[:, :2], heads[:, 2:], angles.cos(), angles.sin()):
         return None
-    return _rebound(module, {_ROTATION: fused})
-
-
-def _fuse_delta_rule(module: nn.Module, _: FusedKernels, trial: _Trial) -> _Forward | None:
-    """In torch the rule passes over its state a dozen times, after copying it out of its pages."""
-    originals = {name: _function_called(module, name) for name in _DELTA_RULES}
-    if trial.device.type != "cuda" or not all(originals.values()):
-        return None
-    from kvferry.engine.model.cuda.state import delta_rule
-
-    def fuse(original: Any) -> _Forward:
-        def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-            if not isinstance(pages := options.get("initial_state"), StatePages):
-                return original(query, key, value, **options)
-            g, beta = options["g"], options["beta"]
-            is_plain = options.get("use_qk_l2norm_in_kernel") and g.shape == value.shape[:3]
-            if is_plain and pages.state.dtype == "float32":
-                return delta_rule(query, key, value, g, beta, pages), pages
-            output, state = original(query, key, value, **options | {"initial_state": pages.read()})
-            pages.write(state)
-            return output, pages
-
-        return fused
-
-    rules = {name: fuse(original) for name, original in originals.items()}
-    if not all(_delta_rule_agrees(rule, trial) for rule in rules.values()):
-        return None
-    vars(module)["takes_state_pages"] = True
-    return _rebound(module, rules)
-
-
-def _delta_rule_agrees(rule: _Forward, trial: _Trial) -> bool:
-    """The rule is the original when it is given a tensor, and ours when it is given pages."""
-    query, key, value = (trial.probe(1, 2, 16).transpose(1, 2) for _ in range(3))
-    gates = trial.probe(1, 2).float().sigmoid()
-    options = {"g": -gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
-    state = torch.linspace(-1, 1, 512, device=trial.device).view(1, 2, 16, 16)
-    expected = rule(
-        query, key, value, initial_state=state.clone(), output_final_state=True, **options
-    )
-    page = torch.zeros(1, dtype=torch.int64, device=trial.device)
-    pages = StatePages(State("recurrent", 0, (2, 16, 16), "float32"), state.data_ptr(), 0, page)
-    output, _ = rule(query, key, value, initial_state=pages, output_final_state=True, **options)
-    found = output.flatten(1), state.flatten(1)
-    return trial.agree(lambda: tuple(each.flatten(1) for each in expected), lambda: found)
-
-
-def _function_called(module: nn.Module, name: str) -> _Forward | None:
-    """A global function that the module's own code calls."""
-    forward = inspect.unwrap(type(module).forward)
-    return forward.__globals__.get(name) if name in forward.__code__.co_names else None
-
-
-def _rebound(module: nn.Module, functions: dict[str, _Forward]) -> _Forward:
-    """The module's own code, made to see other global functions."""
-    forward = inspect.unwrap(type(module).forward)
-    names = forward.__globals__ | functions
-    rebound = types.FunctionType(forward.__code__, names, closure=forward.__closure__)
-    rebound.__defaults__, rebound.__kwdefaults__ = forward.__defaults__, forward.__kwdefaults__
-    return types.MethodType(rebound, module)
+    return rebound(module, {_ROTATION: fused})

@@ -53,9 +53,8 @@ def using(context: Context) -> Iterator[None]:
         _context.reset(token)
 
 
-def hook_mixer(module: nn.Module, mixer: Mixer) -> None:
+def hook_mixer(module: nn.Module, mixer: Mixer, takes_pages: bool) -> None:
     original: Callable[..., Any] = module.forward
-    takes_pages = getattr(module, "takes_state_pages", False)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         call = MixerCall(mixer, original, args, kwargs, takes_pages)

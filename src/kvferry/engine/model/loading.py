@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,16 +11,17 @@ import numpy as np
 import torch
 from msgspec import Struct
 from transformers.initialization import no_init_weights
-from transformers.utils import logging as transformers_logging
 
 from kvferry.engine.model.checks import check_model
 from kvferry.engine.model.facts import ModelFacts, auto_class, failing_as, read_config, refusing
-from kvferry.engine.model.fusion import fuse_operations, fused_kernels_for
+from kvferry.engine.model.fusion import Trial, fuse_operations, fused_kernels_for
 from kvferry.engine.model.hooks import ATTENTION_NAME, Context, hook_mixer, using
 from kvferry.engine.model.latent import absorb
 from kvferry.engine.model.linears import replace_linears
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
+
+_log = logging.getLogger(__name__)
 
 _NOISE_PERIOD = 1_048_573  # a prime, so that no two rows of a weight start at one place in it
 _FINGERPRINT_WORDS = 1 << 20
@@ -82,10 +84,26 @@ def _adapt(module: torch.nn.Module, facts: ModelFacts, device: Device) -> None:
     for path, attender in latents.items():
         absorb(module.get_submodule(path), attender)
     replace_linears(module)
+    trial = Trial(getattr(torch, facts.dtype), torch.device(str(device)))
     if kernels := fused_kernels_for(device, facts.dtype):
-        fuse_operations(module, kernels, getattr(torch, facts.dtype))
+        fuse_operations(module, kernels, trial)
+    slow = set()
     for mixer in facts.structure.mixers:
-        hook_mixer(module.get_submodule(mixer.path), mixer)
+        part = module.get_submodule(mixer.path)
+        wants_kernel = device.is_cuda and any(each.kind == "recurrent" for each in mixer.states)
+        takes_pages = wants_kernel and _fuse_state_update(part, trial)
+        hook_mixer(part, mixer, takes_pages)
+        if wants_kernel and not takes_pages:
+            slow.add(type(part).__name__)
+    for name in sorted(slow):
+        _log.warning("kvferry has no GPU kernel for %s, which will be slow", name)
+
+
+def _fuse_state_update(mixer: torch.nn.Module, trial: Trial) -> bool:
+    """Imported here, because a build of torch for the CPU comes without Triton."""
+    from kvferry.engine.model.state_fusion import fuse_state_update
+
+    return fuse_state_update(mixer, trial)
 
 
 def _load_checkpoint(facts: ModelFacts, device: torch.device) -> Any:
@@ -105,9 +123,6 @@ def _load_checkpoint(facts: ModelFacts, device: torch.device) -> Any:
             )
         return module.to(device)
 
-    # Left on, these put a progress bar and a table of weights around a one-line error.
-    transformers_logging.disable_progress_bar()
-    transformers_logging.set_verbosity_error()
     with contextlib.suppress(OSError):
         return load(local_files_only=True)
     return load(local_files_only=False)

@@ -35,6 +35,10 @@ class StatePages(NamedTuple):
     def write(self, tensor: Tensor) -> None:
         self._move(tensor.to(getattr(torch, self.state.dtype)).contiguous(), to_pages=True)
 
+    def clone(self) -> "StatePages":
+        """A mixer may copy its state before updating it, for a history that we do not keep."""
+        return self
+
     def _move(self, tensor: Tensor, to_pages: bool) -> None:
         if tensor.is_cuda:
             from kvferry.engine.model.cuda.state import move_state

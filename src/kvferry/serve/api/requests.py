@@ -122,8 +122,14 @@ class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
 
 
 class TextPart(Struct, frozen=True):
-    type: Literal["text"]
-    text: str
+    type: str
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.type != "text":
+            raise ValueError(f"only text is supported, not a part of type {self.type[:40]!r}")
+        if self.text is None:
+            raise ValueError("a part of type 'text' needs the field `text`")
 
 
 class Message(Struct, frozen=True):
@@ -135,7 +141,7 @@ class Message(Struct, frozen=True):
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
-            return "\n".join(part.text for part in self.content)
+            return "\n".join(part.text or "" for part in self.content)
         return self.content or ""
 
 

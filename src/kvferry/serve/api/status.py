@@ -69,6 +69,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """The most that one prompt and its output may come to. A window can put it above capacity."""
     windows: dict[int, float] = {}
     """By a sliding window's tokens, sinks included: the share of a token's KV under it."""
+    state_tokens: int = 0
+    """How many tokens' KV takes as much room as one sequence's recurrent state."""
 
 
 class Status(Struct, frozen=True):

@@ -110,7 +110,7 @@ class Worker:
         tokens = job.expected_tokens
         windows = self.status.windows.items()
         hidden = sum(share * max(tokens - job.num_sequences * size, 0) for size, share in windows)
-        return tokens - int(hidden)
+        return tokens - int(hidden) + job.num_sequences * self.status.state_tokens
 
     def has_room(self, job: Job) -> bool:
         if self.is_foreign or not self.load.num_sequences:

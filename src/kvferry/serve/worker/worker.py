@@ -200,6 +200,7 @@ class Worker:
             capacity_tokens=stats.capacity_tokens,
             max_request_tokens=stats.max_request_tokens,
             windows=_windows(parts.groups),
+            state_tokens=_state_tokens(parts.groups),
         )
 
     def _keep_label(self, label: str, request_id: RequestId | None) -> None:
@@ -219,3 +220,9 @@ def _windows(groups: Sequence[LayerGroup]) -> dict[int, float]:
             size = group.window + group.sink_tokens
             shares[size] = shares.get(size, 0) + group.token_bytes / token_bytes
     return shares
+
+
+def _state_tokens(groups: Sequence[LayerGroup]) -> int:
+    token_bytes = sum(group.token_bytes for group in groups)
+    state_bytes = sum(group.page_bytes(1) for group in groups if group.state)
+    return state_bytes // token_bytes if token_bytes else 0

@@ -151,7 +151,7 @@ def _write_kv(
     position = tl.load(positions + token)
     table = pages + tl.load(table_starts + token) + GROUP
     page = tl.load(table + position // TOKENS_PER_PAGE * NUM_GROUPS)
-    is_head, within = (heads < NUM_HEADS) & (page >= 0), position % TOKENS_PER_PAGE
+    is_head, within = heads < tl.where(page >= 0, NUM_HEADS, 0), position % TOKENS_PER_PAGE
     at = page * PAGE_STRIDE + within * K_TOKEN_STRIDE + heads * K_HEAD_STRIDE
     source = key + token * key_token_stride + heads * key_head_stride
     _copy_heads(_pointer(key_base, key) + at, source, is_head, K_DIM, K_PADDED)

@@ -24,7 +24,7 @@ def delta_rule(
     value: torch.Tensor,  # [num_sequences, num_tokens, num_heads, value_dim]
     log_decay: torch.Tensor,  # [num_sequences, num_tokens, num_heads]
     beta: torch.Tensor,
-    state: StatePages,  # float32 [num_heads, key_dim, value_dim]
+    state: StatePages,  # [num_heads, key_dim, value_dim]
 ) -> torch.Tensor:
     """The gated delta rule on normalised queries and keys. State is read and written once."""
     num_sequences, num_tokens, num_heads, value_dim = value.shape
@@ -32,14 +32,45 @@ def delta_rule(
         x.contiguous() for x in (query, key, value, log_decay, beta)
     )
     output, key_dim = torch.empty_like(value), key.shape[3]
-    # A step of one token is bound by memory. A longer one is a chain, so it takes small tiles.
-    columns, num_warps = (32, 4) if num_tokens == 1 else (8, 1)
+    columns, num_warps = _tile(num_tokens)
     _delta_rule[triton.cdiv(value_dim, columns), num_heads, num_sequences](
         output, query, key, value, log_decay, beta, state.base, state.page_stride, state.pages,
-        num_tokens, key_dim**-0.5, key.shape[2], num_heads, key_dim, value_dim,
-        triton.next_power_of_2(key_dim), columns, num_warps=num_warps,
+        getattr(tl, state.state.dtype), num_tokens, key_dim**-0.5, key.shape[2], num_heads,
+        key_dim, value_dim, triton.next_power_of_2(key_dim), columns, num_warps=num_warps,
     )  # fmt: skip
     return output
+
+
+def scan(
+    x: torch.Tensor,  # [num_sequences, num_tokens, num_heads, head_dim]
+    dt: torch.Tensor,  # [num_sequences, num_tokens, num_heads], before its bias and softplus
+    decay: torch.Tensor,  # [num_heads], Mamba's A
+    b: torch.Tensor,  # [num_sequences, num_tokens, num_groups, state_dim]
+    c: torch.Tensor,
+    skip: torch.Tensor,  # [num_heads], Mamba's D
+    dt_bias: torch.Tensor,
+    dt_limits: tuple[float, float],
+    state: StatePages,  # [num_heads, head_dim, state_dim]
+) -> torch.Tensor:
+    """Mamba-2's selective scan. State is read and written once."""
+    num_sequences, num_tokens, num_heads, head_dim = x.shape
+    inputs = [each.contiguous() for each in (x, dt, decay, b, c, skip, dt_bias)]
+    output, (num_groups, state_dim) = torch.empty_like(inputs[0]), b.shape[2:]
+    rows, num_warps = _tile(num_tokens)
+    _scan[triton.cdiv(head_dim, rows), num_heads, num_sequences](
+        output, *inputs, *map(float, dt_limits), state.base, state.page_stride, state.pages,
+        getattr(tl, state.state.dtype), num_tokens, num_groups, num_heads, head_dim, state_dim,
+        triton.next_power_of_2(state_dim), rows, num_warps=num_warps,
+    )  # fmt: skip
+    return output
+
+
+def _tile(num_tokens: int) -> tuple[int, int]:
+    """How much of a head's output one program makes, and with how many warps.
+
+    A step of one token is bound by memory. A longer one is a chain, so it takes small tiles.
+    """
+    return (32, 4) if num_tokens == 1 else (8, 1)
 
 
 @triton.jit
@@ -71,8 +102,9 @@ def _unit_row(pointer, real):
 @triton.jit(do_not_specialize=["base", "page_stride", "pages", "num_tokens"])
 def _delta_rule(
     output, query, key, value, log_decay, beta, base: tl.int64, page_stride: tl.int64, pages,
-    num_tokens, scale, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, PADDED_KEY_DIM: tl.constexpr, COLUMNS: tl.constexpr,
+    DTYPE: tl.constexpr, num_tokens, scale, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED_KEY_DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """One program keeps some columns of one head's state in registers for all the tokens."""
     head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
@@ -80,9 +112,9 @@ def _delta_rule(
     is_dim, is_column = dims < KEY_DIM, columns < VALUE_DIM
     page = tl.load(pages + sequence)
     cells = (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
-    paged = _page_pointer(base, page_stride, page, tl.float32) + cells
-    is_cell = is_dim[:, None] & is_column[None, :] & (page >= 0)
-    state = tl.load(paged, is_cell, other=0.0)
+    paged = _page_pointer(base, page_stride, page, DTYPE) + cells
+    is_cell = is_dim[:, None] & is_column[None, :] & (page[None, None] >= 0)
+    state = tl.load(paged, is_cell, other=0.0).to(tl.float32)
 
     token, end = sequence * num_tokens, (sequence + 1) * num_tokens
     while token < end:
@@ -96,5 +128,41 @@ def _delta_rule(
         tl.store(
             output + slot * VALUE_DIM + columns, tl.sum(state * q[:, None], 0) * scale, is_column
         )
+        token += 1
+    tl.store(paged, state, is_cell)
+
+
+@triton.jit(do_not_specialize=["base", "page_stride", "pages", "num_tokens"])
+def _scan(
+    output, x, dt, decay, b, c, skip, dt_bias, min_dt, max_dt,
+    base: tl.int64, page_stride: tl.int64, pages, DTYPE: tl.constexpr, num_tokens,
+    GROUPS: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
+    PADDED_STATE_DIM: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """One program keeps some rows of one head's state in registers for all the tokens."""
+    head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED_STATE_DIM)
+    is_row, is_dim = rows < HEAD_DIM, dims < STATE_DIM
+    page = tl.load(pages + sequence)
+    cells = (head * HEAD_DIM + rows[:, None]) * STATE_DIM + dims[None, :]
+    paged = _page_pointer(base, page_stride, page, DTYPE) + cells
+    is_cell = is_row[:, None] & is_dim[None, :] & (page[None, None] >= 0)
+    state = tl.load(paged, is_cell, other=0.0).to(tl.float32)
+    rate, bias = tl.load(decay + head).to(tl.float32), tl.load(dt_bias + head).to(tl.float32)
+    skipped = tl.load(skip + head).to(tl.float32)
+
+    token, end = sequence * num_tokens, (sequence + 1) * num_tokens
+    while token < end:
+        slot = token * HEADS + head
+        group_row = (token * GROUPS + head // (HEADS // GROUPS)) * STATE_DIM + dims
+        inputs = tl.load(x + slot * HEAD_DIM + rows, is_row, other=0.0).to(tl.float32)
+        into = tl.load(b + group_row, is_dim, other=0.0).to(tl.float32)
+        out_of = tl.load(c + group_row, is_dim, other=0.0).to(tl.float32)
+        step = tl.load(dt + slot).to(tl.float32) + bias
+        step = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))  # softplus
+        step = tl.minimum(tl.maximum(step, min_dt), max_dt)
+        state = state * tl.exp(step * rate) + (step * inputs)[:, None] * into[None, :]
+        result = tl.sum(state * out_of[None, :], 1) + skipped * inputs
+        tl.store(output + slot * HEAD_DIM + rows, result, is_row)
         token += 1
     tl.store(paged, state, is_cell)

@@ -1,0 +1,122 @@
+"""Runs the gated delta rule and Mamba-2's scan as single kernels, on state that stays in its pages.
+
+In torch each passes over its state a dozen times, after copying it out of its pages. A mixer that
+is changed here is given `StatePages` in place of its state. Given a tensor, it runs as it did.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvferry.engine.model.cuda.state import delta_rule, scan
+from kvferry.engine.model.fusion import Trial
+from kvferry.engine.model.rebinding import Forward, function_called, rebound
+from kvferry.engine.model.recurrent import StatePages
+from kvferry.engine.model.structure import State
+
+_HEADS, _WIDTH = 2, 16  # the shape of a trial
+
+
+def fuse_state_update(mixer: nn.Module, trial: Trial) -> bool:
+    """Returns whether the mixer now takes `StatePages`."""
+    for family in _FAMILIES:
+        originals = {name: function_called(mixer, name) for name in family}
+        if not all(originals.values()):
+            continue
+        fused = {name: partial(family[name][0], each) for name, each in originals.items()}
+        if all(_agrees(family[name][1](each, trial), trial) for name, each in fused.items()):
+            mixer.forward = rebound(mixer, dict(fused))
+            return True
+    return False
+
+
+def _delta_rule(
+    original: Forward, query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> Any:
+    if not isinstance(pages := options.get("initial_state"), StatePages):
+        return original(query, key, value, **options)
+    if options.get("use_qk_l2norm_in_kernel") and options["g"].shape == value.shape[:3]:
+        return delta_rule(query, key, value, options["g"], options["beta"], pages), pages
+    output, state = original(query, key, value, **options | {"initial_state": pages.read()})
+    pages.write(state)
+    return output, pages
+
+
+def _scan(original: Forward, *inputs: Tensor, **options: Any) -> Any:
+    if not isinstance(pages := options.get("initial_states"), StatePages):
+        return original(*inputs, **options)
+    x, dt, decay, b, c = inputs
+    skip, dt_bias, limits = options["D"], options["dt_bias"], options.get("dt_limit")
+    return scan(x, dt, decay, b, c, skip, dt_bias, limits or (0, math.inf), pages), pages
+
+
+def _scan_step(original: Forward, state: Any, *inputs: Tensor, **options: Any) -> Any:
+    """Its caller repeats each head's numbers along the head's width."""
+    if not isinstance(state, StatePages):
+        return original(state, *inputs, **options)
+    x, dt, decay, b, c, skip = inputs
+    x, dt, b, c = (each.unsqueeze(1) for each in (x, dt[..., 0], b, c))
+    dt_bias = options["dt_bias"][:, 0]
+    return scan(x, dt, decay[:, 0, 0], b, c, skip[:, 0], dt_bias, (0, math.inf), state)[:, 0]
+
+
+_Run = Callable[[Any], tuple[Tensor, Any]]
+"""Takes a state, and returns the output and the next state."""
+
+
+def _try_delta_rule(rule: Forward, trial: Trial) -> _Run:
+    inputs = [trial.probe(1, _HEADS, _WIDTH).transpose(1, 2) for _ in range(3)]
+    gates = trial.probe(1, _HEADS).float().sigmoid()
+    options = {"g": -gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
+    return lambda state: rule(*inputs, initial_state=state, output_final_state=True, **options)
+
+
+def _scan_probes(trial: Trial) -> list[Tensor]:
+    """Three tokens' x, dt, B and C, then each head's decay, skip weight and bias of dt."""
+    x, b, c = (trial.probe(1, _HEADS, _WIDTH).transpose(1, 2) for _ in range(3))
+    decay, skip, dt_bias = torch.tensor([[-0.5, -0.1], [1, 2], [0.25, -1]], device=trial.device)
+    return [x, trial.probe(1, _HEADS).tanh().float(), b, c, decay, skip, dt_bias]
+
+
+def _try_scan(function: Forward, trial: Trial) -> _Run:
+    x, dt, b, c, decay, skip, dt_bias = _scan_probes(trial)
+    options = {"D": skip, "dt_bias": dt_bias, "dt_softplus": True, "dt_limit": (0.5, 1.25)}
+    options |= {"chunk_size": _WIDTH, "return_final_states": True}
+    return lambda state: function(x, dt, decay, b, c, initial_states=state, **options)
+
+
+def _try_scan_step(function: Forward, trial: Trial) -> _Run:
+    x, dt, b, c, *of_heads = _scan_probes(trial)
+    dt, decay, skip, dt_bias = (
+        each[..., None].expand(*each.shape, _WIDTH) for each in (dt[:, 1], *of_heads)
+    )
+    inputs = x[:, 1], dt, decay[..., None].expand(-1, -1, _WIDTH), b[:, 1], c[:, 1], skip
+    return lambda state: (function(state, *inputs, dt_bias=dt_bias, dt_softplus=True), state)
+
+
+def _agrees(run: _Run, trial: Trial) -> bool:
+    shape = (_HEADS, _WIDTH, _WIDTH)
+    state = torch.linspace(-1, 1, math.prod(shape), device=trial.device).view(1, *shape)
+    page = torch.zeros(1, dtype=torch.int64, device=trial.device)
+    pages = StatePages(State("recurrent", 0, shape, "float32"), state.data_ptr(), 0, page)
+    return trial.agree(
+        lambda: tuple(each.flatten(1).float() for each in run(state.clone())),
+        lambda: (run(pages)[0].flatten(1).float(), state.flatten(1)),
+    )
+
+
+# By the names of transformers' functions: the replacement, and how to try it.
+_FAMILIES: tuple[dict[str, tuple[Forward, Callable[[Forward, Trial], _Run]]], ...] = (
+    {
+        "torch_recurrent_gated_delta_rule": (_delta_rule, _try_delta_rule),
+        "torch_chunk_gated_delta_rule": (_delta_rule, _try_delta_rule),
+    },
+    {
+        "mamba2_selective_state_update": (_scan_step, _try_scan_step),
+        "mamba2_chunk_scan": (_scan, _try_scan),
+    },
+)
