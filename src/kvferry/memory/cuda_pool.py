@@ -53,5 +53,7 @@ class CudaPool(Pool):
             return cuda.export_chunk(self._handles[index])
 
     def _release(self) -> None:
+        if self._handles:  # unmapping failed, and another error here would hide its cause
+            return
         with cuda.context(self.device.index):
             cuda.call("cuMemAddressFree", self.base, self.reserved_bytes)

@@ -1,12 +1,20 @@
 """Pages for the model's tests, as awkward as a cache manager may ever make them."""
 
 import contextlib
+import os
+from importlib.metadata import version
 
 import numpy as np
+import pytest
 import torch
 
 from kvferry.engine.step import Step
 from kvferry.memory import NO_PAGE, KVMemory, granularity, make_pool
+
+in_the_interpreter = pytest.mark.skipif(
+    not os.environ.get("TRITON_INTERPRET") or version("triton").startswith("3.6."),
+    reason="needs Triton's interpreter, which in 3.6 cannot loop under NumPy 2.4",
+)
 
 
 class ScatteredPages(contextlib.ExitStack):

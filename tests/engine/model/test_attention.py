@@ -1,7 +1,5 @@
 """Each device's kernels against attention in float64, written the plain way."""
 
-import os
-from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +10,7 @@ from kvferry.engine.model.batch import PackedBatch, locate_layers, pageless_step
 from kvferry.engine.model.hooks import Scores
 from kvferry.engine.model.paged import kernels_for
 from kvferry.memory import HOST, Buffer, Device, LayerGroup
-from tests.engine.model.paging import ScatteredPages
+from tests.engine.model.paging import ScatteredPages, in_the_interpreter
 
 GPU = Device.parse("cuda:0")
 # TF32, Triton's default for float32, would give about 3e-4.
@@ -127,7 +125,7 @@ def test_attention_matches_float64(name, device):
     check(CASES[name], device, kernels_for(device))
 
 
-@pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the GPU runs these kernels")
+@in_the_interpreter
 @pytest.mark.parametrize(
     "case",
     [
@@ -136,9 +134,6 @@ def test_attention_matches_float64(name, device):
         Case(num_heads=1, share=2, head_dim=48, value_dim=24),
         Case(num_heads=1, share=2, head_dim=40, value_dim=32, is_latent=True),
     ],
-)
-@pytest.mark.skipif(
-    version("triton").startswith("3.6."), reason="its interpreter cannot loop under NumPy 2.4"
 )
 def test_gpu_kernels_match_float64_in_the_interpreter(case):
     check(

@@ -1,7 +1,6 @@
 """Whole models over pages, against transformers on the same weights."""
 
 import contextlib
-import os
 import threading
 
 import numpy as np
@@ -10,11 +9,12 @@ import torch
 from msgspec.structs import replace
 
 from kvferry.engine.model import ModelRunner, inspect_model, load_model
+from kvferry.engine.model.batch import PackedBatch, pageless_step
 from kvferry.engine.model.fusion import Trial
 from kvferry.engine.model.hooks import hook_mixer
 from kvferry.engine.step import Draw, SamplingParams
 from kvferry.memory import HOST, Device, granularity
-from tests.engine.model.paging import ScatteredPages
+from tests.engine.model.paging import ScatteredPages, in_the_interpreter
 from tests.sweep.reference import load_reference
 from tests.tiny_models import (
     MODERN,
@@ -97,7 +97,18 @@ def test_hybrid_and_latent_models_are_close_in_bfloat16(kind, tiny, device, capl
     assert "without CUDA graphs" not in caplog.text
 
 
-@pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the GPU runs these kernels")
+def test_views_that_a_graph_keeps_serve_later_steps_with_more_pages(tiny):
+    with running(tiny("qwen3_5"), HOST) as (runner, pages), torch.inference_mode():
+        captured = PackedBatch.of(pageless_step([1, 1], 2), np.arange(2), 7)
+        batch = captured.view(buffer := torch.zeros(99, dtype=torch.int64))
+        runner.run(step_of(pages, {0: (0, 70), 1: (0, 70)}, []))
+        later = PackedBatch.of(step_of(pages, {0: (70, 71), 1: (70, 71)}, []), np.arange(2), 7)
+        buffer[: len(later.buffer)] = later.buffer
+        expected = reference_logits(tiny("qwen3_5"), TEXTS[1])[70]
+        assert torch.allclose(runner._forward(batch)[1], expected, atol=1e-3)
+
+
+@in_the_interpreter
 @pytest.mark.parametrize("kind", ["qwen3_5", "nemotron_h"])
 def test_gpu_kernels_for_state_match_transformers_in_the_interpreter(kind, tiny, monkeypatch):
     from kvferry.engine.model.state_fusion import fuse_state_update

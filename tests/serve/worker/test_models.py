@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from kvferry.cache import KVCacheManager
 from kvferry.handoff.network import Network
@@ -36,7 +37,7 @@ class Fleet:
 
 @pytest.fixture(scope="module", params=MODERN)
 def model(request, tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp(request.param, numbered=False), request.param)
+    return save_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -120,7 +121,7 @@ def test_wrong_pages_in_any_group_would_change_the_tokens(fleet):
 
 
 def test_only_hybrids_keep_state_and_latent_attention_keeps_only_its_latent(model, fleet):
-    kind, groups = model.rpartition("/")[2], fleet.both.parts.groups
+    kind, groups = AutoConfig.from_pretrained(model).model_type, fleet.both.parts.groups
     assert fleet.has_state == (kind in HYBRIDS) == bool(fleet.both.status.state_tokens)
     if kind.startswith("deepseek"):
         assert [group.token_bytes for group in groups] == [4 * (32 + 8) * 4]

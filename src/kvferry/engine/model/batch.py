@@ -94,8 +94,10 @@ class PackedBatch(NamedTuple):
 
     def view(self, buffer: torch.Tensor) -> Batch:
         """The batch, in a buffer that holds or will hold a copy of this one."""
-        tensors = (buffer[at:][: np.prod(shape)].view(shape) for at, shape in self.sections)
-        return Batch._make([*tensors, self.prefill_spans])
+        *fixed, (pages_at, _) = self.sections
+        tensors = (buffer[at:][: np.prod(shape)].view(shape) for at, shape in fixed)
+        # A CUDA graph keeps these views, and later steps have more pages.
+        return Batch._make([*tensors, buffer[pages_at:], self.prefill_spans])
 
 
 def pageless_step(counts: list[int], num_groups: int) -> Step:

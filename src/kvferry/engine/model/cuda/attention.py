@@ -21,7 +21,8 @@ from kvferry.engine.model.batch import NO_WINDOW, TILE_TOKENS, Batch, LayerPages
 from kvferry.engine.model.hooks import Scores
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-# Decode aims for this many programs: a few for each multiprocessor of a large GPU.
+# Decode aims for this many programs: a few for each multiprocessor of a large GPU. Only half as
+# many with wide heads fit there at once.
 _DECODE_PROGRAMS = 512
 _MIN_SPLITS, _MAX_SPLITS = 2, 32
 
@@ -117,7 +118,8 @@ class CudaKernels:
         if num_tiles := len(batch.decode_tiles):
             blocks = _decode_blocks(token_bytes, share)
             row_blocks = math.ceil(share / blocks.rows)
-            splits = _DECODE_PROGRAMS // (num_tiles * num_heads * row_blocks)
+            programs = _DECODE_PROGRAMS if token_bytes <= 512 else _DECODE_PROGRAMS // 2
+            splits = programs // (num_tiles * num_heads * row_blocks)
             splits = min(max(splits, _MIN_SPLITS), _MAX_SPLITS)
             shape = (num_tiles, num_query_heads, splits)
             partials = query.new_empty((*shape, value_dim), dtype=torch.float32)

@@ -32,11 +32,11 @@ def delta_rule(
         x.contiguous() for x in (query, key, value, log_decay, beta)
     )
     output, key_dim = torch.empty_like(value), key.shape[3]
-    columns, num_warps = _tile(num_tokens)
+    columns, num_warps, stages = _tile(num_tokens)
     _delta_rule[triton.cdiv(value_dim, columns), num_heads, num_sequences](
         output, query, key, value, log_decay, beta, state.base, state.page_stride, state.pages,
         getattr(tl, state.state.dtype), num_tokens, key_dim**-0.5, key.shape[2], num_heads,
-        key_dim, value_dim, triton.next_power_of_2(key_dim), columns, num_warps=num_warps,
+        key_dim, value_dim, triton.next_power_of_2(key_dim), columns, stages, num_warps=num_warps,
     )  # fmt: skip
     return output
 
@@ -56,21 +56,21 @@ def scan(
     num_sequences, num_tokens, num_heads, head_dim = x.shape
     inputs = [each.contiguous() for each in (x, dt, decay, b, c, skip, dt_bias)]
     output, (num_groups, state_dim) = torch.empty_like(inputs[0]), b.shape[2:]
-    rows, num_warps = _tile(num_tokens)
+    rows, num_warps, stages = _tile(num_tokens)
     _scan[triton.cdiv(head_dim, rows), num_heads, num_sequences](
         output, *inputs, *map(float, dt_limits), state.base, state.page_stride, state.pages,
         getattr(tl, state.state.dtype), num_tokens, num_groups, num_heads, head_dim, state_dim,
-        triton.next_power_of_2(state_dim), rows, num_warps=num_warps,
+        triton.next_power_of_2(state_dim), rows, stages, num_warps=num_warps,
     )  # fmt: skip
     return output
 
 
-def _tile(num_tokens: int) -> tuple[int, int]:
-    """How much of a head's output one program makes, and with how many warps.
+def _tile(num_tokens: int) -> tuple[int, int, int]:
+    """How much of a head's output one program makes, its warps, and the tokens that it loads ahead.
 
     A step of one token is bound by memory. A longer one is a chain, so it takes small tiles.
     """
-    return (32, 4) if num_tokens == 1 else (8, 1)
+    return (32, 4, 1) if num_tokens == 1 else (8, 1, 4)
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def _delta_rule(
     output, query, key, value, log_decay, beta, base: tl.int64, page_stride: tl.int64, pages,
     DTYPE: tl.constexpr, num_tokens, scale, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED_KEY_DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program keeps some columns of one head's state in registers for all the tokens."""
     head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
@@ -116,8 +116,7 @@ def _delta_rule(
     is_cell = is_dim[:, None] & is_column[None, :] & (page[None, None] >= 0)
     state = tl.load(paged, is_cell, other=0.0).to(tl.float32)
 
-    token, end = sequence * num_tokens, (sequence + 1) * num_tokens
-    while token < end:
+    for token in tl.range(sequence * num_tokens, (sequence + 1) * num_tokens, num_stages=STAGES):
         slot = token * HEADS + head
         key_row = (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + dims
         q, k = _unit_row(query + key_row, is_dim), _unit_row(key + key_row, is_dim)
@@ -128,7 +127,6 @@ def _delta_rule(
         tl.store(
             output + slot * VALUE_DIM + columns, tl.sum(state * q[:, None], 0) * scale, is_column
         )
-        token += 1
     tl.store(paged, state, is_cell)
 
 
@@ -137,7 +135,7 @@ def _scan(
     output, x, dt, decay, b, c, skip, dt_bias, min_dt, max_dt,
     base: tl.int64, page_stride: tl.int64, pages, DTYPE: tl.constexpr, num_tokens,
     GROUPS: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, STATE_DIM: tl.constexpr,
-    PADDED_STATE_DIM: tl.constexpr, ROWS: tl.constexpr,
+    PADDED_STATE_DIM: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program keeps some rows of one head's state in registers for all the tokens."""
     head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
@@ -151,8 +149,7 @@ def _scan(
     rate, bias = tl.load(decay + head).to(tl.float32), tl.load(dt_bias + head).to(tl.float32)
     skipped = tl.load(skip + head).to(tl.float32)
 
-    token, end = sequence * num_tokens, (sequence + 1) * num_tokens
-    while token < end:
+    for token in tl.range(sequence * num_tokens, (sequence + 1) * num_tokens, num_stages=STAGES):
         slot = token * HEADS + head
         group_row = (token * GROUPS + head // (HEADS // GROUPS)) * STATE_DIM + dims
         inputs = tl.load(x + slot * HEAD_DIM + rows, is_row, other=0.0).to(tl.float32)
@@ -164,5 +161,4 @@ def _scan(
         state = state * tl.exp(step * rate) + (step * inputs)[:, None] * into[None, :]
         result = tl.sum(state * out_of[None, :], 1) + skipped * inputs
         tl.store(output + slot * HEAD_DIM + rows, result, is_row)
-        token += 1
     tl.store(paged, state, is_cell)
