@@ -22,7 +22,7 @@ from kvferry.cache import (
     SequenceState,
     Tier,
 )
-from kvferry.memory import NO_PAGE
+from kvferry.memory import NO_PAGE, Content
 from tests.cache.contents import (
     Contents,
     assert_clean,
@@ -31,10 +31,12 @@ from tests.cache.contents import (
     make_manager,
     page_bytes,
     settle,
+    state_group,
+    unequal_group,
 )
 from tests.cache.scratch import corrupt_scratch_files
 
-NUM_SEEDS = int(os.environ.get("KVFERRY_CACHE_SEEDS", "24"))
+NUM_SEEDS = int(os.environ.get("KVFERRY_CACHE_SEEDS", "32"))
 SIZE = 4
 WAITING, LOADING, ACTIVE, SUSPENDED = SequenceState
 
@@ -46,11 +48,17 @@ class Request:
     scope: str = ""
     """Salt, adapter and the number of clears before admission: all that KV depends on."""
     awaits_handoff: bool = False
+    snapshot_at: int | None = None
     pinned: list[np.ndarray] | None = field(default=None, repr=False)
 
     @property
     def values(self):
-        return kv_values(self.tokens, self.scope)
+        return kv_values(self.tokens, self.scope, self.sequence.contents)
+
+    def key(self, num_tokens):
+        """All that the KV of that prefix depends on."""
+        contents = tuple(each for each in self.sequence.contents if each.start < num_tokens)
+        return self.scope, tuple(self.tokens[:num_tokens]), contents
 
 
 class Machine:
@@ -68,8 +76,20 @@ class Machine:
             sink_tokens=rng.choice([0, 0, 3, 4]),
         )
         latent = group(device, row_bytes=300, layers=(5,), num_buffers=1)
-        groups = [[full], [full, windowed], [windowed], [windowed, latent, full]][seed % 4]
+        state, other_state = state_group(device, num_rows=9), state_group(device, num_rows=2)
+        groups = [
+            [full],
+            [full, windowed],
+            [windowed],
+            [windowed, latent, full],
+            [full, state],
+            [state],
+            [state, windowed],
+            [unequal_group(device), other_state, windowed, state],
+        ][seed % 8]
         self.is_ample = seed % 6 == 0
+        self.has_state = state in groups
+        self.now_s = 0
         self.manager = make_manager(
             device,
             groups,
@@ -81,12 +101,13 @@ class Machine:
             eviction=rng.choice(["lru", "adaptive"]),
             reuse=rng.choice(["partial", "partial", "pages"]),
             on_events=self.mirror_events,
+            clock=lambda: self.now_s,
         )
         self.first_quotas = {t: s.quota_bytes for t, s in self.manager.stats().tiers.items()}
         self.contents = Contents(self.manager)
         self.requests, self.prompts = [], []
         self.committed = set()
-        """The model: every (scope, prefix) whose KV was ever committed."""
+        """The model: the key of every prefix whose KV was ever committed."""
         self.mirror = {}
         self.num_clears = 0
         self.done = Counter()
@@ -119,7 +140,9 @@ class Machine:
 
     def commit(self, request, end):
         self.manager.commit(request.sequence, end)
-        self.committed.update((request.scope, tuple(request.tokens[:n])) for n in range(end + 1))
+        if request.snapshot_at != end:
+            request.snapshot_at = None
+        self.committed.update(map(request.key, range(end + 1)))
 
     # Operations
 
@@ -127,17 +150,24 @@ class Machine:
         rng = self.random
         if len(self.requests) >= 8:
             return
-        earlier = rng.choice(self.prompts[-12:]) if self.prompts else []
+        earlier, contents = rng.choice(self.prompts[-12:]) if self.prompts else ([], ())
         tokens = earlier[: rng.choice([40, rng.randint(0, 30)])] + self.new_tokens(14)
         start = rng.randrange(8)
-        priorities = [Priority(start, rng.choice([None, start + 6]), rng.randint(-2, 2))]
+        priorities = [
+            Priority(start, rng.choice([None, start + 6]), rng.randint(-2, 2)),
+            Priority(0, rng.choice([None, 5]), rng.randint(1, 3), duration_s=rng.randrange(9)),
+        ]
+        if rng.random() < 0.15:
+            at = rng.randrange(len(tokens))
+            contents = [Content(at, at + 3, rng.choice([b"cat", b"dog"]))]
         sequence = Sequence(
             tokens,
             salt=rng.choice([None] * 7 + ["a"]),
             adapter=rng.choice([None] * 7 + ["a"]),
-            priorities=priorities if rng.random() < 0.2 else (),
+            priorities=[each for each in priorities if rng.random() < 0.2],
+            contents=[each for each in contents if each.end <= len(tokens)],
         )
-        self.prompts.append(tokens)
+        self.prompts.append((tokens, sequence.contents))
         self.requests.append(Request(sequence, tokens))
         self.admit()
 
@@ -146,7 +176,7 @@ class Machine:
             return
         manager, sequence = self.manager, request.sequence
         request.scope = f"{sequence.salt}/{sequence.adapter}/{self.num_clears}"
-        request.pinned = None
+        request.pinned = request.snapshot_at = None
         request.awaits_handoff = handoff = self.random.random() < 0.25
         step = None if handoff else self.random.choice([None, 3, 9])
         before, probed = manager.stats(), manager.probe(sequence)
@@ -159,15 +189,11 @@ class Machine:
             return
         hit = sequence.num_cached
         assert hit < len(sequence)
-        assert handoff or hit in (probed, probed // SIZE * SIZE)
+        assert handoff or hit in (probed, 0 if self.has_state else probed // SIZE * SIZE)
         if any(each.window is None for each in manager.groups):
-            known = [
-                n
-                for n in range(1, len(sequence))
-                if (request.scope, tuple(request.tokens[:n])) in self.committed
-            ]
+            known = [n for n in range(1, len(sequence)) if request.key(n) in self.committed]
             assert hit <= max(known, default=0)
-            if self.is_ample and len(manager.groups) == 1:
+            if self.is_ample and len(manager.groups) == 1 and not self.has_state:
                 assert hit >= max(known, default=0) // SIZE * SIZE
         self.done["hit"] += hit > 0
 
@@ -180,15 +206,39 @@ class Machine:
             sequence.extend(tokens)
             request.tokens = request.tokens + tokens
         end = min(len(sequence), start + self.random.randint(1, 12))
+        if self.random.random() < 0.8:
+            end = min(end, self.manager.next_snapshot(sequence) or end)
         if not self.manager.resize_context(sequence, end):
             return
         self.contents.write(sequence, request.values, start, end)
-        if not request.pinned and self.random.random() < 0.3:
-            end = self.random.randint(max(start, 1), end)
-            self.manager.rewind(sequence, end)
-            request.tokens = request.tokens[:end]
+        least = max(start, 1, *(content.end for content in sequence.contents))
+        if self.random.random() < 0.1:  # The step is abandoned with its request.
+            self.manager.free_resources(sequence)
+            return
+        if not request.pinned and least <= end and self.random.random() < 0.3:
+            end = self.rewind(request, least, end)
         self.commit(request, end)
-        self.prompts.append(request.tokens)
+        self.prompts.append((request.tokens, sequence.contents))
+
+    def rewind(self, request, least, end):
+        """Reject some of the tokens up to `end`, if that can be done. Returns the new end."""
+        sequence = request.sequence
+        if not self.has_state:
+            end = self.random.randint(least, end)
+        elif request.snapshot_at == least:
+            end = least
+        else:
+            if least < end:
+                with pytest.raises(ValueError, match="only to a snapshot"):
+                    self.manager.rewind(sequence, least)
+            return end
+        self.manager.rewind(sequence, end)
+        request.tokens = request.tokens[:end]
+        return end
+
+    def snapshot(self):
+        if (request := self.pick_running()) and self.manager.snapshot(request.sequence):
+            request.snapshot_at = request.sequence.num_committed
 
     def receive(self):
         if request := self.pick(ACTIVE, where=lambda request: request.awaits_handoff):
@@ -229,8 +279,9 @@ class Machine:
 
     def resize(self):
         tier, first = self.random.choice(list(self.first_quotas.items()))
+        least = (5 if self.has_state else 3) * self.unit
         if not self.is_ample:
-            self.manager.resize(self.random.randint(3 * self.unit, 2 * first), tier)
+            self.manager.resize(self.random.randint(least, 2 * first), tier)
 
     def clear(self):
         self.manager.clear()
@@ -242,6 +293,7 @@ class Machine:
             corrupt_scratch_files(self.folder, self.random.random())
 
     def poll(self):
+        self.now_s += 1
         settle(self.manager)
         stats = self.manager.stats()
         for tier, counts in stats.tiers.items():
@@ -259,13 +311,15 @@ class Machine:
             self.check_request(request)
             for index, pages in enumerate(manager.pages(request.sequence)):
                 readers.update((index, page) for page in pages if page != NO_PAGE)
-                open_pages = pages[request.sequence.num_committed // SIZE :]
-                writers += [(index, page) for page in open_pages if page != NO_PAGE]
+                first = 0 if manager.groups[index].state else request.sequence.num_committed // SIZE
+                writers += [(index, page) for page in pages[first:] if page != NO_PAGE]
         assert all(readers[page] == 1 for page in writers)
-        assert stats.pages.held == len(readers) or states[LOADING]
-        assert stats.pages.held >= len(readers)
+        num_snapshots = sum(bool(request.snapshot_at) for request in active)
+        num_held = len(readers) + num_snapshots * sum(each.state for each in manager.groups)
+        assert stats.pages.held == num_held or states[LOADING]
+        assert stats.pages.held >= num_held
         assert stats.pages.total == sum(
-            pool.size_bytes // (each.token_bytes * SIZE)
+            pool.size_bytes // each.page_bytes(SIZE)
             for pool, each in zip(manager.pools, manager.groups, strict=True)
         )
         assert all(s.pages.held == 0 for t, s in stats.tiers.items() if t is not Tier.DEVICE)
@@ -283,7 +337,7 @@ class Machine:
         for each, numbers in zip(self.manager.groups, pages, strict=True):
             needed = {token // SIZE for span in each.visible(history) for token in span}
             needed |= set(range(history // SIZE, -(-sequence.capacity // SIZE)))
-            assert set(np.flatnonzero(numbers != NO_PAGE)) == needed
+            assert set(np.flatnonzero(numbers != NO_PAGE)) == ({0} if each.state else needed)
         for now, then in zip(pages, request.pinned or (), strict=False):
             now = now[: len(then)]
             assert ((now == then) | (now == NO_PAGE)).all()
@@ -299,6 +353,7 @@ class Machine:
             self.receive: 6,
             self.send: 2,
             self.fork: 3,
+            self.snapshot: 8 * self.has_state,
             self.suspend: 4,
             self.resume: 5,
             self.free: 15,
@@ -323,4 +378,6 @@ def test_random_operations_keep_contents_and_conserve_pages(seed, device, tmp_pa
     machine = Machine(seed, device, tmp_path)
     with machine.manager:
         machine.run(500)
+        if not machine.done["hit"]:  # A small cache can lose every snapshot before it is used.
+            machine.run(1500)
     assert machine.done["hit"]

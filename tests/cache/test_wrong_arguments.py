@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import pickle
+import time
 
 import msgspec
 import numpy as np
@@ -22,17 +23,18 @@ from kvferry.cache import (
     Tier,
 )
 from kvferry.errors import KVFerryError
-from kvferry.memory import HOST, OutOfMemoryError
+from kvferry.memory import HOST, Content, OutOfMemoryError
 from tests.cache.contents import (
     Contents,
     assert_clean,
     group,
-    kv_values,
     make_manager,
     page_bytes,
     prompt,
     serve,
     settle,
+    state_group,
+    values_of,
 )
 from tests.memory.misuse import ODD_VALUES, REFUSALS
 
@@ -52,7 +54,9 @@ VERBS = {
     "page_tables": (st.lists(SEQUENCES, max_size=2) | SEQUENCES,),
     **dict.fromkeys(["resize_context", "commit", "rewind", "resume"], (SEQUENCES, COUNTS)),
     **dict.fromkeys(["probe", "fork", "pages", "pin", "unpin", "suspend"], (SEQUENCES,)),
-    **dict.fromkeys(["release_index_slot", "free_resources"], (SEQUENCES,)),
+    **dict.fromkeys(
+        ["release_index_slot", "free_resources", "snapshot", "next_snapshot"], (SEQUENCES,)
+    ),
 }
 CALLS = st.sampled_from(list(VERBS)).flatmap(
     lambda verb: st.tuples(st.just(verb), st.tuples(*VERBS[verb]), st.integers(1, 4))
@@ -116,10 +120,6 @@ class Scene:
                 self.contents.write(sequence, values_of(sequence), start, end)
 
 
-def values_of(sequence):
-    return kv_values(sequence.chain.tokens)
-
-
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(CALLS, min_size=8, max_size=16))
 def test_a_refused_verb_changes_nothing_and_no_verb_damages_the_cache(calls):
@@ -140,7 +140,7 @@ def test_a_refused_verb_changes_nothing_and_no_verb_damages_the_cache(calls):
 CONFIG = msgspec.structs.asdict(CacheConfig(num_tokens=64, tokens_per_page=4))
 DEFAULTS = {
     **CONFIG,
-    "groups": [group()],
+    "groups": [group(), state_group()],
     "device": HOST,
     "on_events": None,
     "tokens": prompt(1, 9),
@@ -151,6 +151,12 @@ DEFAULTS = {
     "start": 0,
     "end": 4,
     "level": 1,
+    "duration_s": 5,
+    "clock": time.monotonic,
+    "contents": None,
+    "content_start": 2,
+    "content_end": 6,
+    "digest": b"image",
 }
 
 
@@ -164,14 +170,17 @@ def test_what_a_constructor_accepts_does_not_fail_later(device, odd):
     with contextlib.ExitStack() as stack:
         try:
             config = CacheConfig(**{name: chosen[name] for name in CONFIG})
-            manager = KVCacheManager(
-                chosen["groups"], config, chosen["device"], on_events=chosen["on_events"]
-            )
+            callbacks = {name: chosen[name] for name in ("on_events", "clock")}
+            manager = KVCacheManager(chosen["groups"], config, chosen["device"], **callbacks)
             stack.enter_context(manager)
-            priority = Priority(chosen["start"], chosen["end"], chosen["level"])
+            priority = Priority(*map(chosen.get, ["start", "end", "level", "duration_s"]))
+            content = Content(*map(chosen.get, ["content_start", "content_end", "digest"]))
             scope = {name: chosen[name] for name in ("salt", "adapter")}
             sequence = Sequence(
-                chosen["tokens"], priorities=odd.get("priorities", [priority]), **scope
+                chosen["tokens"],
+                priorities=odd.get("priorities", [priority]),
+                contents=odd.get("contents", [content]),
+                **scope,
             )
             sequence.extend(chosen["more"])
         except REFUSALS:

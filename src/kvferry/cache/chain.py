@@ -6,7 +6,6 @@ from hashlib import blake2b, sha256
 from itertools import groupby
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from kvferry.memory import Content
@@ -97,7 +96,8 @@ class HashChain:
 
     def _begin_page(self) -> None:
         if starting := self.contents_from(len(self.parents)):
-            before = self.hashes[-1] + msgspec.msgpack.encode(starting)
+            names = [(each.start, each.end, each.digest.hex()) for each in starting]
+            before = self.hashes[-1] + json.dumps(names).encode()
             self._running = sha256(blake2b(before, person=b"contents").digest())
         self.parents.append(self._running.digest() if starting else self.hashes[-1])
 

@@ -11,6 +11,8 @@ from kvferry.cache.page import Page
 @dataclass(slots=True)
 class _Record:
     group: int
+    index: int
+    """The page's place in its sequences."""
     lasting_rank: int
     """The page's rank once all its raises have expired."""
     due_s: float = float("inf")
@@ -27,9 +29,12 @@ class Raises:
         self._heap: list[tuple[float, int, Page]] = []
         self._order = count()
 
-    def add(self, group: int, page: Page, level: float, rank: int, until_s: float) -> None:
+    def add(
+        self, group: int, index: int, page: Page, level: float, rank: int, until_s: float
+    ) -> None:
         """The page must not be in an eviction queue."""
-        record = self.records.get(page) or self.records.setdefault(page, _Record(group, page.rank))
+        if (record := self.records.get(page)) is None:
+            record = self.records[page] = _Record(group, index, page.rank)
         record.raises[level] = max(record.raises.get(level, (until_s, rank)), (until_s, rank))
         page.rank = max(page.rank, rank)
         if until_s < record.due_s:
@@ -39,17 +44,22 @@ class Raises:
         for record in filter(None, map(self.records.get, pages)):
             record.lasting_rank = max(record.lasting_rank, rank)
 
-    def transfer(self, old: Page, new: Page) -> None:
-        if record := self.records.pop(old, None):
-            self.records[new] = record
-            self._schedule(new, record, record.due_s)
+    def inherit(self, old: Page, new: Page) -> None:
+        """Give a held page the lasting rank and the raises of the page that it replaces."""
+        record = self.records.get(old)
+        lasting_rank = record.lasting_rank if record else old.rank
+        self.note_release([new], lasting_rank)
+        new.rank = max(new.rank, lasting_rank)
+        if record:
+            for level, (until_s, rank) in record.raises.items():
+                self.add(record.group, record.index, new, level, rank, until_s)
 
     def forget(self, pages: list[Page]) -> None:
         for page in pages:
             self.records.pop(page, None)
 
-    def expire(self) -> list[tuple[int, Page, int]]:
-        """The pages whose rank is to fall now, each with its group and its new rank."""
+    def expire(self) -> dict[tuple[int, int], list[Page]]:
+        """The pages whose rank is to fall now, by group and new rank, and in sequence order."""
         now_s, fallen = self.clock(), []
         while self._heap and self._heap[0][0] <= now_s:
             due_s, _, page = heapq.heappop(self._heap)
@@ -62,8 +72,11 @@ class Raises:
                 del self.records[page]
             rank = max([record.lasting_rank, *(rank for _, rank in record.raises.values())])
             if rank != page.rank:
-                fallen.append((record.group, page, rank))
-        return fallen
+                fallen.append((record, page, rank))
+        runs: dict[tuple[int, int], list[Page]] = {}
+        for record, page, rank in sorted(fallen, key=lambda each: each[0].index):
+            runs.setdefault((record.group, rank), []).append(page)
+        return runs
 
     def _schedule(self, page: Page, record: _Record, due_s: float) -> None:
         record.due_s = due_s

@@ -55,13 +55,16 @@ class Holding:
         self.stale_from = index if self.stale_from is None else min(index, self.stale_from)
 
     def count(self, group: int) -> int:
-        return len(self.pages[group]) - len(self.hidden[group])
+        has_snapshot = self.snapshots is not None and group in self.snapshots.held
+        return len(self.pages[group]) - len(self.hidden[group]) + has_snapshot
 
     def present(self) -> list[list[Page]]:
-        """Its pages, with any that it has yet to copy from."""
+        """Its pages, with any that it has yet to copy from or may rewind to."""
         present = [list(filter(None, pages)) for pages in self.pages]
         for group, source, _ in self._copies:
             present[group] += [source] if source else []
+        for group, page in self.snapshots.held.items() if self.snapshots else ():
+            present[group].append(page)
         return present
 
     def page_ends(self) -> list[int]:
@@ -212,7 +215,7 @@ class Holding:
         if self._copies:
             self._release_sources(now)
         if self.snapshots:
-            self.snapshots.release_live_state(now)
+            self.snapshots.release(now)
         for group in self._store.paged_groups:
             release_ranked(self._store, group, self.pages[group], 0, self._sequence, now)
 

@@ -1,5 +1,6 @@
 """The cache manager: the verbs that a scheduler uses."""
 
+import numbers
 import time
 from collections.abc import Callable, Iterable
 from typing import Self
@@ -222,7 +223,8 @@ class KVCacheManager(Unique):
     def snapshot(self, sequence: Sequence) -> bool:
         """Keep a copy of the state after the committed tokens. False if there is no room.
 
-        Other sequences can reuse it, and until the next commit this one can `rewind` to it.
+        Other sequences can reuse it, and until the next commit this one can `rewind` to it. Of
+        the snapshots that it takes past its prompt, only the latest stays cached.
         """
         holding = self._holding(sequence)
         return not holding.snapshots or holding.snapshots.hold(holding.offers_pages)
@@ -240,8 +242,8 @@ class KVCacheManager(Unique):
             raise ValueError("cannot rewind a pinned sequence")
         if num_tokens < len(sequence) and any(num_tokens < each.end for each in sequence.contents):
             raise ValueError(f"cannot rewind {sequence} to {num_tokens} tokens, into its contents")
-        if holding.snapshots and num_tokens < min(len(sequence), sequence.capacity):
-            holding.snapshots.restore(num_tokens)
+        if holding.snapshots:
+            holding.snapshots.rewind(num_tokens)
         sequence.chain.truncate(num_tokens)
         sequence.capacity = min(sequence.capacity, num_tokens)
         holding.trim(count_pages(sequence.capacity, self.tokens_per_page))
@@ -420,5 +422,5 @@ def _check_arguments(
     is_unset = isinstance(on_events, int | str | list | tuple | None) and not on_events
     if not (is_unset or callable(on_events)):
         raise wrong_type("on_events", "a function that takes a list of events", on_events)
-    if not callable(clock):
+    if not (callable(clock) and isinstance(clock(), numbers.Real)):
         raise wrong_type("clock", "a function that gives the time in seconds", clock)

@@ -64,7 +64,7 @@ class Matcher:
             return []
         shared = self._whole_pages(chain, last, 0).num_tokens if self._paged else self._see(chain)
         end = last if self._reuse == "partial" else last - last % size
-        positions = [shared] if num_cached + size <= shared <= end - size else []
+        positions = [shared] if num_cached + size <= shared < end else []
         return [*positions, end] if end > num_cached else []
 
     def _see(self, chain: HashChain) -> int:

@@ -101,7 +101,8 @@ class Quota:
         """Map the whole quota, aiming at room for the same number of tokens in every group."""
         counts = range(1, self.size_bytes + 1)
         most = bisect_right(counts, self.size_bytes, key=lambda n: self.bytes_for(self._mix(n)))
-        wanted = zip(self._mix(most) if most else [], self.allocators, strict=False)
+        mix = self._mix(most) if most else [1] * len(self.allocators)
+        wanted = zip(mix, self.allocators, strict=True)
         self._grow({group: count - each.capacity for group, (count, each) in enumerate(wanted)})
         self._grow(dict.fromkeys(range(len(self.allocators)), self.size_bytes))
 

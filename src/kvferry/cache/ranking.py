@@ -6,7 +6,6 @@ from itertools import groupby
 from kvferry.cache.page import PRIORITY_STEP, Page
 from kvferry.cache.sequence import Priority, Sequence
 from kvferry.cache.store import PageStore
-from kvferry.cache.window import count_pages
 
 
 def release_ranked(
@@ -42,10 +41,10 @@ def _raise_for_a_while(
         if priority.duration_s is None or priority.start >= len(sequence):
             continue
         until_s, level = store.raises.clock() + priority.duration_s, priority.level
-        end = count_pages(int(priority.end or len(sequence)), store.tokens_per_page)
-        for page, time in zip(pages[: max(end - start, 0)], times, strict=False):
-            if page is not None:
-                store.raises.add(group, page, level, level * PRIORITY_STEP + time, until_s)
+        end = min(priority.end or len(sequence), len(sequence))
+        for index, (page, time) in enumerate(zip(pages, times, strict=True), start):
+            if page is not None and index * store.tokens_per_page < end:
+                store.raises.add(group, index, page, level, level * PRIORITY_STEP + time, until_s)
 
 
 def _levels(

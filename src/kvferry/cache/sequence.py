@@ -190,6 +190,6 @@ def _as_priority(value: Any) -> Priority:
     if isinstance(value, Priority):
         return value
     try:
-        return Priority(value.start, value.end, value.level)
+        return Priority(value.start, value.end, value.level, getattr(value, "duration_s", None))
     except AttributeError:
         raise wrong_type("each of priorities", "a Priority", value) from None

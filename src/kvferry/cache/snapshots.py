@@ -21,12 +21,17 @@ class Snapshots:
         """The positions at which snapshots are still to be kept, in ascending order."""
         self.awaited_at: int | None = None
         """The position whose state a hand-off is to write. Until then the pages hold nothing."""
+        self.held: dict[int, Page] = {}
+        """The snapshot that `rewind` can go back to. It is suspended with the live pages."""
         self._sequence = sequence
         self._store = store
         self._live = live
         self._reuse = reuse
-        self._held: dict[int, Page] = {}
         self._held_at = 0
+        self._prompt_tokens = len(sequence)
+        self._last_in_answer: dict[int, Page] = {}
+        self._may_be_ahead = False
+        """Room that a step may have used was given back, and nothing was committed since."""
 
     def check_commit(self, num_tokens: int) -> None:
         if self.awaited_at is not None and num_tokens < self.awaited_at:
@@ -38,8 +43,10 @@ class Snapshots:
     def advance(self, is_offered: bool, now: int) -> None:
         """The state is now that of the committed tokens."""
         position, self.awaited_at = self._sequence.num_committed, None
-        if position > self._held_at:
-            self.release(now)
+        self._may_be_ahead = False
+        if self.held and position > self._held_at:
+            self._release(self.held, self._held_at, now)
+            self.held = {}
         if self.wanted and self.wanted[0] <= position:
             self.wanted = [later for later in self.wanted if later > position]
             if is_offered and self._can_be_found() and (pages := self._copy()):
@@ -50,24 +57,34 @@ class Snapshots:
         """Keep a snapshot that cannot be evicted until the sequence commits more."""
         if self.awaited_at is not None:
             raise ValueError("commit a hand-off's tokens before taking a snapshot")
-        if self._held or not self._sequence.num_committed:
+        if self.held or not self._sequence.num_committed:
             return True
-        self._held, self._held_at = self._copy(), self._sequence.num_committed
-        if self._held and is_offered and self._can_be_found():
-            self._offer(self._held)
-        return bool(self._held)
+        is_offered = is_offered and self._can_be_found()
+        if is_offered:
+            self._drop_last_in_answer()
+        self.held, self._held_at = self._copy(), self._sequence.num_committed
+        if self.held and is_offered:
+            self._offer(self.held)
+            if self._held_at > self._prompt_tokens:
+                self._last_in_answer = self.held
+        return bool(self.held)
 
-    def restore(self, num_tokens: int) -> None:
-        """Undo the steps that ran past the committed tokens."""
-        committed = self._sequence.num_committed
-        if num_tokens != committed or not self._held:
+    def rewind(self, num_tokens: int) -> None:
+        """Undo what steps may have done in the room past `num_tokens`, or refuse."""
+        sequence = self._sequence
+        if self.held and num_tokens == sequence.num_committed < sequence.capacity:
+            for group, page in self.held.items():
+                self._store.mover.copy(group, page, self._live[group])
+            self._may_be_ahead = False
+        elif num_tokens < min(len(sequence), sequence.capacity):
             raise ValueError(
-                f"cannot rewind {self._sequence} to {num_tokens} tokens: recurrent state goes back "
-                "only to a snapshot. Call snapshot() before a step with draft tokens, then rewind "
-                f"to the {committed} committed tokens and run the accepted ones again"
+                f"cannot rewind {sequence} to {num_tokens} tokens: recurrent state goes back only "
+                "to a snapshot. Call snapshot() before a step with draft tokens, then rewind to "
+                f"the {sequence.num_committed} committed tokens and run the accepted ones again"
             )
-        for group, page in self._held.items():
-            self._store.mover.copy(group, page, self._live[group])
+        elif num_tokens < sequence.capacity:
+            self._may_be_ahead = True
+        self.wanted = [position for position in self.wanted if position <= num_tokens]
 
     def offer_live_state(self) -> None:
         """Make the sequence's own pages a snapshot, now that it has ended.
@@ -76,18 +93,21 @@ class Snapshots:
         state would then be ahead of its name, so it is dropped.
         """
         sequence = self._sequence
-        is_exact = self.awaited_at is None and sequence.capacity == sequence.num_committed
-        if is_exact and sequence.num_committed and self._can_be_found():
+        may_be_ahead = self._may_be_ahead or sequence.capacity > sequence.num_committed
+        if not (may_be_ahead or self.awaited_at) and self._can_be_found():
             self._offer(self._live)
 
     def release(self, now: int) -> None:
-        """Let go of the snapshot that `hold` took."""
-        self._release(self._held, self._held_at, now)
-        self._held = {}
-
-    def release_live_state(self, now: int) -> None:
-        self.release(now)
+        """Let go of all its pages, as the sequence is freed or suspended."""
+        self._release(self.held, self._held_at, now)
         self._release(self._live, self._sequence.num_committed, now)
+
+    def _drop_last_in_answer(self) -> None:
+        """Drafting takes a snapshot at every step. Were all kept, they would flush the cache."""
+        for group, page in self._last_in_answer.items():
+            if not (page.holders or page.suspensions):
+                self._store.discard(group, page)
+        self._last_in_answer = {}
 
     def _can_be_found(self) -> bool:
         is_whole = self._sequence.num_committed % self._store.tokens_per_page == 0

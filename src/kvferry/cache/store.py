@@ -164,11 +164,12 @@ class PageStore:
             self._log.stored(group, [page], index, sequence, is_snapshot=True)
 
     def expire_priorities(self) -> None:
-        for group, page, rank in self.raises.expire():
-            is_queued = not (page.holders or page.suspensions)
-            self._dequeue(group, [page] * is_queued)
-            page.rank = rank
-            self._requeue(group, [page] * is_queued)
+        for (group, rank), pages in self.raises.expire().items():
+            idle = [page for page in pages if not (page.holders or page.suspensions)]
+            self._dequeue(group, idle)
+            for page in pages:
+                page.rank = rank
+            self._requeue(group, idle)
 
     def discard(self, group: int, page: Page) -> None:
         """Drop a page that has no holders, if it is still there."""
@@ -223,8 +224,7 @@ class PageStore:
         return self.quotas[level].allocators[group]
 
     def _replace(self, group: int, old: Page, new: Page) -> None:
-        new.rank = old.rank
-        self.raises.transfer(old, new)
+        self.raises.inherit(old, new)
         self.discard(group, old)
 
     def _dequeue(self, group: int, pages: list[Page]) -> None:
