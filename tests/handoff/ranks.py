@@ -11,7 +11,8 @@ from kvferry.transport import load_key
 from tests.remote import eventually
 
 GUARD = -7
-SMALL_PROBE_BYTES = 1 << 20
+SMALL_PROBE_BYTES = 2 << 20
+"""The smallest pool that a GPU can have."""
 
 
 def kv_values(layer, buffer, heads, tokens, head_dim, seed):
@@ -79,6 +80,9 @@ class Rank:
                 sink_tokens=sink_tokens,
                 opaque=opaque,
             )
+        self._start(model_id, options)
+
+    def _start(self, model_id, options):
         self.reset()
         self.news, self.progress = threading.Event(), Progress()
         self.on_progress = None

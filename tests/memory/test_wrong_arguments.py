@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from kvferry.errors import KVFerryError
 from kvferry.memory import (
     HOST,
+    Buffer,
     Device,
     KVMemory,
     LayerGroup,
@@ -28,6 +29,8 @@ FIELDS = {"layers": (0,), "num_heads": 2, "head_dim": 16, "dtype": "float32"}
 GROUP = LayerGroup(**FIELDS)
 LAYOUT = PageLayout.packed(GROUP, 4, 4096)
 CHUNK = granularity(HOST)
+BUFFER = Buffer(role="conv", num_heads=2, head_dim=16, dtype="float32", num_rows=3)
+STATE = LayerGroup(layers=(0,), buffers=[BUFFER], state=True)
 
 
 def layers(count=2):
@@ -44,6 +47,16 @@ def describe_pool(groups, pools, tokens_per_page):
     with make_pool(HOST, CHUNK, CHUNK) as pool:
         pools = [pool] if pools is Ellipsis else pools
         return KVMemory.from_pools(groups, pools, tokens_per_page).layouts
+
+
+def view_pool(layer, role):
+    with make_pool(HOST, CHUNK, CHUNK) as pool:
+        return list(KVMemory.from_pools([STATE], [pool], 4).tensor(layer, role).shape)
+
+
+def as_a_peer_reads(group):
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(group), type=LayerGroup) == group
+    return group
 
 
 CALLS = [
@@ -64,6 +77,14 @@ CALLS = [
         lambda **arguments: KVMemory.from_tensors(**arguments).layouts,
         {"layers": layers(), "windows": [4, None], "opaque": None}
         | {"first_layer": 0, "first_head": 0, "sink_tokens": 0},
+    ),
+    (Buffer, msgspec.structs.asdict(BUFFER)),
+    (lambda **fields: as_a_peer_reads(LayerGroup(**fields)), msgspec.structs.asdict(STATE)),
+    (view_pool, {"layer": 0, "role": "conv"}),
+    (
+        lambda **arguments: KVMemory.from_tensors(**arguments).layouts,
+        {"layers": [None, *layers(1)], "states": [{"conv": torch.zeros(SHAPE)}, None]}
+        | {"first_head": {"k": 2, "v": 2, "conv": 0}},
     ),
     (use_pool, {"device": HOST, "reserved_bytes": 8 * CHUNK, "chunk_size": CHUNK, "num_chunks": 1}),
 ]

@@ -11,13 +11,16 @@ _Buffers = dict[int, dict[str, tuple[PageLayout, int]]]
 def compare(ours: Profile, theirs: Profile) -> None:
     our_layers, their_layers = _buffers(ours), _buffers(theirs)
     are_whole = ours.num_ranks == theirs.num_ranks == 1
+    # A receiver of one rank is the whole model, so no other rank can take what it leaves.
+    if ours.num_ranks == 1 and (left := _state_layers(theirs) - _state_layers(ours)):
+        _require(f"state of layer {min(left)}", False, True)
     if are_whole:
         _require("the number of layers", len(our_layers), len(their_layers))
     compared = set()
     for layer in sorted(our_layers.keys() & their_layers.keys()):
         our_roles, their_roles = our_layers[layer], their_layers[layer]
-        _require(f"num_buffers of layer {layer}", len(our_roles), len(their_roles))
-        _require(f"the list of roles of layer {layer}", sorted(our_roles), sorted(their_roles))
+        field = "the list of roles" if len(our_roles) == len(their_roles) else "num_buffers"
+        _require(f"{field} of layer {layer}", sorted(our_roles), sorted(their_roles))
         for role, (layout, index) in our_roles.items():
             other, other_index = their_roles[role]
             if (pair := (id(layout), id(other), role)) not in compared:
@@ -27,6 +30,10 @@ def compare(ours: Profile, theirs: Profile) -> None:
     if ours.checksum:
         _require("checksum", True, theirs.checksum)
     _require("model_id (the model, or its weights)", ours.model_id, theirs.model_id)
+
+
+def _state_layers(profile: Profile) -> set[int]:
+    return {layer for each in profile.layouts if each.group.state for layer in each.group.layers}
 
 
 def _buffers(profile: Profile) -> _Buffers:

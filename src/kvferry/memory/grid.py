@@ -34,16 +34,12 @@ class Grid:
         self.layout, self.group, self.first_buffer = layout, group, buffers[0]
         layers, described = layout.group.layers, layout.group.all_buffers
         first, self._roles = described[buffers[0]], [described[each].role for each in buffers]
-        self.is_state, self.row_bytes, self._heads = (
-            layout.group.state,
-            first.row_bytes,
-            first.heads,
-        )
+        self.is_state = layout.group.state
+        self.row_bytes, self._heads = first.row_bytes, first.heads
         self.rows_per_page = layout.group.rows_per_page(first, layout.tokens_per_page)
         self.page_stride, head_stride, self.token_stride = layout.strides(buffers[0])
-        self._bases = np.reshape(layout.bases, (len(layers), -1))[:, buffers].ravel()
-        self.addresses: Ints = np.add.outer(self._bases, np.arange(first.num_heads) * head_stride)
-        self.addresses = self.addresses.ravel()
+        bases = np.reshape(layout.bases, (len(layers), -1))[:, buffers]
+        self.addresses: Ints = np.add.outer(bases, np.arange(first.num_heads) * head_stride).ravel()
         axes = layers, list(map(checksum.role_number, self._roles)), first.heads
         layer, role, head = (axis.ravel() for axis in np.meshgrid(*axes, indexing="ij"))
         self.keys = checksum.plane_keys(layer, role, head)
@@ -57,23 +53,6 @@ class Grid:
         shape = len(layers), len(self._roles), len(self._heads)
         layer, buffer, head = np.unravel_index(plane, shape)
         return f"head {self._heads[head]} of layer {layers[layer]}, for {self._roles[buffer]}"
-
-    def aliases(self, other: "Grid") -> bool:
-        """Whether a page number means the same memory in both."""
-        is_alike = self.page_stride == other.page_stride
-        return is_alike and bool(np.isin(self._bases, other._bases).any())
-
-    def overlaps_itself(self) -> bool:
-        """Whether rows share bytes, as when K is V, or V is K from a later page on."""
-        size = self.rows_per_page
-        pages = np.arange(min(self.num_pages, 2)) * self.page_stride
-        tokens = np.array(list({0, 1 % size, size - 1})) * self.token_stride
-        rows = np.add.outer(self.addresses, np.add.outer(pages, tokens))
-        shifts, offsets = np.divmod(self.addresses, max(self.page_stride, 1))
-        order = np.lexsort((shifts, offsets))
-        if ((np.diff(offsets[order]) == 0) & (np.diff(shifts[order]) < self.num_pages)).any():
-            return True
-        return bool((np.diff(np.sort(rows, None)) < self.row_bytes).any())
 
     def needed(self, total: int, start: int, end: int, held: int = 0) -> list[range]:
         """The rows that decode needs of tokens `start` to `end`, in a prompt of `total`.
@@ -162,14 +141,12 @@ def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
     buffers = [(layout.group.layers, b) for layout in layouts for b in layout.group.all_buffers]
     if sum(len(layers) * buffer.num_heads for layers, buffer in buffers) > MAX_PLANES:
         raise ValueError(f"a rank can hand off at most {MAX_PLANES} planes")
-    names = [(n, checksum.role_number(buffer.role)) for layers, buffer in buffers for n in layers]
-    if not names or len(set(names)) < len(names):
-        raise ValueError("each buffer of a layer must be in exactly one layer group")
+    _check_roles(buffers)
     grids, page = [], np.zeros(1, np.int64)
     for group, layout in enumerate(layouts):
         alike: dict[object, list[int]] = {}
         for index, buffer in enumerate(layout.group.all_buffers):
-            _check_limits(layout, buffer, layout.strides(index))
+            _check_limits(layout, buffer, index)
             shape = buffer.heads, buffer.num_rows, buffer.row_bytes, layout.strides(index)
             alike.setdefault(shape, []).append(index)
         grids += [Grid(layout, group, indices) for indices in alike.values()]
@@ -184,16 +161,39 @@ def with_num_pages(layout: PageLayout) -> PageLayout:
         return layout
     grids, pool = make_grids([layout]), find_pool(max(layout.bases))
     end = MAX_ADDRESS if pool is None else pool.base + pool.reserved_bytes
-    gaps = np.diff(np.sort(np.concatenate([grid.addresses for grid in grids])), append=end)
-    stride = max(1, *(grid.page_stride for grid in grids))
-    room = min(gaps[gaps > stride].tolist(), default=stride)
-    return replace(layout, num_pages=-(-room // stride))
+    addresses = np.concatenate([grid.addresses for grid in grids])
+    strides = np.concatenate([np.full(len(g.addresses), max(g.page_stride, 1)) for g in grids])
+    order = np.argsort(addresses)
+    counts = -(-np.diff(addresses[order], append=end) // strides[order])
+    return replace(layout, num_pages=min(counts[counts > 1].tolist(), default=1))
 
 
-def _check_limits(layout: PageLayout, buffer: Buffer, strides: tuple[int, int, int]) -> None:
-    group, word = layout.group, checksum.WORD_BYTES
-    if any(number % word for number in (buffer.row_bytes, *strides, *layout.bases)):
-        raise ValueError(f"a head's bytes, addresses and strides must be multiples of {word}")
+def _check_roles(buffers: list[tuple[tuple[int, ...], Buffer]]) -> None:
+    """Planes are told apart by their layer and the number of their role."""
+    if not buffers:
+        raise ValueError("there must be at least one layer group")
+    roles: dict[int, str] = {}
+    seen: set[tuple[int, str]] = set()
+    for layers, buffer in buffers:
+        role = buffer.role
+        if (other := roles.setdefault(checksum.role_number(role), role)) != role:
+            raise ValueError(f"the roles {other} and {role} have the same hash: rename one")
+        for layer in layers:
+            if (layer, role) in seen:
+                raise ValueError(f"layer {layer}'s {role} must be in exactly one layer group")
+            seen.add((layer, role))
+
+
+def _check_limits(layout: PageLayout, buffer: Buffer, index: int) -> None:
+    group, strides, word = layout.group, layout.strides(index), checksum.WORD_BYTES
+    where = f"layer {group.layers[0]}'s {buffer.role}"
+    bases = layout.bases[index :: group.num_buffers]
+    if any(number % word for number in (buffer.row_bytes, *strides, *bases)):
+        raise ValueError(
+            f"a head's bytes, addresses and strides must be multiples of {word}, but {where} has "
+            f"rows of {buffer.row_bytes} bytes and strides of {strides}, from {bases[0]:#x}: "
+            "pad the rows, or describe several as one"
+        )
     if layout.opaque is not None and group.sink_tokens:
         raise ValueError("opaque pages cannot have sink tokens")
     limits = {
@@ -208,7 +208,7 @@ def _check_limits(layout: PageLayout, buffer: Buffer, strides: tuple[int, int, i
     }
     for name, (value, limit) in limits.items():
         if value > limit:
-            raise ValueError(f"{name} can be at most {limit}, not {value}")
+            raise ValueError(f"{name} can be at most {limit}, not {value} as in {where}")
 
 
 # These lie between a claim and its copy. On a core that has just woken, each of the dozen NumPy

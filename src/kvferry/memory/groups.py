@@ -46,8 +46,7 @@ class Buffer(Struct, frozen=True, kw_only=True):
         if not isinstance(self.role, str) or not self.role.isidentifier():
             raise ValueError(f"a role must be a name such as 'k_scales', not {self.role!r}")
         force_setattr(self, "role", str.__str__(self.role))
-        if not isinstance(self.dtype, str) or self.dtype not in ELEMENT_BYTES:
-            raise ValueError(f"unknown dtype {self.dtype!r}: use one of {list(ELEMENT_BYTES)}")
+        _set_dtype(self)
         for field in ("num_heads", "head_dim", "num_rows"):
             set_int(self, field, 1)
         set_int(self, "first_head", 0)
@@ -106,15 +105,27 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
         if self.buffers:
             self._check_buffers()
             return
+        if self._is_unshaped:
+            raise ValueError("a layer group needs either buffers, or num_heads, head_dim and dtype")
+        _set_dtype(self)
         for field in ("num_heads", "head_dim", "num_buffers"):
             set_int(self, field, 1)
         if self.num_buffers not in PLAIN_ROLES:
             raise ValueError(f"num_buffers must be 1 or 2, not {self.num_buffers}: give buffers")
-        assert self.all_buffers  # making them checks the dtype
+
+    @property
+    def _is_unshaped(self) -> bool:
+        shape = self.num_heads, self.head_dim, self.dtype
+        return all(isinstance(each, int | str | None) and not each for each in shape)
 
     def _check_buffers(self) -> None:
-        if self.num_heads or self.head_dim or self.dtype or self.first_head:
-            raise ValueError("with buffers, num_heads, head_dim, dtype and first_head go in each")
+        if self.first_head or not self._is_unshaped:
+            raise ValueError(
+                "a group with buffers takes no num_heads, head_dim, dtype or first_head: "
+                "give those to each Buffer"
+            )
+        for field, unset in (("num_heads", 0), ("head_dim", 0), ("dtype", "")):
+            force_setattr(self, field, unset)  # a peer could not read None in their place
         for buffer in self.buffers:
             if not isinstance(buffer, Buffer):
                 raise wrong_type("each of buffers", "a Buffer", buffer)
@@ -180,3 +191,9 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
         if window_start <= self.sink_tokens:
             return [range(num_tokens)] if num_tokens else []
         return [part for part in (range(self.sink_tokens), range(window_start, num_tokens)) if part]
+
+
+def _set_dtype(struct: Buffer | LayerGroup) -> None:
+    if not isinstance(struct.dtype, str) or struct.dtype not in ELEMENT_BYTES:
+        raise ValueError(f"unknown dtype {struct.dtype!r}: use one of {list(ELEMENT_BYTES)}")
+    force_setattr(struct, "dtype", str.__str__(struct.dtype))  # a subclass cannot be sent

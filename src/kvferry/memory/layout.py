@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -13,7 +13,7 @@ from kvferry.memory.arguments import as_int, as_ints, set_int, warn, wrong_type
 from kvferry.memory.device import Device
 from kvferry.memory.groups import ELEMENT_BYTES, LayerGroup
 from kvferry.memory.pool import Pool, find_pool
-from kvferry.memory.tensors import Layers, TensorGroup, WatchedTensors, group_tensors
+from kvferry.memory.tensors import FirstHeads, Layers, TensorGroup, WatchedTensors, group_tensors
 
 if TYPE_CHECKING:
     import torch
@@ -59,6 +59,8 @@ class PageLayout(Struct, frozen=True, kw_only=True):
             set_int(self, "num_pages", 0)
         if not isinstance(self.opaque, str | None):
             raise wrong_type("opaque", "the name of a packing, or None", self.opaque)
+        if not isinstance(self.buffer_strides, Iterable):
+            raise wrong_type("buffer_strides", "a list of strides by buffer", self.buffer_strides)
         strides = tuple(as_ints(each, "a buffer's strides") for each in self.buffer_strides)
         force_setattr(self, "buffer_strides", strides)
         if len(strides) not in (0, self.group.num_buffers) or any(
@@ -152,31 +154,40 @@ class KVMemory(Struct, frozen=True):
     def tensor(self, layer: int, role: str) -> torch.Tensor:
         """One buffer in our pools, as `[page, head, token, dim]`. It stays valid through resizes.
 
-        It spans every page that the pool could ever have, so index it only with pages you hold.
+        In a state group it is `[page, head, row, dim]`. It spans every page that the pool could
+        ever have, so index it only with pages you hold.
         """
         import torch
 
-        for layout in self.layouts:
-            group = layout.group
-            for index, buffer in enumerate(group.all_buffers if layer in group.layers else ()):
-                if buffer.role != role:
-                    continue
-                base = layout.bases[group.layers.index(layer) * group.num_buffers + index]
-                if (pool := find_pool(base)) is None or layout.num_pages is not None:
-                    raise ValueError("this memory was not made from pools: use your own tensors")
-                item_bytes, strides = ELEMENT_BYTES[buffer.dtype], layout.strides(index)
-                num_rows = group.rows_per_page(buffer, layout.tokens_per_page)
-                return (pool.tensor().view(getattr(torch, buffer.dtype))).as_strided(
-                    (
-                        pool.reserved_bytes // strides[0],
-                        buffer.num_heads,
-                        num_rows,
-                        buffer.head_dim,
-                    ),
-                    (*(stride // item_bytes for stride in strides), 1),
-                    (base - pool.base) // item_bytes,
-                )
-        raise ValueError(f"layer {layer!r} has no buffer with the role {role!r} here")
+        self.check()
+        layout, index = self._find(layer := as_int(layer, "layer"), role)
+        group, buffer = layout.group, layout.group.all_buffers[index]
+        base = layout.bases[group.layers.index(layer) * group.num_buffers + index]
+        pool = find_pool(base)
+        if pool is None or layout != PageLayout.packed(group, layout.tokens_per_page, pool.base):
+            raise ValueError("this memory was not made from pools: use your own tensors")
+        item_bytes, strides = ELEMENT_BYTES[buffer.dtype], layout.strides(index)
+        num_rows = group.rows_per_page(buffer, layout.tokens_per_page)
+        elements = pool.tensor().view(getattr(torch, buffer.dtype))
+        return elements.as_strided(
+            (pool.reserved_bytes // strides[0], buffer.num_heads, num_rows, buffer.head_dim),
+            (*(stride // item_bytes for stride in strides), 1),
+            (base - pool.base) // item_bytes,
+        )
+
+    def _find(self, layer: int, role: str) -> tuple[PageLayout, int]:
+        """The layout that holds a buffer, and the buffer's place in its group."""
+        if not isinstance(role, str):
+            raise wrong_type("role", "a name such as 'k'", role)
+        found = {
+            buffer.role: (layout, index)
+            for layout in self.layouts
+            if layer in layout.group.layers
+            for index, buffer in enumerate(layout.group.all_buffers)
+        }
+        if role not in found:
+            raise ValueError(f"layer {layer} has no buffer {role!r} here, only {list(found)}")
+        return found[role]
 
     @classmethod
     def from_pools(
@@ -209,7 +220,7 @@ class KVMemory(Struct, frozen=True):
         layers: Layers,
         *,
         first_layer: int = 0,
-        first_head: int | Mapping[str, int] = 0,
+        first_head: FirstHeads = 0,
         windows: Sequence[int | None] | None = None,
         sink_tokens: int = 0,
         opaque: str | None = None,
@@ -220,8 +231,11 @@ class KVMemory(Struct, frozen=True):
         `layers[i]` is `(k, v)`, `(latent,)`, a dict of tensors by role, or None for a layer without
         attention. Each is indexed `[page, head, token, dim]`, with any strides as long as `dim` is
         contiguous: `transpose` a token-major tensor, which copies nothing. `states[i]` is None, or
-        a dict of that layer's recurrent state, each `[page, head, row, dim]`. Where buffers are
-        sharded differently, `first_head` is a dict with an entry for every role.
+        a dict of that layer's recurrent state, each `[page, head, row, dim]`.
+
+        `first_head` is the model's number for the first head held here. Where buffers differ in
+        their heads, it is a dict with an entry for every role, or a list with a number or such a
+        dict for each layer.
 
         Layers that are alike form one layer group. Groups are numbered in order of their first
         layer, those of `layers` before those of `states`.

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from kvferry.memory.arguments import as_int_array, wrong_type
 from kvferry.memory.grid import Grid
 from kvferry.memory.jit import compiled
+from kvferry.memory.overlap import overlaps_itself, share_pages
 from kvferry.memory.spans import Ints
 
 Pages: TypeAlias = Sequence[ArrayLike]
@@ -19,7 +20,7 @@ Pages: TypeAlias = Sequence[ArrayLike]
 A state group has one page."""
 
 _Use: TypeAlias = list[tuple[int, Ints]]
-"""Pages, each list with its address space. Layer groups that lie in the same memory share one."""
+"""Lists of pages, each with its layer group."""
 
 _NONE = np.empty(0, np.int64)
 
@@ -28,8 +29,16 @@ class PagesInUse:
     """The pages of open copies. Any number may read a page, or else one may write it."""
 
     def __init__(self, grids: Sequence[Grid]) -> None:
-        self._grids = [(g, next(n for n, h in enumerate(grids) if h.aliases(g))) for g in grids]
-        self._overlapping = [grid.group for grid in grids if grid.overlaps_itself()]
+        groups = [[g for g in grids if g.group == n] for n in range(grids[-1].group + 1)]
+        self._grids = grids
+        # The buffers of a group have the same pages, so one grid can stand for them all.
+        self._leaders = [min(group, key=lambda grid: grid.num_pages) for group in groups]
+        self._places = [grids.index(grid) for grid in self._leaders]
+        self._sharers = [
+            {n for n, other in enumerate(groups) if other is group or share_pages(group, other)}
+            for group in groups
+        ]
+        self._overlapping = [n for n, group in enumerate(groups) if overlaps_itself(group)]
         self._reads: dict[int, _Use] = {}
         self._writes: dict[int, _Use] = {}
         _survey(_NONE, _NONE, _NONE)  # compiles it before a copy waits for it
@@ -38,16 +47,16 @@ class PagesInUse:
         """Our own copy of a caller's page lists, with one for each grid."""
         if not hasattr(pages, "__iter__"):
             raise wrong_type("pages", "a list of pages for each layer group", pages)
-        lists, count = list(pages), self._grids[-1][0].group + 1
+        lists, count = list(pages), len(self._leaders)
         if len(lists) != count or isinstance(lists[0], (int, np.integer)):
             raise ValueError(f"expected {count} list(s) of pages, one for each layer group")
         arrays = [as_int_array(each, "a list of pages") for each in lists]
-        for grid, _ in self._grids:
+        for grid in self._leaders:
             if grid.is_state and (num_pages := len(arrays[grid.group])) > 1:
                 raise ValueError(
                     f"layer group {grid.group} is state: it has 1 page, not {num_pages}"
                 )
-        return [arrays[grid.group] for grid, _ in self._grids]
+        return [arrays[grid.group] for grid in self._grids]
 
     def take(
         self, user: int, lists: list[Ints], total: int, tokens: range, is_written: bool
@@ -57,13 +66,13 @@ class PagesInUse:
             raise ValueError(f"layer group {self._overlapping[0]} overlaps itself in memory")
         taken: _Use = []
         rivals = [taken, *self._writes.values(), *(self._reads.values() if is_written else ())]
-        for (grid, space), pages in zip(self._grids, lists, strict=True):
+        for grid, place, sharers in zip(self._leaders, self._places, self._sharers, strict=True):
             if not (parts := grid.needed(total, 0, tokens.stop, tokens.start)):
                 continue
-            held = 0 if grid.is_state else tokens.start
+            pages, held = lists[place], 0 if grid.is_state else tokens.start
             kept = grid.needed(total, 0, held - held % grid.rows_per_page)
             used = grid.check_pages(pages, parts)
-            others = [each for use in rivals for where, each in use if where == space]
+            others = [each for use in rivals for group, each in use if group in sharers]
             has_repeats, shared = _survey(
                 used,
                 grid.pages_of(pages, kept) if kept else _NONE,
@@ -71,11 +80,11 @@ class PagesInUse:
             )
             if has_repeats:
                 _check_rows(grid, pages, parts, grid.needed(total, 0, held))
-            if any(where == space and shared in each for where, each in taken if shared >= 0):
+            if shared >= 0 and any(group in sharers and shared in each for group, each in taken):
                 raise ValueError(f"page {shared} is named for two groups that share memory")
             if shared >= 0:
                 raise ValueError(f"page {shared} is in a hand-off that is not released")
-            taken.append((space, used))
+            taken.append((grid.group, used))
         (self._writes if is_written else self._reads)[user] = taken
 
     def free(self, user: int) -> None:

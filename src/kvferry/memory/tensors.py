@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 Layers: TypeAlias = "Sequence[Sequence[torch.Tensor] | Mapping[str, torch.Tensor] | None]"
+FirstHeads: TypeAlias = "int | Mapping[str, int] | Sequence[int | Mapping[str, int] | None]"
 _Layer: TypeAlias = "dict[str, torch.Tensor]"
 
 
@@ -77,7 +78,7 @@ def group_tensors(
     layers: Layers,
     states: Layers | None,
     first_layer: int,
-    first_head: int | Mapping[str, int],
+    first_head: FirstHeads,
     windows: Sequence[int | None] | None,
     sink_tokens: int,
 ) -> list[TensorGroup]:
@@ -90,41 +91,89 @@ def group_tensors(
         raise ValueError(f"states has {len(recurrent)} entries for {len(attention)} layers")
     _check_together([*enumerate(attention, first_layer), *enumerate(recurrent, first_layer)])
     sizes = _read_windows(windows, len(attention), first_layer)
+    heads = _read_first_heads(first_head, [attention, recurrent], first_layer)
     alike: dict[Any, dict[int, _Layer]] = {}
     for is_state, entries in ((False, attention), (True, recurrent)):
         for index, layer in enumerate(entries):
             if not is_state and len({tensor.shape[2] for tensor in layer.values()}) > 1:
                 raise ValueError(f"layer {first_layer + index}'s buffers differ in tokens per page")
-            shapes = tuple((role, t.shape, t.stride(), t.dtype) for role, t in layer.items())
+            shapes = frozenset(
+                (role, heads[index][role], t.shape, t.stride(), t.dtype)
+                for role, t in layer.items()
+            )
             key = is_state, None if is_state else sizes[index], shapes
             if layer:
                 alike.setdefault(key, {})[first_layer + index] = layer
 
     groups = []
     for (is_state, window, _), members in alike.items():
-        tensors = [tuple(layer.values()) for layer in members.values()]
+        number, first = next(iter(members.items()))
+        tensors = [tuple(layer[role] for role in first) for layer in members.values()]
         _warn_if_overlapping(tensors)
         group = LayerGroup(
             layers=tuple(members),
             window=window,
             sink_tokens=sink_tokens if window else 0,
             state=is_state,
-            **_describe(next(iter(members.values())), first_head, is_state),
+            **_describe(first, heads[number - first_layer], is_state),
         )
         groups.append(TensorGroup(group, tensors))
+    if not isinstance(first_head, list | tuple):
+        _check_sharding([each.group for each in groups], isinstance(first_head, Mapping))
     return groups
 
 
-def _describe(layer: _Layer, first_head: int | Mapping[str, int], is_state: bool) -> dict[str, Any]:
+def _read_first_heads(
+    first_head: FirstHeads, kinds: list[list[_Layer]], first_layer: int
+) -> list[dict[str, int]]:
+    """For each layer, the first head of each of its buffers, be they attention's or state's."""
+    num_layers = max(map(len, kinds))
+    entries = first_head if isinstance(first_head, list | tuple) else [first_head] * num_layers
+    if len(entries) != num_layers:
+        raise ValueError(f"first_head has {len(entries)} entries for {num_layers} layers")
+    found: list[dict[str, int]] = [{} for _ in entries]
+    for layers in kinds:
+        for number, (layer, entry, heads) in enumerate(zip(layers, entries, found, strict=False)):
+            for role in layer:
+                if role in heads:
+                    raise ValueError(
+                        f"layer {first_layer + number} has {role!r} in both layers and states: "
+                        "give the two buffers different roles"
+                    )
+                if isinstance(entry, Mapping) and role not in entry:
+                    raise ValueError(
+                        f"first_head has no entry for {role!r}: give 0 if it is replicated"
+                    )
+                head = entry[role] if isinstance(entry, Mapping) else entry
+                heads[role] = 0 if head is None else as_int(head, "first_head")
+    return found
+
+
+def _check_sharding(groups: list[LayerGroup], is_by_role: bool) -> None:
+    """One first head cannot be right for shards of two sizes, and no checksum would show it."""
+    counts: dict[str, int] = {}
+    for buffer in (each for group in groups for each in group.all_buffers if each.first_head):
+        count = counts.setdefault(buffer.role if is_by_role else "", buffer.num_heads)
+        if count != buffer.num_heads:
+            way = "a list by layer" if is_by_role else "a dict by role or a list by layer"
+            problem = (
+                f"first_head is {buffer.first_head} for one buffer of {count} head(s) and for a "
+                f"{buffer.role} of {buffer.num_heads}: give {way}, with 0 for what is replicated"
+            )
+            if is_by_role or any(group.buffers for group in groups):
+                raise ValueError(problem)
+            warn(problem)  # plain layers have always been accepted like this
+            return
+
+
+def _describe(layer: _Layer, first_heads: dict[str, int], is_state: bool) -> dict[str, Any]:
     """The arguments of `LayerGroup` that give a layer's buffers, in the short form if that fits."""
-    if isinstance(first_head, Mapping) and (unnamed := [r for r in layer if r not in first_head]):
-        raise ValueError(f"first_head has no entry for {unnamed[0]!r}: give 0 if it is replicated")
     shapes: list[dict[str, Any]] = [
         {
             "num_heads": tensor.shape[1],
             "head_dim": tensor.shape[3],
             "dtype": str(tensor.dtype).removeprefix("torch."),
-            "first_head": first_head[role] if isinstance(first_head, Mapping) else first_head,
+            "first_head": first_heads[role],
         }
         for role, tensor in layer.items()
     ]
@@ -152,8 +201,10 @@ def _read_layers(layers: Layers, first_layer: int, name: str) -> list[_Layer]:
             raise ValueError(f"layer {number} has {len(tensors)} tensors: give {forms}")
         else:
             found.append(buffers := dict(zip(PLAIN_ROLES[len(tensors)], tensors, strict=True)))
-        for tensor in buffers.values():
-            _check_tensor(tensor, f"layer {number}")
+        for role, tensor in buffers.items():
+            _check_tensor(
+                tensor, f"layer {number}'s {role}", "row" if name == "states" else "token"
+            )
         if len({len(tensor) for tensor in buffers.values()}) > 1:
             raise ValueError(f"layer {number}'s buffers differ in their number of pages")
     return found
@@ -209,16 +260,16 @@ def _warn_if_overlapping(layers: list[tuple[torch.Tensor, ...]]) -> None:
         )
 
 
-def _check_tensor(tensor: torch.Tensor, name: str) -> None:
+def _check_tensor(tensor: torch.Tensor, name: str, row: str) -> None:
     import torch
 
     if not isinstance(tensor, torch.Tensor):
-        raise wrong_type(f"each buffer of {name}", "a torch.Tensor", tensor)
+        raise wrong_type(name, "a torch.Tensor", tensor)
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         raise ValueError(f"{name}: a sparse, nested or lazily negated tensor cannot hold pages")
-    if tensor.dim() != 4 or tensor.stride(3) != 1 or tensor.numel() == 0:
+    if tensor.dim() != 4 or tensor.numel() == 0 or (tensor.stride(3) != 1 and tensor.shape[3] > 1):
         raise ValueError(
-            f"{name}: expected [page, head, token, dim] with dim contiguous, "
+            f"{name}: expected [page, head, {row}, dim] with dim contiguous, "
             f"not shape {tuple(tensor.shape)} with strides {tensor.stride()}"
         )
     try:
