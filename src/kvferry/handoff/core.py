@@ -152,6 +152,7 @@ class HandoffCore(Unique):
 
         Call it once when prefill ends, or after each chunk so that copying overlaps prefill.
         State is sent with the ticket's last token, and must then be that after exactly this token.
+        Do not step the sequence again until the hand-off is released.
         """
         handoff = self._check_call(handoff, Side.SOURCE, after)
         if (num_tokens := as_int(num_tokens, "num_tokens")) < 0:

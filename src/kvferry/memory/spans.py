@@ -100,7 +100,7 @@ class Pieces(Struct, frozen=True, eq=False, dict=True):
 
 
 class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
-    """Planes times runs of tokens. A plane is one head of K or V in one layer.
+    """Planes times runs of tokens. A plane is one head of one buffer in one layer.
 
     Token `t` of run `r` in plane `p` is at `planes[p] + runs[r] + t * token_stride`. So 1 GiB of
     KV takes a thousand numbers to describe, where its pieces could take millions.
