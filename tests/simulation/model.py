@@ -15,9 +15,15 @@ from kvferry.memory.host import host_array
 VOCAB_SIZE = 2**16
 
 _SHAPE = {"num_heads": 2, "head_dim": 8, "dtype": "float32"}
-_PARTS, _WORDS = 8, 4  # layers x buffers x heads, and 64-bit words in a row
-_TAGS = np.random.default_rng(0).integers(2**63, size=(2, _PARTS, _WORDS), dtype=np.uint64)
-_TAGS[0, 0, 0] = 0  # so that this word is the hash itself
+_UNEQUAL = (
+    Buffer(role="k", num_heads=2, head_dim=32, dtype="float8_e4m3fn"),
+    Buffer(role="v", num_heads=2, head_dim=16, dtype="float8_e4m3fn"),
+    Buffer(role="scales", num_heads=2, head_dim=2, dtype="float32"),
+    Buffer(role="index", num_heads=1, head_dim=8, dtype="bfloat16"),
+)
+_WORDS = 32  # of 64 bits, for one token in all the layers of a group, with either set of buffers
+_TAGS = np.random.default_rng(0).integers(2**63, size=(2, _WORDS), dtype=np.uint64)
+_TAGS[0, 0] = 0  # so that this word is the hash itself
 _STATE = LayerGroup(
     layers=(4, 5),
     buffers=[
@@ -29,9 +35,10 @@ _STATE = LayerGroup(
 _STATE_FACTORS = np.arange(1, _STATE.page_bytes(1) // 4, 2, dtype=np.uint64)
 
 
-def layer_groups(window=None, sink_tokens=0, has_state=False):
-    full = LayerGroup(layers=(0, 2), **_SHAPE)
-    windowed = LayerGroup(layers=(1, 3), window=window, sink_tokens=sink_tokens, **_SHAPE)
+def layer_groups(window=None, sink_tokens=0, has_state=False, is_unequal=False):
+    shape = {"buffers": _UNEQUAL} if is_unequal else _SHAPE
+    full = LayerGroup(layers=(0, 2), **shape)
+    windowed = LayerGroup(layers=(1, 3), window=window, sink_tokens=sink_tokens, **shape)
     return (full, *[windowed] * bool(window), *[_STATE] * has_state)
 
 
@@ -41,8 +48,17 @@ def _hashes(tokens, state=0):
 
 
 def _rows(group, hashes):
-    """[tokens, parts, words]"""
-    return hashes[:, None, None] ^ _TAGS[group]
+    """[tokens, words]"""
+    return hashes[:, None] ^ _TAGS[group]
+
+
+@cache
+def _word_offsets(group, tokens_per_page):
+    """[token, word]: where each lies in a page, which is [layer][buffer][head][token][dim]."""
+    widths = [each.row_bytes // 8 for each in group.all_buffers for _ in each.heads]
+    edges = np.cumsum(widths * len(group.layers))[:-1] * tokens_per_page
+    planes = np.split(np.arange(tokens_per_page * _WORDS), edges)
+    return np.hstack([plane.reshape(tokens_per_page, -1) for plane in planes])
 
 
 @cache
@@ -70,8 +86,9 @@ class HashModel:
     def __init__(self, cache):
         self._cache = cache
         self._size = size = cache.tokens_per_page
-        page_words = _PARTS * size * _WORDS
+        page_words = size * _WORDS
         self._groups = [group for group in cache.groups if not group.state]
+        self._offsets = [_word_offsets(group, size) for group in self._groups]
         self._pages, self._states = [], None
         for group, pool in zip(cache.groups, cache.pools, strict=True):
             words = host_array(pool.base, pool.reserved_bytes).view(np.uint64)
@@ -80,13 +97,13 @@ class HashModel:
                 self._states = words[: len(words) // width * width].reshape(-1, width)
                 continue
             whole = words[: len(words) // page_words * page_words]
-            self._pages.append(whole.reshape(-1, _PARTS, size, _WORDS).transpose(0, 2, 1, 3))
+            self._pages.append(whole.reshape(-1, page_words))
 
     def run(self, step):
         spans, offset = list(zip(step.starts.tolist(), step.counts.tolist(), strict=True)), 0
         for row, (start, count) in enumerate(spans):
             tables = [table[row] for table in step.page_tables]
-            state = int(self._read(0, tables[0], np.array([start - 1]))[0, 0, 0]) if start else 0
+            state = int(self._read(0, tables[0], np.array([start - 1]))[0, 0]) if start else 0
             if self._states is not None:
                 recurrent = self._states[tables.pop()[0]]
                 assert (recurrent == _STATE_FACTORS * state).all(), "wrong KV: the state differs"
@@ -95,7 +112,7 @@ class HashModel:
                 recurrent[:] = _STATE_FACTORS * hashes[-1]
             offset += count
             for group, table in enumerate(tables):
-                where = self._locate(table, np.arange(start, start + count))
+                where = self._locate(group, table, np.arange(start, start + count))
                 self._pages[group][where] = _rows(group, hashes)
         return [self._sample(step, draw, sum(spans[draw.row]) - 1) for draw in step.draws]
 
@@ -121,9 +138,9 @@ class HashModel:
         return Sample(_draw(views, draw.params.seed))
 
     def _read(self, group, table, positions):
-        return self._pages[group][self._locate(table, positions)]
+        return self._pages[group][self._locate(group, table, positions)]
 
-    def _locate(self, table, positions):
+    def _locate(self, group, table, positions):
         pages = table[positions // self._size]
         assert min(pages.tolist(), default=0) >= 0, "a token in view has no page"
-        return pages, positions % self._size
+        return pages[:, None], self._offsets[group][positions % self._size]

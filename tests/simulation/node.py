@@ -21,6 +21,7 @@ class Settings:
     window: int | None = None
     sink_tokens: int = 0
     has_state: bool = False
+    is_unequal: bool = False
     cache_tokens: int = 64
     host_bytes: int = 0
     tokens_per_page: int = 4
@@ -33,10 +34,12 @@ class Settings:
     timeout_s: float = 2.0
     checksum: bool = True
     step_s: float = 0.05
+    step_faults: float = 0.1
+    """How often a step fails, as a share of how often a copy does."""
 
     @property
     def groups(self):
-        return layer_groups(self.window, self.sink_tokens, self.has_state)
+        return layer_groups(self.window, self.sink_tokens, self.has_state, self.is_unequal)
 
 
 class _CheckedCache(KVCacheManager):
@@ -140,7 +143,7 @@ class Node:
 
     def _end(self, step):
         samples = self.cache.model.run(step)
-        if self._network.happens(self._network.hazards.fail / 10):
+        if self._network.happens(self._network.hazards.fail * self.settings.step_faults):
             self.scheduler.abort("simulated")
         else:
             self.scheduler.complete(samples)

@@ -20,8 +20,9 @@ from tests.simulation.node import KEY, leftovers
 MODEL_ID = "sharded"
 MAX_TOKENS = 30
 MAX_JOBS = 5
-WORDS = 2
-"""In a row. The whole model's KV is an array of `[token, layer, buffer, head, word]`."""
+MAX_BUFFERS, MAX_WORDS = 4, 3
+"""The whole model's KV is an array of `[token, layer, buffer, head, word]`. Each buffer is the
+first heads and words of its part."""
 
 _POISON = 0xDEADBEEF
 
@@ -46,23 +47,29 @@ class Pages:
 
     def __init__(self, group, shard, stem):
         self.group, self.size = group, shard.tokens_per_page
+        self._heads = [each.heads for each in group.all_buffers]
         num_pages = (MAX_JOBS + 1) * -(-MAX_TOKENS // self.size)
-        shape = [num_pages, self.size, len(group.layers), group.num_buffers, group.num_heads, WORDS]
-        order = (2, 3, 0, 1, 4, 5) if shard.is_token_major else (0, 2, 3, 4, 1, 5)
-        memory = np.full([shape[axis] for axis in order], _POISON, np.uint32)
-        self._rows = memory.transpose(np.argsort(order))
-        page, token, layer, buffer, head, _ = self._rows.strides
-        self.extent = memory.ctypes.data, memory.nbytes
+        order = (2, 0, 1, 3, 4) if shard.is_token_major else (0, 2, 3, 1, 4)
+        self._buffers, self.extents = [], []
+        """Each is indexed by [page, token, layer, head, word]."""
+        for each in group.all_buffers:
+            shape = num_pages, self.size, len(group.layers), each.num_heads, each.row_bytes // 4
+            memory = np.full([shape[axis] for axis in order], _POISON, np.uint32)
+            self._buffers.append(memory.transpose(np.argsort(order)))
+            self.extents.append((memory.ctypes.data, memory.nbytes))
+        strides = [(rows.strides[0], rows.strides[3], rows.strides[1]) for rows in self._buffers]
         self.layout = PageLayout(
             group=group,
             tokens_per_page=self.size,
-            bases=tuple(
-                self.extent[0] + i * layer + j * buffer
-                for i, j in np.ndindex(len(group.layers), group.num_buffers)
-            ),
-            page_stride=page,
-            head_stride=head,
-            token_stride=token,
+            bases=[
+                rows.ctypes.data + index * rows.strides[2]
+                for index in range(len(group.layers))
+                for rows in self._buffers
+            ],
+            page_stride=strides[0][0],
+            head_stride=strides[0][1],
+            token_stride=strides[0][2],
+            buffer_strides=strides if group.buffers else (),
             num_pages=num_pages,
         )
         self.records = [SimpleNamespace(sums=None) for _ in range(len(stem) // self.size)]
@@ -78,31 +85,38 @@ class Pages:
         return table
 
     def free(self, table):
-        self._rows[own := self._own(table)] = _POISON
+        own = self._own(table)
+        for rows in self._buffers:
+            rows[own] = _POISON
         self._free += own.tolist()
 
     def write(self, table, kv, start, end):
         tokens = np.arange(start, end)
         tokens = tokens[table[tokens // self.size] >= 0]
-        self._rows[table[tokens // self.size], tokens % self.size] = self._ours(kv[tokens])
+        for rows, values in self._with_values(kv[tokens]):
+            rows[table[tokens // self.size], tokens % self.size] = values
 
     def holds(self, table, kv):
         tokens = self._visible(len(kv), 0, len(kv))
-        found = self._rows[table[tokens // self.size], tokens % self.size]
-        return np.array_equal(found, self._ours(kv[tokens]))
+        where = table[tokens // self.size], tokens % self.size
+        pairs = self._with_values(kv[tokens])
+        return all(np.array_equal(rows[where], values) for rows, values in pairs)
 
     def size_bytes(self, num_tokens, start):
         return len(self._visible(num_tokens, start, num_tokens)) * self.group.token_bytes
 
     def check_untouched(self, pages=None):
-        found = self._rows[self._free if pages is None else pages]
-        assert (found == _POISON).all(), "a page was written after it was released"
+        for rows in self._buffers:
+            found = rows[self._free if pages is None else pages]
+            assert (found == _POISON).all(), "a page was written after it was released"
 
     def _own(self, table):
         return table[table >= len(self.records)]
 
-    def _ours(self, kv):
-        return kv[:, self.group.layers, :, self.group.heads.start : self.group.heads.stop]
+    def _with_values(self, kv):
+        ours = kv[:, self.group.layers]
+        for index, (rows, heads) in enumerate(zip(self._buffers, self._heads, strict=True)):
+            yield rows, ours[:, :, index, heads.start : heads.stop, : rows.shape[-1]]
 
     def _visible(self, total, start, end):
         window, sinks = self.group.window or total + 1, self.group.sink_tokens
@@ -115,8 +129,10 @@ class States:
     def __init__(self, group, shard, _):
         self.group = group
         self._memory = np.full((MAX_JOBS + 1, group.page_bytes(1) // 4), _POISON, np.uint32)
-        self.extent = self._memory.ctypes.data, self._memory.nbytes
-        layout = PageLayout.packed(group, shard.tokens_per_page, self.extent[0])
+        self.extents = [(self._memory.ctypes.data, self._memory.nbytes)]
+        self.records = [SimpleNamespace(sums=None) for _ in self._memory]
+        """These outlive the bytes of their pages, so a source must never keep sums in them."""
+        layout = PageLayout.packed(group, shard.tokens_per_page, self._memory.ctypes.data)
         self.layout = replace(layout, num_pages=len(self._memory))
         self._free = list(range(len(self._memory)))
 
@@ -163,7 +179,8 @@ class Rank:
         self.parts = {}
         self._clock, self._network = clock, network
         self._idle_at = 0.0
-        layouts, extents = zip(*((pool.layout, pool.extent) for pool in self.pools), strict=True)
+        layouts = [pool.layout for pool in self.pools]
+        extents = [extent for pool in self.pools for extent in pool.extents]
         self.core = HandoffCore(
             KVMemory(HOST, layouts, extents, sealed_pages=self._sealed_pages),
             MODEL_ID,
@@ -189,7 +206,7 @@ class Rank:
         self._begin(part, self.core.expect(part.job.ticket, part.job.prompt))
 
     def receive(self, part):
-        """The engine writes the tokens that it has, and rubbish where the others will go."""
+        """The engine writes the tokens that it has, and rubbish for the others and for state."""
         if not part.is_released:
             job = part.job
             part.tables = [pool.take(len(job.kv), 0) for pool in self.pools]
@@ -235,7 +252,8 @@ class Rank:
             for pool, table in zip(
                 self.pools, () if part.is_released else part.tables, strict=False
             ):
-                pool.write(table, kv, start, end)
+                is_rubbish = pool.group.state and not part.is_source
+                pool.write(table, ~part.job.kv if is_rubbish else kv, start, end)
 
         network, now = self._network, self._clock.now
         if self._idle_at < now and network.happens(0.6):
@@ -250,7 +268,10 @@ class Rank:
         size_bytes = sum(pool.size_bytes(len(job.kv), job.start) for pool in self.pools)
         assert (receipt.num_tokens, receipt.size_bytes) == (len(job.kv) - job.start, size_bytes)
         assert receipt.payload == job.payload, f"wrong payload at {part}"
-        self._network.counts["states_received"] += self.shard.groups[-1].state
+        first, last = self.shard.groups[0], self.shard.groups[-1]
+        self._network.counts["states_received"] += last.state
+        self._network.counts["only_state_received"] += first.state
+        self._network.counts["unequal_received"] += bool(first.buffers) and not first.state
 
     def _sealed_pages(self, group, first_index, numbers):
         records = self.pools[group].records

@@ -6,11 +6,13 @@ from types import SimpleNamespace
 from kvferry.cache import KVCacheManager
 from kvferry.cache.sealed import SealedPages
 from kvferry.cache.snapshots import Snapshots
-from kvferry.handoff import Cause, sources
+from kvferry.handoff import Cause, source, sources
 from kvferry.handoff.messages import Commit, Done
 from kvferry.handoff.offer import Offer
 from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.source import Source
+from kvferry.memory.grid import Grid
+from kvferry.memory.page_sums import PageSums
 
 
 def break_lease_checking(patch):
@@ -131,9 +133,9 @@ def keep_every_link(patch):
     get = sources.Sources.get
 
     def get_and_keep(self, endpoint):
-        source = get(self, endpoint)
-        source.is_kept = True
-        return source
+        found = get(self, endpoint)
+        found.is_kept = True
+        return found
 
     patch.setattr(sources.Sources, "get", get_and_keep)
 
@@ -147,6 +149,39 @@ def keep_state_of_failed_steps(patch):
         offer(self)
 
     patch.setattr(Snapshots, "offer_live_state", offer_anyway)
+
+
+def send_state_early(patch):
+    """State travels with the first chunk of a prompt, and not with the last."""
+    needed = Grid.needed
+
+    def needed_at_first(self, total, start, end, held=0):
+        if self.is_state:
+            return [range(self.rows_per_page)] if start == 0 < end else []
+        return needed(self, total, start, end, held)
+
+    patch.setattr(Grid, "needed", needed_at_first)
+
+
+def skip_state_of_held_prompts(patch):
+    """A receiver that holds every token of a prompt is taken to hold its state too."""
+    needed = Grid.needed
+
+    def needed_unless_held(self, total, start, end, held=0):
+        return [] if held == total else needed(self, total, start, end, held)
+
+    patch.setattr(Grid, "needed", needed_unless_held)
+
+
+def keep_sums_of_state(patch):
+    """A page of state keeps its sums, as a full page of tokens does."""
+
+    def sum_as_tokens(memory, grid, pages, parts):
+        grid = copy(grid)
+        grid.is_state = False
+        return PageSums(memory, grid, pages, parts)
+
+    patch.setattr(source, "PageSums", sum_as_tokens)
 
 
 def swap_source_ranks(patch):

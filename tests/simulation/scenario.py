@@ -21,12 +21,13 @@ def simulate(seed):
     return simulate_cluster(seed) + simulate_ranks(seed)
 
 
-def simulate_cluster(seed):
+def simulate_cluster(seed, **settings):
+    """`settings` replace those that the seed would give each worker."""
     # Asking the system for its free memory is slow, and no seed may depend on the answer.
     with mock.patch.object(host, "free_host_bytes", return_value=1 << 40), Cluster(seed) as cluster:
         is_calm = seed % 3 == 0
         duration_s = cluster.rng.choice([0.1, 2, 6])
-        prefills, decodes = _deploy(cluster, is_calm)
+        prefills, decodes = _deploy(cluster, is_calm, {"is_unequal": seed % 4 == 1} | settings)
         _send_traffic(cluster, prefills, decodes, duration_s)
         if not is_calm:
             _add_faults(cluster, duration_s + 2)
@@ -41,6 +42,7 @@ def simulate_cluster(seed):
             counts["recomputed"] += stats.handoffs.recomputed
             counts["hit_tokens"] += stats.cache.hit_tokens
             counts["hits_on_state"] += stats.cache.hit_tokens * node.settings.has_state
+            counts["hits_on_unequal"] += stats.cache.hit_tokens * node.settings.is_unequal
             counts["reloaded_pages"] += stats.cache.tiers["device"].moved_in_pages
         counts["restarts"] += len(cluster.lives) - len(cluster.nodes)
         counts["events"] = cluster.clock.num_events
@@ -53,7 +55,7 @@ def simulate_cluster(seed):
         return +counts
 
 
-def _deploy(cluster, is_calm):
+def _deploy(cluster, is_calm, fixed):
     """Pools hold from one to three requests, and leases are much shorter than the queues."""
     rng = cluster.rng
     window = rng.choice([None, None, 6, 13])
@@ -81,7 +83,7 @@ def _deploy(cluster, is_calm):
             lease_s=rng.choice([0.6, 1.5]),
             step_s=rng.choice([0.01, 0.1]),
         )
-        cluster.start(name, settings)
+        cluster.start(name, dataclasses.replace(settings, **fixed))
     cluster.network.max_delay_s = rng.choice([0.001, 0.05])
     cluster.network.copy_s = rng.choice([0.001, 0.2])
     cluster.network.event_s = rng.choice([0.01, 0.2])

@@ -21,7 +21,7 @@ from kvferry.memory import Buffer, LayerGroup
 from tests.simulation.clock import Clock
 from tests.simulation.fabric import TICK_S, Hazards, Network
 from tests.simulation.job import Job
-from tests.simulation.rank import MAX_JOBS, MAX_TOKENS, WORDS, Rank, Shard
+from tests.simulation.rank import MAX_BUFFERS, MAX_JOBS, MAX_TOKENS, MAX_WORDS, Rank, Shard
 
 _NUM_LAYERS = 5
 _SHAPES = [(1, 1), (1, 1), (2, 1), (2, 1), (1, 2), (1, 3), (2, 2), (4, 1), (2, 3)]
@@ -58,9 +58,10 @@ class Engines:
         self._is_mutual = rng.random() < 0.25
 
         self._num_heads, window = rng.choice([1, 2, 4]), rng.choice([None, 5, 11])
-        self._shape = {"head_dim": WORDS, "dtype": "float32", "num_buffers": rng.choice([1, 2, 2])}
+        self._num_buffers = rng.choice([1, 2, MAX_BUFFERS])
         self._windowed = {"window": window, "sink_tokens": rng.choice([0, 3]) if window else 0}
         self._state_layers = rng.choice([(), (0, 3), range(_NUM_LAYERS)])
+        self._without_attention = self._state_layers[: rng.choice([0, 2])]
         self._stem = self._new_kv(MAX_TOKENS)
         self.sides = [
             [self._start(shard) for shard in self._shards(name, *shape)]
@@ -163,10 +164,10 @@ class Engines:
         for rank, (stage, column) in enumerate(stages):
             share = {"num_heads": max(heads // width, 1), "first_head": column * heads // width}
             kinds = {}
-            for layer in range(*stage):
+            for layer in (each for each in range(*stage) if each not in self._without_attention):
                 kinds.setdefault(bool(layer % 2 and self._windowed["window"]), []).append(layer)
             groups = tuple(
-                LayerGroup(layers=layers, **share, **self._shape, **(self._windowed if odd else {}))
+                LayerGroup(layers=layers, **self._buffers(share), **(self._windowed if odd else {}))
                 for odd, layers in kinds.items()
             )
             if layers := [layer for layer in range(*stage) if layer in self._state_layers]:
@@ -175,13 +176,24 @@ class Engines:
                 groups += (LayerGroup(layers=layers, buffers=(sharded, replicated), state=True),)
             yield Shard(f"{name}{rank}", rank, width * depth, groups, *pages)
 
+    def _buffers(self, share):
+        if self._num_buffers < MAX_BUFFERS:
+            return {"head_dim": 2, "dtype": "float32", "num_buffers": self._num_buffers, **share}
+        buffers = (
+            Buffer(role="k", head_dim=12, dtype="float8_e4m3fn", **share),
+            Buffer(role="v", head_dim=8, dtype="float8_e4m3fn", **share),
+            Buffer(role="scales", head_dim=2, dtype="float32", **share),
+            Buffer(role="index", head_dim=2, dtype="bfloat16", num_heads=1),
+        )
+        return {"buffers": buffers}
+
     def _start(self, shard):
         rank = Rank(shard, self._stem, self.clock, self.network, **self._settings)
         self._ranks_by_fabric[rank.fabric] = rank
         return rank
 
     def _new_kv(self, num_tokens):
-        shape = num_tokens, _NUM_LAYERS, self._shape["num_buffers"], self._num_heads, WORDS
+        shape = num_tokens, _NUM_LAYERS, self._num_buffers, self._num_heads, MAX_WORDS
         return self._random.integers(1 << 32, size=shape, dtype=np.uint32)
 
     def _tap(self, kind, sender, receiver, message):

@@ -15,11 +15,11 @@ CAUSES = "cancelled", "lease_expired", "peer_lost", "timeout", "copy_failed", "c
 IN_BOTH = *CAUSES, "quarantined", "restarts", "late_events", "seen_leases", "sum_only_copies"
 IN_CLUSTERS = (
     *("served", "disconnected", "lost", "handoff_failed", "step_failed", "cache_too_small"),
-    *("recomputed", "preemptions", "reloaded_pages", "hits_on_state"),
+    *("recomputed", "preemptions", "reloaded_pages", "hits_on_state", "hits_on_unequal"),
 )
 IN_RANKS = (
     *("lost_datagrams", "doubled_datagrams", "kept_sums", "sent_with_no_reader", "timed_failures"),
-    "states_received",
+    *("states_received", "only_state_received", "unequal_received"),
     *("gap_cancel_after_done", "gap_commit_not_heard", "gap_between_sources"),
 )
 
@@ -51,6 +51,12 @@ def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(6)] == [simulate(seed) for seed in range(6)]
 
 
+def simulate_failing_steps(seed):
+    """Prompts take many steps, which often fail, and the state that they leave stays cached."""
+    settings = {"cache_tokens": 160, "max_batch_tokens": 5, "reuse": "partial"}
+    return simulate_cluster(seed, has_state=True, step_faults=1, host_bytes=128 << 10, **settings)
+
+
 def simulate_one_to_one(seed):
     return Engines(seed, [(1, 1), (1, 1)], checksum=False).run()
 
@@ -71,7 +77,7 @@ def simulate_two_to_two(seed):
             "wrong KV|wrong token|has no page|not clean",
         ),
         (simulate_cluster, sabotage.keep_stale_sums, "with no fault|a hand-off failed"),
-        (simulate_cluster, sabotage.keep_state_of_failed_steps, "wrong KV|wrong token"),
+        (simulate_failing_steps, sabotage.keep_state_of_failed_steps, "wrong KV|wrong token"),
         (simulate_ranks, sabotage.break_quarantine, "written after it was released"),
         (simulate_ranks, sabotage.ignore_other_receivers, "a receiver was never done"),
         (simulate_two_to_two, sabotage.ignore_other_sources, "the ranks disagree"),
@@ -79,6 +85,9 @@ def simulate_two_to_two(seed):
         (simulate_ranks, sabotage.keep_failures_from_siblings, "slow to reach"),
         (simulate_ranks, sabotage.keep_every_link, "links lie between"),
         (simulate_two_to_two, sabotage.swap_source_ranks, "wrong KV"),
+        (simulate_ranks, sabotage.send_state_early, "wrong KV"),
+        (simulate_ranks, sabotage.skip_state_of_held_prompts, "wrong KV"),
+        (simulate_ranks, sabotage.keep_sums_of_state, "with no fault"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
