@@ -4,8 +4,16 @@ _LINEAR = ["linear_attention", "full_attention"] * 2
 _GEMMA4 = {"global_head_dim": 32, "final_logit_softcapping": 4.0, "num_kv_shared_layers": 2}
 _MROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [3, 3, 2]}
 _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
+_MROPE_TYPES = (
+    "qwen2_vl_text",
+    "qwen2_5_vl_text",
+    "glm4v_text",
+    "glm_ocr_text",
+    "paddleocr_vl_text",
+)
 
 OVERRIDES = {
+    **{model_type: {"rope_parameters": _MROPE} for model_type in _MROPE_TYPES},
     "bamba": {"attn_layer_indices": [1, 3], "mamba_d_head": 16},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _MROPE, "sliding_attention": _MROPE}

@@ -2,6 +2,7 @@
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -32,9 +33,12 @@ def save_random_model(config, folder):
 
 
 def load_reference(folder):
-    return _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+    model, report = _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
+    if report["missing_keys"]:
+        raise ValueError("transformers does not find all the weights that it saved")
+    return model
 
 
 def reference_logits(folder, sequences):
@@ -51,7 +55,9 @@ def reference_logits(folder, sequences):
 
 def _auto_class(config):
     """A multimodal type is saved whole, as its published checkpoints are."""
-    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs
+    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
+        config.sub_configs or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
     return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
 
 

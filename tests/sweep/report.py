@@ -23,7 +23,7 @@ def _report(verdicts):
     for model_type, verdict in sorted(verdicts.items()):
         types[verdict.outcome].append(model_type)
         if verdict.outcome == "refused":
-            by_reason[_general_reason(model_type, verdict.reason)].append(model_type)
+            by_reason[_general_reason(verdict.reason)].append(model_type)
     groups = sorted(by_reason.items(), key=lambda group: (-len(group[1]), group[0]))
     rows = [f"| {reason} | {_spans(names)} |" for reason, names in groups]
     parts = [
@@ -42,15 +42,10 @@ def _report(verdicts):
     return "\n\n".join(parts)
 
 
-def _general_reason(model_type, reason):
-    """Take out the type's name and the numbers of layers, so that like reasons are equal."""
-    name = rf"(?<![\w-]){re.escape(model_type)}(_text(_model)?)?(?![\w-])"
-    reason = re.sub(rf"transformers' {name}", "its transformers class", reason)
-    reason = re.sub(rf"{name}'s", "its", reason)
-    reason = re.sub(rf"^{name}", "it", reason)
-    reason = re.sub(name, "the model", reason)
-    reason = re.sub(r"\b(its )?layer \d+", "a layer", reason)
-    reason = re.sub(r"\b(its )?layers [\[(]?\d+((, | and )\d+)*[\])]?", "some layers", reason)
+def _general_reason(reason):
+    """Take out the type's name and the details, so that like reasons are equal."""
+    reason = re.sub(r" \(.*", "", reason.partition(": ")[2])
+    reason = re.sub(r"\blayer \d+", "a layer", reason)
     return " ".join(reason.split()).replace("|", r"\|")
 
 

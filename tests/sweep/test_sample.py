@@ -63,8 +63,8 @@ def test_failure_that_is_not_a_refusal_is_an_error(tmp_path):
 def test_report_groups_reasons_and_keeps_the_rest_of_the_page():
     verdicts = {
         "llama": Verdict("matches"),
-        "bert": Verdict("refused", "bert looks ahead in layer 0"),
-        "xlm": Verdict("refused", "xlm looks ahead in layer 2"),
+        "bert": Verdict("refused", "bert: it looks ahead in layer 0"),
+        "xlm": Verdict("refused", "xlm: it looks ahead in layer 2 (somehow)"),
         "blt": Verdict("unbuilt", "ValueError"),
     }
     page = with_report(f"Above\n{START}\nstale\n{END}\nBelow\n", verdicts)

@@ -93,7 +93,8 @@ def _judge_config(folder, trouble):
     try:
         inspect_model(str(folder), HOST, "float32")
     except Exception as error:
-        if verdict := _refusal(error):
+        # If its code fails, so it did for transformers: the fault may be the tiny config's.
+        if (verdict := _refusal(error)) and "its code fails" not in verdict.reason:
             return verdict._replace(note=f"unbuilt too: {trouble}")
     return Verdict("unbuilt", trouble)
 

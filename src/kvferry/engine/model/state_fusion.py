@@ -61,7 +61,8 @@ def _scan_step(original: Forward, state: Any, *inputs: Tensor, **options: Any) -
     x, dt, decay, b, c, skip = inputs
     x, dt, b, c = (each.unsqueeze(1) for each in (x, dt[..., 0], b, c))
     dt_bias = options["dt_bias"][:, 0]
-    return scan(x, dt, decay[:, 0, 0], b, c, skip[:, 0], dt_bias, (0, math.inf), state)[:, 0]
+    output = scan(x, dt, decay[:, 0, 0], b, c, skip[:, 0], dt_bias, (0, math.inf), state)[:, 0]
+    return output if (gate := options.get("z")) is None else output * nn.functional.silu(gate)
 
 
 _Run = Callable[[Any], tuple[Tensor, Any]]
