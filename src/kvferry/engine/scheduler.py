@@ -231,6 +231,9 @@ class Scheduler:
     def _allocate(self, choice: Choice) -> bool:
         """Take an index slot and the pages for all that is missing, or nothing."""
         sequence = choice.sequence
+        # Its first chunk might fit, and it would then preempt itself for ever.
+        if choice not in self._holds and not self._can_ever_fit(choice):
+            return False
         if sequence.state is SequenceState.SUSPENDED:
             room = min(choice.target, sequence.num_committed + self.config.max_batch_tokens)
             if self.cache.resume(sequence, room):
