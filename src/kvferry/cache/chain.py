@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from functools import cache
 from hashlib import blake2b, sha256
 from itertools import groupby
 from typing import Any
@@ -49,9 +50,10 @@ class HashChain:
             self._tokens_per_page = tokens_per_page
             if self.pages or self.contents:
                 self._keep_pages(0)
-        size, done = tokens_per_page * TOKEN_BYTES, len(self.pages)
+        done = len(self.pages)
         if count := len(self.tokens) // tokens_per_page - done:
-            self._hash(np.frombuffer(self.tokens, f"V{size}", count, done * size).tolist())
+            size = tokens_per_page * TOKEN_BYTES
+            self._hash(np.frombuffer(self.tokens, _page_dtype(size), count, done * size).tolist())
 
     def contents_from(self, index: int) -> tuple[Content, ...]:
         """Those that start in one page."""
@@ -112,6 +114,11 @@ class HashChain:
         self._starting = {index: tuple(contents) for index, contents in by_page}
         self._begin_page()
         self._hash(pages)
+
+
+@cache
+def _page_dtype(size_bytes: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size_bytes))
 
 
 def _scope(salt: str | None, adapter: str | None) -> bytes:

@@ -50,19 +50,24 @@ class EvictionQueue:
 
     def pop(self, max_pages: int, max_rank: int) -> list[tuple[int, list[Page]]]:
         """Take the next pages, but none that ranks above `max_rank`, as runs with their ranks."""
-        runs = []
-        while max_pages and self.num_pages and self._heap[0][0] <= max_rank:
-            rank, run, pages = self._heap[0]
-            if len(pages) > max_pages:
-                tail = pages[-max_pages:]
-                del pages[-max_pages:]
+        runs, heap = [], self._heap
+        wanted = lacking = min(max_pages, self.num_pages)
+        while lacking and heap[0][0] <= max_rank:
+            rank, run, pages = heap[0]
+            if len(pages) > lacking:
+                tail = pages[-lacking:]
+                del pages[-lacking:]
             else:
-                tail = heapq.heappop(self._heap)[2]
+                tail = heapq.heappop(heap)[2]
             self._num_listed -= len(tail)
-            if taken := [page for page in tail if page.run == run]:
+            taken = []
+            for page in tail:
+                if page.run == run:
+                    taken.append(page)
+            if taken:
                 runs.append((rank, taken))
-                max_pages -= len(taken)
-                self.num_pages -= len(taken)
+                lacking -= len(taken)
+        self.num_pages -= wanted - lacking
         return runs
 
     def _sweep(self) -> None:

@@ -82,17 +82,18 @@ class Holding:
     def take(self, match: Match, capacity: int) -> bool:
         """Hold the match's pages, and new ones up to `capacity` tokens; but no hidden ones."""
         num_pages, states = count_pages(capacity, self._tokens_per_page), self._store.state_groups
-        shared, counts = [], []
+        shared, counts, sources = [], [], match.sources
         for group, gap in enumerate(self.hidden):
             pages = match.pages[group]
-            shared.append(list(filter(None, pages[: gap.start] + pages[gap.stop :])))
-            counts.append(1 if group in states else num_pages - len(gap) - len(shared[group]))
-        for group, source in match.sources.items():
-            shared[group].append(source)
+            found = [*filter(None, pages[: gap.start] + pages[gap.stop :] if gap else pages)]
+            counts.append(1 if group in states else num_pages - len(gap) - len(found))
+            if group in sources:
+                found.append(sources[group])
+            shared.append(found)
         if (fresh := self._store.acquire(shared, counts)) is None:
             return False
         for group, gap in enumerate(self.hidden):
-            if group in match.sources:
+            if group in sources:
                 self._copies.append((group, shared[group].pop(), fresh[group][0]))
             elif group in states and not self.history:
                 self._copies.append((group, None, fresh[group][0]))
@@ -128,7 +129,8 @@ class Holding:
         """Copy the partly matched pages and the snapshots, now that they are on the device."""
         for group, source, target in self._copies:
             self._store.mover.copy(group, source, target)
-        self._release_sources(now)
+        if self._copies:
+            self._release_sources(now)
 
     # Running
 
@@ -157,7 +159,7 @@ class Holding:
 
     def trim(self, num_pages: int) -> None:
         for group in self._store.paged_groups:
-            self._store.release(group, filter(None, self.pages[group][num_pages:]))
+            self._store.release(group, self.pages[group][num_pages:])
             del self.pages[group][num_pages:]
         self.num_pages = min(self.num_pages, num_pages)
         self.changed(num_pages)
@@ -229,9 +231,9 @@ class Holding:
 
     def _release_sources(self, now: int) -> None:
         """A snapshot ranks anew when it is used. A partial page is superseded by its copy."""
-        index = max(self._sequence.num_cached - 1, 0) // self._tokens_per_page
         for group, source, _ in self._copies:
             if source and self.snapshots:
+                index = max(self._sequence.num_cached - 1, 0) // self._tokens_per_page
                 release_ranked(self._store, group, [source], index, self._sequence, now)
             elif source:
                 self._store.release(group, [source])

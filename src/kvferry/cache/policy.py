@@ -33,6 +33,8 @@ _HISTORY_PER_PAGE = 16
 """Entries in one generation of the history, per page of the cache. It bounds memory."""
 _DEPTHS = [*range(1, 8), *(step << shift for shift in range(28) for step in range(8, 16))]
 """The depths at which a prompt is sampled: each at most an eighth past the one before."""
+_DENSE_DEPTH = 16
+"""Up to this depth, every page is sampled."""
 
 
 class Adaptive:
@@ -57,24 +59,30 @@ class Adaptive:
         if len(self._recent) > _HISTORY_PER_PAGE * capacity:
             self._recent, self._older = {}, self._recent
             self._sum_of_gaps, self._num_gaps = self._sum_of_gaps // 2, self._num_gaps // 2
-        depths = _DEPTHS[: bisect_right(_DEPTHS, len(hashes))]
-        keys = [hashes[depth - 1] for depth in depths]
+        keys = hashes[:_DENSE_DEPTH]
+        if len(hashes) > _DENSE_DEPTH:
+            depths = _DEPTHS[_DENSE_DEPTH : bisect_right(_DEPTHS, len(hashes))]
+            keys += [hashes[depth - 1] for depth in depths]
         recent, older = self._recent, self._older
         gap = self._sum_of_gaps / max(self._num_gaps, 1)
         runs: dict[int, int] = {}  # For each number of uses, the depth that it reaches.
-        uses, reached, num_known = _MAX_USES, 0, 0
+        uses, reached, num_known, sum_of_gaps = _MAX_USES, 0, 0, 0
+        first_use = now * _MAX_USES
         for key in keys:
             if (entry := recent.get(key)) is None and (entry := older.get(key)) is None:
                 break
             then, earlier = divmod(entry, _MAX_USES)
             if earlier + 2 < uses:
                 uses = earlier + 2
-            recent[key] = now * _MAX_USES + uses - 1
-            self._sum_of_gaps += (depths[num_known] - reached) * (now - then)
-            runs[uses] = reached = depths[num_known]
+            recent[key] = first_use + uses - 1
+            depth = _DEPTHS[num_known]
+            sum_of_gaps += (depth - reached) * (now - then)
+            runs[uses] = reached = depth
             num_known += 1
+        self._sum_of_gaps += sum_of_gaps
         self._num_gaps += reached
-        recent.update(dict.fromkeys(keys[num_known:], now * _MAX_USES))
+        for key in keys[num_known:]:
+            recent[key] = first_use
         runs[uses if keys and num_known == len(keys) else 1] = len(hashes)
         grace: list[int] = []
         for uses, depth in runs.items():

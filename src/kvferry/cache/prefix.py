@@ -51,8 +51,9 @@ class PrefixTree:
     def find(self, parents: list[bytes], tokens: list[bytes], gaps: bool) -> list[Page | None]:
         """The pages along a chain: up to the first that is missing, or with None for each gap."""
         found: list[Page | None] = []
-        for child, wanted in zip(map(self._children.get, parents), tokens, strict=False):
-            if type(child) is _Siblings:
+        children = self._children
+        for index, wanted in enumerate(tokens):
+            if type(child := children.get(parents[index])) is _Siblings:
                 child = child.get(wanted)
             if type(child) is Page and child.tokens == wanted:
                 found.append(child)
@@ -115,9 +116,11 @@ class PrefixTree:
         """The children of `parent` that sort just before `tokens`, and at or just after them."""
         siblings = self._children.get(parent)
         if not isinstance(siblings, _Siblings):
-            return [siblings] if siblings else []
-        at = bisect_left(siblings.order, tokens)
-        return list(map(siblings.__getitem__, siblings.order[at - 1 if at else 0 : at + 1]))
+            return [] if siblings is None else [siblings]
+        order = siblings.order
+        if 0 < (at := bisect_left(order, tokens)) < len(order):
+            return [siblings[order[at - 1]], siblings[order[at]]]
+        return [siblings[order[-1 if at else 0]]]
 
 
 def _num_shared(first: bytes, second: bytes) -> int:

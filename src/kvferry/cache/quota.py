@@ -72,7 +72,8 @@ class Quota:
             except OutOfMemoryError:
                 has_memory = False
             if len(needs) == 1:
-                return self._evict(0, short[0], max_rank) and not self._shortages(needs)
+                self._evict(0, short[0], max_rank)
+                return needs[0] <= len(self.allocators[0].free)
             # What a peer still maps is on its way back: borrowing more would not help.
             lenders = self._lenders(needs) if has_memory and not self.retired_bytes else {}
             if not self._reclaim(short, lenders, needs, max_rank):

@@ -17,7 +17,8 @@ def release_ranked(
     """
     grace, end = sequence.chain.grace, len(pages)
     offsets = grace[start : start + end]
-    offsets += [grace[-1] if grace else 0] * (end - len(offsets))
+    if len(offsets) < end:
+        offsets += [grace[-1] if grace else 0] * (end - len(offsets))
     if sequence.priorities:
         _raise_for_a_while(store, group, pages, start, sequence, [now + each for each in offsets])
         lasting = [each for each in sequence.priorities if each.duration_s is None]
@@ -25,7 +26,7 @@ def release_ranked(
         offsets = [at + level * PRIORITY_STEP for at, level in zip(offsets, levels, strict=True)]
     for offset, run in groupby(reversed(offsets)):
         first = end - len(list(run))
-        store.release(group, filter(None, pages[first:end]), now + offset)
+        store.release(group, pages[first:end], now + offset)
         end = first
 
 

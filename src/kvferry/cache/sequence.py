@@ -81,7 +81,7 @@ class Sequence:
         priorities: Iterable[Priority] = (),
         contents: Iterable[Content] = (),
     ) -> None:
-        if not isinstance(tokens, Sized):
+        if not isinstance(tokens, list) and not isinstance(tokens, Sized):
             raise wrong_type("tokens", "a list or an array of token ids", tokens)
         if not len(tokens):
             raise ValueError("a sequence needs at least one token")

@@ -1,7 +1,7 @@
 """The life of pages: allocated, shared, cached, moved between tiers and dropped."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
+from collections.abc import Sequence as List
 from functools import partial
 from itertools import count, groupby, repeat
 from operator import attrgetter
@@ -73,21 +73,22 @@ class PageStore:
         All or nothing, and a refusal that can be foreseen changes nothing at all.
         """
         device = self.quotas[0]
-        idle, extra = [], counts.copy()
+        idle, extra = {}, counts.copy()
         for group, pages in enumerate(shared):
-            idle.append([page for page in pages if not page.holders])
-            extra[group] += len(idle[group])
+            if pages:
+                idle[group] = [page for page in pages if not page.holders]
+                extra[group] += len(idle[group])
         if not device.can_hold_more(extra):
             return None
         loads, needs = [], counts.copy()
-        for group, pages in enumerate(idle):
+        for group, pages in idle.items():
             for level, part in self._by_level(pages):
                 self.quotas[level].allocators[group].queue.remove(part)
                 if level:
                     loads.append((group, part, level))
                     needs[group] += len(part)
         if not device.make_room(needs):
-            for group, pages in enumerate(idle):
+            for group, pages in idle.items():
                 self._requeue(group, pages)
             return None
         for pages in shared:
@@ -100,19 +101,21 @@ class PageStore:
             self._keep_headroom()
         return fresh
 
-    def release(self, group: int, pages: Iterable[Page], rank: int = LOWEST_RANK) -> None:
+    def release(self, group: int, pages: List[Page | None], rank: int = LOWEST_RANK) -> None:
         """Drop a hold on each page. A page keeps the highest rank that it was ever given."""
         usual, others = [], []
         if self.raises.records:
-            self.raises.note_release(pages := list(pages), rank)
+            self.raises.note_release(filter(None, pages), rank)
         for page in pages:
-            page.holders -= 1
+            if page is None:
+                continue
+            page.holders = holders = page.holders - 1
             if page.rank <= rank:
                 page.rank = rank
-                if page.parent and not (page.holders or page.suspensions):
+                if not holders and not page.suspensions and page.parent is not None:
                     usual.append(page)
                     continue
-            if not page.holders:
+            if not holders:
                 others.append(page)
         if usual:
             self.quotas[0].allocators[group].queue.push(rank, usual)
@@ -237,15 +240,15 @@ class PageStore:
 
     def _shelve(self, level: int, group: int, pages: list[Page]) -> None:
         """Queue pages that nobody holds, or drop them if nobody could use them again."""
-        runs: defaultdict[int, list[Page]] = defaultdict(list)
+        runs: dict[int, list[Page]] = {}
         useless = []
         for page in pages:
             if page.suspensions:
-                runs[SUSPENDED_RANK].append(page)
+                runs.setdefault(SUSPENDED_RANK, []).append(page)
             elif page.parent is None:
                 useless.append(page)
             else:
-                runs[page.rank].append(page)
+                runs.setdefault(page.rank, []).append(page)
         for rank, run in runs.items():
             self._allocator(level, group).queue.push(rank, run)
         if useless:
@@ -265,10 +268,10 @@ class PageStore:
     def _evict(self, level: int, group: int, max_pages: int, max_rank: int) -> bool:
         """Move the next pages to the first tier below that has nothing better, or drop them."""
         runs = self._allocator(level, group).queue.pop(max_pages, max_rank)
-        dropped = []
+        dropped, lower_levels = [], range(level + 1, len(self.quotas))
         for rank, pages in runs:
             self._evicted[level] += len(pages)
-            for lower in range(level + 1, len(self.quotas)):
+            for lower in lower_levels:
                 needs = [len(pages) if other == group else 0 for other in range(len(self.trees))]
                 self.quotas[lower].make_room(needs, max_rank=rank)
                 allocator = self._allocator(lower, group)

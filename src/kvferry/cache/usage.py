@@ -30,7 +30,7 @@ class Usage:
         if not chain.counted:
             chain.grace = self._policy.grace(chain.hashes[1:], self.now, self.capacity)
             chain.counted = True
-            self.queried_tokens += len(sequence)
+            self.queried_tokens += len(chain.tokens)
             self.hit_tokens += sequence.num_cached
             self.now += len(chain.pages)
 
