@@ -3,13 +3,14 @@ import pytest
 
 from kvferry.cache import Cleared, EventPublisher, PageMoved, PageRemoved, PageStored, Tier
 from kvferry.errors import KVFerryError
+from kvferry.memory import Content
 from tests.cache.contents import make_manager, page_bytes, prompt, serve
 
 
 def churn(on_events):
     """Two pages are stored, move down, and one is dropped; then all are cleared."""
     manager = make_manager(pages=2, host_size_bytes=page_bytes(), on_events=on_events)
-    serve(manager, prompt(1, 8), salt="tenant", adapter="lora")
+    serve(manager, prompt(1, 8), salt="tenant", adapter="lora", contents=[Content(5, 7, b"\xab")])
     serve(manager, prompt(2, 7))
     manager.clear()
     manager.poll()
@@ -55,7 +56,7 @@ def test_events_are_published_in_vllms_format():
         "lora_id": None,
         "medium": "GPU",
         "lora_name": "lora",
-        "extra_keys": [["lora", "tenant"], ["lora"]],
+        "extra_keys": [["lora", "tenant"], ["lora", "ab"]],
         "group_idx": 0,
     }
     assert (offloaded["block_hashes"], offloaded["medium"]) == (hashes[:1], "CPU")
