@@ -175,12 +175,13 @@ def test_a_shrink_fails_only_the_requests_that_can_no_longer_fit(cluster):
     assert endings(cluster) == ["cache_too_small", "served"]
 
 
-def test_a_prompt_of_which_only_a_chunk_still_fits_fails(cluster):
+def test_a_prompt_of_which_only_a_chunk_still_fits_fails_at_once(cluster):
     node = cluster.start("w", Settings(cache_tokens=160, window=6, max_batch_tokens=8))
-    cluster.send(request(100), "w")
-    cluster.run(lambda: node.steps)
-    node.later(node.cache.resize, 32 * sum(group.token_bytes for group in node.cache.groups))
-    assert endings(cluster) == ["cache_too_small"]
+    node.scheduler.add(request(100))
+    node.cache.resize(32 * sum(group.token_bytes for group in node.cache.groups))
+    assert node.scheduler.schedule() is None
+    (failed,) = node.scheduler.take_outputs()
+    assert "shrunk below what this request needs" in failed.message
 
 
 def test_a_suspended_prefill_that_now_fits_only_chunk_by_chunk_starts_again(cluster):

@@ -24,7 +24,7 @@ HYBRID_KV = LayerGroup(layers=tuple(range(3, 32, 4)), num_heads=4, head_dim=256,
 HYBRID_STATE = LayerGroup(
     layers=tuple(layer for layer in range(32) if layer not in HYBRID_KV.layers),
     buffers=(
-        Buffer(role="conv", num_heads=2, num_rows=128, head_dim=128, dtype="bfloat16"),
+        Buffer(role="conv", num_heads=1, num_rows=128, head_dim=256, dtype="bfloat16"),
         Buffer(role="recurrent", num_heads=32, num_rows=128, head_dim=128, dtype="float32"),
     ),
     state=True,

@@ -37,7 +37,8 @@ _DECODE_REPEATS = 30
 _PEER_PAGE_TOKENS, _PEER_STEP_TOKENS = 256, 2048
 _LIMITS = (
     "limit: the time to read every weight, the KV and any recurrent state once, at the measured "
-    "bandwidth; for attention alone, the KV."
+    "bandwidth; for attention alone, the KV. A step reads only some of a model's experts, so for "
+    "such a model the step's limit is too high."
 )
 
 

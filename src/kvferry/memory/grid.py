@@ -23,7 +23,7 @@ class NoSuchPageError(KVFerryError):
 
 
 class Grid:
-    """The planes of those buffers of a layout that one kernel can copy, as they have one shape.
+    """The planes of those buffers of a layout that one kernel can copy, as their heads are alike.
 
     Planes are in the order [layer][buffer][head]. In a state group there is one page, and the rows
     of a head's matrix take the place of its tokens.
@@ -33,15 +33,18 @@ class Grid:
         """`group` is the layout's place in its memory, and `buffers` their places in a layer."""
         self.layout, self.group, self.first_buffer = layout, group, buffers[0]
         layers, described = layout.group.layers, layout.group.all_buffers
-        first, self._roles = described[buffers[0]], [described[each].role for each in buffers]
+        first = described[buffers[0]]
         self.is_state = layout.group.state
-        self.row_bytes, self._heads = first.row_bytes, first.heads
+        self.row_bytes = first.row_bytes
         self.rows_per_page = layout.group.rows_per_page(first, layout.tokens_per_page)
         self.page_stride, head_stride, self.token_stride = layout.strides(buffers[0])
-        bases = np.reshape(layout.bases, (len(layers), -1))[:, buffers]
-        self.addresses: Ints = np.add.outer(bases, np.arange(first.num_heads) * head_stride).ravel()
-        axes = layers, list(map(checksum.role_number, self._roles)), first.heads
-        layer, role, head = (axis.ravel() for axis in np.meshgrid(*axes, indexing="ij"))
+        self._heads = [(index, head) for index in buffers for head in described[index].heads]
+        indices, heads = np.transpose(self._heads)
+        offsets = (heads - [described[index].first_head for index in indices]) * head_stride
+        bases = np.reshape(layout.bases, (len(layers), -1))[:, indices]
+        self.addresses: Ints = (bases + offsets).ravel()
+        roles = np.array([checksum.role_number(each.role) for each in described])[indices]
+        layer, role, head = map(np.ravel, np.broadcast_arrays(np.c_[list(layers)], roles, heads))
         self.keys = checksum.plane_keys(layer, role, head)
         self.ids: Ints = role << 31 | layer << 15 | head
         """The same for a plane on every rank and in every layout, and different for any other."""
@@ -49,10 +52,9 @@ class Grid:
         self.num_pages = most if layout.num_pages is None else min(layout.num_pages, most)
 
     def name(self, plane: int) -> str:
-        layers = self.layout.group.layers
-        shape = len(layers), len(self._roles), len(self._heads)
-        layer, buffer, head = np.unravel_index(plane, shape)
-        return f"head {self._heads[head]} of layer {layers[layer]}, for {self._roles[buffer]}"
+        group, (layer, place) = self.layout.group, divmod(plane, len(self._heads))
+        index, head = self._heads[place]
+        return f"head {head} of layer {group.layers[layer]}, for {group.all_buffers[index].role}"
 
     def needed(self, total: int, start: int, end: int, held: int = 0) -> list[range]:
         """The rows that decode needs of tokens `start` to `end`, in a prompt of `total`.
@@ -147,7 +149,7 @@ def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
         alike: dict[object, list[int]] = {}
         for index, buffer in enumerate(layout.group.all_buffers):
             _check_limits(layout, buffer, index)
-            shape = buffer.heads, buffer.num_rows, buffer.row_bytes, layout.strides(index)
+            shape = buffer.num_rows, buffer.row_bytes, layout.strides(index)
             alike.setdefault(shape, []).append(index)
         grids += [Grid(layout, group, indices) for indices in alike.values()]
     _bounds(page)  # compiles the loops before a hand-off waits for them

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -111,16 +112,20 @@ def test_views_that_a_graph_keeps_serve_later_steps_with_more_pages(tiny):
 @in_the_interpreter
 @pytest.mark.parametrize("kind", ["qwen3_5", "nemotron_h"])
 def test_gpu_kernels_for_state_match_transformers_in_the_interpreter(kind, tiny, monkeypatch):
-    from kvferry.engine.model.state_fusion import fuse_state_update
+    from kvferry.engine.model.state_fusion import convolve_step, fuse_state_update
 
     def hook_fused(module, mixer, _):
         assert fuse_state_update(module, Trial(torch.float32, torch.device("cpu")))
         hook_mixer(module, mixer, takes_pages=True)
 
     monkeypatch.setattr("kvferry.engine.model.loading.hook_mixer", hook_fused)
+    monkeypatch.setattr(
+        "kvferry.engine.model.state_fusion.convolve_step", convolve := Mock(wraps=convolve_step)
+    )
     with running(tiny(kind), HOST) as (runner, pages):
         steps = [{0: (0, 3), 1: (0, 1)}, {1: (1, 3), 0: (3, 4)}, {0: (4, 5), 1: (3, 4)}]
         assert worst_error(tiny(kind), runner, pages, steps) < 1e-4
+    assert len(convolve.call_args.args[0]) == 2
 
 
 def test_experts_and_learned_attention_sinks(tmp_path, device):

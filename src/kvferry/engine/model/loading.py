@@ -90,10 +90,9 @@ def _adapt(module: torch.nn.Module, facts: ModelFacts, device: Device) -> None:
     slow = set()
     for mixer in facts.structure.mixers:
         part = module.get_submodule(mixer.path)
-        wants_kernel = device.is_cuda and any(each.kind == "recurrent" for each in mixer.states)
-        takes_pages = wants_kernel and _fuse_state_update(part, trial)
+        takes_pages = device.is_cuda and _fuse_state_update(part, trial)
         hook_mixer(part, mixer, takes_pages)
-        if wants_kernel and not takes_pages:
+        if device.is_cuda and not takes_pages and any(s.kind == "recurrent" for s in mixer.states):
             slow.add(type(part).__name__)
     for name in sorted(slow):
         _log.warning("kvferry has no GPU kernel for %s, which will be slow", name)

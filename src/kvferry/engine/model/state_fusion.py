@@ -2,6 +2,7 @@
 
 In torch each passes over its state a dozen times, after copying it out of its pages. A mixer that
 is changed here is given `StatePages` in place of its state. Given a tensor, it runs as it did.
+A decode step of the convolution that comes before either becomes one kernel too.
 """
 
 import math
@@ -12,26 +13,59 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvferry.engine.model.cuda.state import delta_rule, scan
+from kvferry.engine.model.cuda.state import convolve_step, delta_rule, scan
 from kvferry.engine.model.fusion import Trial
 from kvferry.engine.model.rebinding import Forward, function_called, rebound
 from kvferry.engine.model.recurrent import StatePages
 from kvferry.engine.model.structure import State
 
 _HEADS, _WIDTH = 2, 16  # the shape of a trial
+_CONVOLUTION = "causal_conv1d_update"
+
+_Run = Callable[[Any], tuple[Tensor, Any]]
+"""Takes a state, and returns the output and the next state."""
+_Family = dict[str, tuple[Forward, Callable[[Forward, Trial], _Run]]]
+"""By the names of transformers' functions: the replacement, and how to try it."""
 
 
 def fuse_state_update(mixer: nn.Module, trial: Trial) -> bool:
     """Returns whether the mixer now takes `StatePages`."""
-    for family in _FAMILIES:
-        originals = {name: function_called(mixer, name) for name in family}
-        if not all(originals.values()):
-            continue
-        fused = {name: partial(family[name][0], each) for name, each in originals.items()}
-        if all(_agrees(family[name][1](each, trial), trial) for name, each in fused.items()):
-            mixer.forward = rebound(mixer, dict(fused))
-            return True
-    return False
+    recurrence = next(filter(None, (_fuse_family(mixer, each, trial) for each in _FAMILIES)), {})
+    if replacements := _fuse_convolution(mixer, trial) | recurrence:
+        mixer.forward = rebound(mixer, replacements)
+    return bool(recurrence)
+
+
+def _fuse_family(mixer: nn.Module, family: _Family, trial: Trial) -> dict[str, Forward]:
+    fused: dict[str, Forward] = {}
+    for name, (replacement, prepare_trial) in family.items():
+        if (original := function_called(mixer, name)) is None:
+            return {}
+        fused[name] = partial(replacement, original)
+        if not _agrees(prepare_trial(fused[name], trial), trial):
+            return {}
+    return fused
+
+
+def _fuse_convolution(mixer: nn.Module, trial: Trial) -> dict[str, Forward]:
+    if (original := function_called(mixer, _CONVOLUTION)) is None:
+        return {}
+
+    def fused(
+        x: Tensor, state: Tensor, weight: Tensor, bias: Any = None, activation: Any = None
+    ) -> Any:
+        is_one_step = x.shape[2] == 1 and state.shape[1:] == weight.shape and state.is_contiguous()
+        if is_one_step and state.dtype == x.dtype and activation in (None, "silu"):
+            return convolve_step(x, state, weight, bias, activation is not None)
+        return original(x, state, weight, bias, activation)
+
+    x, state, weight = trial.probe(1, 1), trial.probe(1, 4), trial.probe(4).tanh()
+
+    def run(function: Forward) -> tuple[Tensor, Tensor]:
+        output = function(x, updated := state.clone(), weight, weight[:, 0].clone(), "silu")
+        return output.flatten(1), updated
+
+    return {_CONVOLUTION: fused} if trial.agree(lambda: run(original), lambda: run(fused)) else {}
 
 
 def _delta_rule(
@@ -63,10 +97,6 @@ def _scan_step(original: Forward, state: Any, *inputs: Tensor, **options: Any) -
     dt_bias = options["dt_bias"][:, 0]
     output = scan(x, dt, decay[:, 0, 0], b, c, skip[:, 0], dt_bias, (0, math.inf), state)[:, 0]
     return output if (gate := options.get("z")) is None else output * nn.functional.silu(gate)
-
-
-_Run = Callable[[Any], tuple[Tensor, Any]]
-"""Takes a state, and returns the output and the next state."""
 
 
 def _try_delta_rule(rule: Forward, trial: Trial) -> _Run:
@@ -110,8 +140,7 @@ def _agrees(run: _Run, trial: Trial) -> bool:
     )
 
 
-# By the names of transformers' functions: the replacement, and how to try it.
-_FAMILIES: tuple[dict[str, tuple[Forward, Callable[[Forward, Trial], _Run]]], ...] = (
+_FAMILIES: tuple[_Family, ...] = (
     {
         "torch_recurrent_gated_delta_rule": (_delta_rule, _try_delta_rule),
         "torch_chunk_gated_delta_rule": (_delta_rule, _try_delta_rule),

@@ -6,6 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from kvferry.memory import Buffer, LayerGroup
+from kvferry.memory.groups import ELEMENT_BYTES
+
+_ROW_BYTES = 512
 
 
 class Attender(Struct, frozen=True):
@@ -35,9 +38,9 @@ class State(Struct, frozen=True):
         return f"{self.kind}_{self.index}" if self.index else self.kind
 
     def buffer(self) -> Buffer:
-        """No rank shards it, so it is cut into the heads and rows that are copied fastest."""
+        """No rank shards it, so every state is cut into like heads, which one kernel can copy."""
         size = math.prod(self.shape)
-        head_dim = math.gcd(size, 128)
+        head_dim = math.gcd(size, _ROW_BYTES // ELEMENT_BYTES[self.dtype])
         num_rows = math.gcd(size // head_dim, 128)
         shape = {"num_heads": size // head_dim // num_rows, "head_dim": head_dim}
         return Buffer(role=self.role, dtype=self.dtype, num_rows=num_rows, **shape)

@@ -9,6 +9,7 @@ import triton.language as tl
 from kvferry.engine.model.recurrent import StatePages
 
 _MOVE_BLOCK = 2048
+_CONV_CHANNELS = 256
 
 
 def move_state(
@@ -65,12 +66,28 @@ def scan(
     return output
 
 
+def convolve_step(
+    x: torch.Tensor,  # [num_sequences, num_channels, 1]
+    state: torch.Tensor,  # [num_sequences, num_channels, width], the latest inputs
+    weight: torch.Tensor,  # [num_channels, width]
+    bias: torch.Tensor | None,
+    with_silu: bool,
+) -> torch.Tensor:
+    """One token of a causal convolution. `state` is updated in place."""
+    (num_sequences, num_channels, width), output = state.shape, x.new_empty(x.shape)
+    _convolve_step[triton.cdiv(num_channels, _CONV_CHANNELS), num_sequences](
+        output, x, *x.stride()[:2], state, weight.contiguous(), bias, with_silu, num_channels,
+        width, triton.next_power_of_2(width), _CONV_CHANNELS,
+    )  # fmt: skip
+    return output
+
+
 def _tile(num_tokens: int) -> tuple[int, int, int]:
     """How much of a head's output one program makes, its warps, and the tokens that it loads ahead.
 
     A step of one token is bound by memory. A longer one is a chain, so it takes small tiles.
     """
-    return (32, 4, 1) if num_tokens == 1 else (8, 1, 4)
+    return (32, 4, 1) if num_tokens == 1 else (4, 1, 4)
 
 
 @triton.jit
@@ -91,6 +108,29 @@ def _move(
         tl.store(paged, tl.load(dense, real), real & (page >= 0))
     else:
         tl.store(dense, tl.load(paged, real & (page >= 0), other=0.0), real)
+
+
+@triton.jit
+def _convolve_step(
+    output, x, sequence_stride, channel_stride, state, weight, bias, WITH_SILU: tl.constexpr,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    sequence = tl.program_id(1).to(tl.int64)
+    channels, taps = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PADDED_WIDTH)
+    is_channel, cells = channels < CHANNELS, channels[:, None] * WIDTH + taps[None, :]
+    is_cell, is_old = is_channel[:, None] & (taps < WIDTH)[None, :], (taps < WIDTH - 1)[None, :]
+    own = state + sequence * CHANNELS * WIDTH + cells
+    new = tl.load(x + sequence * sequence_stride + channels * channel_stride, is_channel, other=0.0)
+    inputs = tl.where(is_old, tl.load(own + 1, is_cell & is_old, other=0.0), new[:, None])
+    weights = tl.load(weight + cells, is_cell, other=0.0)
+    result = tl.sum(inputs.to(tl.float32) * weights.to(tl.float32), 1)
+    if bias is not None:
+        result += tl.load(bias + channels, is_channel, other=0.0).to(tl.float32)
+    if WITH_SILU:
+        result *= tl.sigmoid(result)
+    tl.debug_barrier()  # a thread overwrites inputs that its neighbour reads
+    tl.store(own, inputs, is_cell)
+    tl.store(output + sequence * CHANNELS + channels, result, is_channel)
 
 
 @triton.jit
