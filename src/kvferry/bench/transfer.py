@@ -1,6 +1,7 @@
 """`kvferry bench transfer`: our agents beside a contiguous copy, NIXL and Mooncake."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -29,19 +30,25 @@ def bench_transfer(
         raise KVFerryError(f"--size must be a multiple of 2 MiB, not {size_bytes} bytes")
     if unknown := set(systems) - set(SYSTEMS):
         raise KVFerryError(f"unknown system {unknown.pop()!r}: use {', '.join(SYSTEMS)}")
-    rows, notes, opened = [], [], ["limit"]
-    with Pair(device, size_bytes) as pair:
+    rows, notes = [], []
+    with ExitStack() as stack:
+        ours = theirs = stack.enter_context(Pair(device, size_bytes))
+        if device.is_cuda:  # a process has one setting of UCX's IPC cache, and we turn that off
+            theirs = stack.enter_context(Pair(device, size_bytes))
+        opened = {"limit": ours}
         for system in systems or SYSTEMS:
             try:
                 if system == "mooncake" and device.is_cuda:
                     raise KVFerryError("it is measured on the host only")
+                pair = ours if system.startswith("kvferry") else theirs
                 pair.open(system)
-                opened.append(system)
+                opened[system] = pair
             except (KVFerryError, ImportError) as error:
                 notes.append(f"{system} is left out: {error}")
 
-        def measure(name: str, case: Case, names: Sequence[str]) -> None:
-            times = interleave({system: pair.timer(system, case) for system in names}, repeats)
+        def measure(name: str, case: Case, names: Iterable[str]) -> None:
+            timers = {system: opened[system].timer(system, case) for system in names}
+            times = interleave(timers, repeats)
             rows.extend(rate_rows(name, times, size_bytes))
 
         place = "GPU" if device.is_cuda else "host"
