@@ -83,6 +83,7 @@ def test_the_handoff_benchmark_runs_every_case(in_this_process, monkeypatch):
     assert [row.system for row in report.rows] == [
         *["limit", "kvferry", "kvferry, back to back", "kvferry, prefill busy"],
         *VERB_ROWS * 2,
+        *["Llama, 400 tokens", "Qwen3.5-9B"] * 2,
         *["equal layouts", "kvferry"] * 3,
         *["32 tokens", "320 tokens", "context-first", "generation-first"],
     ]
@@ -94,7 +95,8 @@ def test_the_handoff_benchmark_runs_every_case(in_this_process, monkeypatch):
 def test_a_quick_handoff_benchmark_times_each_verb_at_three_lengths(in_this_process):
     rows = handoff.bench_handoff(HOST, 128, repeats=1, quick=True).rows
     cases = ["128 tokens", "32 tokens", "16 tokens"]
-    assert [(row.case, row.system) for row in rows] == list(product(cases, VERB_ROWS))
+    assert [(row.case, row.system) for row in rows[:-4]] == list(product(cases, VERB_ROWS))
+    assert [row.system for row in rows[-4:]] == ["Llama, 432 tokens", "Qwen3.5-9B"] * 2
     assert all(row.details["woken_ms"] > 0 for row in rows)
 
 
