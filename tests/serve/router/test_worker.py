@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from kvferry.serve.api import IndexSlots, WorkerStatus
-from kvferry.serve.router.jobs import COMPLETIONS, split_request
+from kvferry.serve.router.formats import COMPLETIONS
+from kvferry.serve.router.jobs import split_request
 from kvferry.serve.router.worker import Worker, WorkerLost
 
 

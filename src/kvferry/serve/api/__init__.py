@@ -1,6 +1,7 @@
 """What the worker and the router share of HTTP. Nothing here imports torch."""
 
 from kvferry.serve.api.app import (
+    authorization_of,
     event_stream,
     exit_stack,
     json_response,
@@ -8,6 +9,7 @@ from kvferry.serve.api.app import (
     read_json,
     require_bearer,
 )
+from kvferry.serve.api.dialects import MESSAGES, RESPONSES
 from kvferry.serve.api.errors import ApiError
 from kvferry.serve.api.events import DONE, event, parse_events
 from kvferry.serve.api.requests import (
@@ -23,6 +25,8 @@ from kvferry.serve.api.status import Handoffs, IndexSlots, Pages, Status, Worker
 
 __all__ = [
     "DONE",
+    "MESSAGES",
+    "RESPONSES",
     "ApiError",
     "ChatRequest",
     "CompletionRequest",
@@ -33,6 +37,7 @@ __all__ = [
     "Pages",
     "Status",
     "WorkerStatus",
+    "authorization_of",
     "event",
     "event_stream",
     "exit_stack",

@@ -1,4 +1,4 @@
-"""An app whose routes get bounded bodies, answer errors as OpenAI does, and end with the client."""
+"""An app whose routes get bounded bodies, answer errors as JSON, and end with the client."""
 
 import asyncio
 import hmac
@@ -14,13 +14,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvferry.serve.api.dialects import error_body, error_events
 from kvferry.serve.api.errors import ApiError
-from kvferry.serve.api.events import DONE, event
 from kvferry.serve.api.limits import MAX_BODY_BYTES, MAX_NESTING
+
+_GUARDED_PREFIXES = ("/v1", "/tokenize", "/detokenize")
 
 
 def make_app(api_key: str | None = None) -> FastAPI:
-    """An app with no routes yet. `api_key` guards all that get added under /v1."""
+    """An app with no routes yet. `api_key` guards those under /v1, and the tokenizer's."""
     app = FastAPI(openapi_url=None)
     app.add_middleware(_Gate, api_key=api_key)
     for kind in (ApiError, HTTPException, Exception):
@@ -34,13 +36,33 @@ def exit_stack(request: Request) -> AsyncExitStack:
     return stack
 
 
+def authorization_of(request: Request, api_key: str | None) -> str | None:
+    """The client's key as an `Authorization` header, which is the only one that vLLM reads.
+
+    Anthropic's clients send `x-api-key`. Beside `Authorization`, it counts only if it is `api_key`.
+    """
+    standard = request.headers.get("authorization")
+    if "x-api-key" not in request.headers:
+        return standard
+    other = f"Bearer {request.headers['x-api-key']}"
+    return other if not standard or (api_key and _bears(other, api_key)) else standard
+
+
 def require_bearer(request: Request, token: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    matches = hmac.compare_digest(given.strip().encode("latin-1"), token.encode())
-    if scheme.lower() != "bearer" or not matches:
+    _require(request.headers.get("authorization"), token)
+
+
+def _require(authorization: str | None, token: str) -> None:
+    if not _bears(authorization or "", token):
         raise ApiError(
             401, "missing or wrong key: send 'Authorization: Bearer KEY'", code="invalid_api_key"
         )
+
+
+def _bears(authorization: str, token: str) -> bool:
+    scheme, _, given = authorization.partition(" ")
+    matches = hmac.compare_digest(given.strip().encode("latin-1"), token.encode())
+    return scheme.lower() == "bearer" and matches
 
 
 async def read_json(request: Request) -> dict[str, Any]:
@@ -61,11 +83,12 @@ def event_stream(request: Request, events: AsyncGenerator[bytes, None]) -> Respo
     """Stream encoded events. An `ApiError` among them ends the stream as an error event."""
 
     async def with_errors() -> AsyncGenerator[bytes, None]:
+        data = b""
         try:
             async for data in events:
                 yield data
         except ApiError as error:
-            yield event(error.body()) + DONE
+            yield error_events(request.scope["path"], error, data)
 
     exit_stack(request).push_async_callback(events.aclose)
     return StreamingResponse(
@@ -83,11 +106,11 @@ class _Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            if self._api_key and scope["path"].startswith("/v1"):
-                require_bearer(request, self._api_key)
+            if self._api_key and scope["path"].startswith(_GUARDED_PREFIXES):
+                _require(authorization_of(request, self._api_key), self._api_key)
             body = await _read_body(request)
         except ApiError as error:
-            return await json_response(error.body(), error.status)(scope, receive, send)
+            return await _error_response(request, error)(scope, receive, send)
         except ClientDisconnect:
             return None
 
@@ -145,4 +168,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     elif not isinstance(error, ApiError):
         error = ApiError(500, "internal error: see the server's log")
-    return json_response(error.body(), error.status)
+    return _error_response(request, error)
+
+
+def _error_response(request: Request, error: ApiError) -> Response:
+    return json_response(error_body(request.scope["path"], error), error.status)

@@ -9,6 +9,9 @@ _MAX_MESSAGE_CHARS = 1000
 class ApiError(Exception):
     """Raised anywhere in a route, this becomes the response."""
 
+    is_verbatim = False
+    """Whether its body is another server's, and so is never reshaped for a route."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:

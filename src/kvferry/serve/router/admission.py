@@ -75,6 +75,7 @@ class Admission:
         self._waiting[turn] = job
         # What seems too long for every worker is about to be refused, and need not wait for that.
         workers = self._fleet.decode_workers()
+        workers = [worker for worker in workers if worker.has_route_for(job)]
         if is_retry or (workers and not any(worker.could_hold(job) for worker in workers)):
             self._waiting.move_to_end(turn, last=False)
         self.advance()
@@ -88,6 +89,16 @@ class Admission:
                 route.release(route.decode)
             self.advance()
 
+    @contextlib.asynccontextmanager
+    async def route_to(self, worker: Worker, job: Job) -> AsyncIterator[Route]:
+        """Skip the queue and prefill. The worker must be foreign, as those always have room."""
+        route = Route(worker)
+        route.charge(worker, job.num_sequences, worker.cost(job) if job.generates else 0)
+        try:
+            yield route
+        finally:
+            route.release(worker)
+
     def advance(self) -> None:
         workers = self._fleet.decode_workers()
         if not workers:
@@ -96,8 +107,14 @@ class Admission:
         self._served_at = time.monotonic()
         while self._waiting:
             turn, job = next(iter(self._waiting.items()))
-            able = [worker for worker in workers if worker.could_hold(job)]
-            candidates = [worker for worker in able if worker.has_room(job)] if able else workers
+            serving = [worker for worker in workers if worker.has_route_for(job)]
+            if not serving:
+                # Waiting for a vLLM server to come back would hold up the jobs behind this one.
+                del self._waiting[turn]
+                turn.set_exception(no_worker_ready())
+                continue
+            able = [worker for worker in serving if worker.could_hold(job)]
+            candidates = [worker for worker in able if worker.has_room(job)] if able else serving
             if not candidates:
                 return
             del self._waiting[turn]
@@ -107,7 +124,8 @@ class Admission:
         decode, uncached_tokens = self._policy.assign(candidates, job.prompt)
         route = Route(decode)
         route.charge(decode, job.num_sequences, decode.cost(job))
-        if self._fleet.is_disaggregated and uncached_tokens >= self._config.local_prefill_tokens:
+        can_hand_off = self._fleet.is_disaggregated and job.takes_ticket
+        if can_hand_off and uncached_tokens >= self._config.local_prefill_tokens:
             if sources := self._fleet.sources(decode):
                 route.prefill, uncached_tokens = self._policy.assign(sources, job.prompt)
                 route.charge(route.prefill, 1, uncached_tokens)

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Literal, Self
+from urllib.parse import urlencode
 
 from fastapi import FastAPI, Request, Response
 from msgspec import Struct
@@ -13,9 +15,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvferry.errors import KVFerryError
 from kvferry.serve.api import (
+    RESPONSES,
     ApiError,
     ChatRequest,
     CompletionRequest,
+    authorization_of,
     event_stream,
     exit_stack,
     json_response,
@@ -30,14 +34,19 @@ from kvferry.serve.api import (
 from kvferry.serve.router.admission import Admission, no_worker_ready
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
-from kvferry.serve.router.jobs import CHAT, COMPLETIONS, Job, split_request
+from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS, TOKENIZER_PATHS
+from kvferry.serve.router.jobs import Job, split_request
 from kvferry.serve.router.metrics import RouterMetrics
 from kvferry.serve.router.relay import Relay
 from kvferry.serve.router.replies import join_bodies, join_streams
+from kvferry.serve.router.stored import response_path
 from kvferry.serve.router.worker import CHECK_TIMEOUT_S, WorkerLost, normalize_url
 from kvferry.transport.key import derive_token, load_key
 
 log = logging.getLogger(__name__)
+
+_TRUE_WORDS = ("true", "1", "t", "yes", "y", "on")
+"""What vLLM reads as true in a query."""
 
 
 class _Member(Struct, frozen=True):
@@ -77,8 +86,11 @@ class Router:
 
     def _make_app(self) -> FastAPI:
         app = make_app(self._config.api_key)
-        app.add_route(COMPLETIONS, self._generate, ["POST"])
-        app.add_route(CHAT, self._generate, ["POST"])
+        for path in (*FORMATS, *TOKENIZER_PATHS):
+            app.add_route(path, functools.partial(self._carry, self._read_jobs), ["POST"])
+        stored = functools.partial(self._carry, self._read_stored_job)
+        app.add_route(RESPONSES + "/{response_id}", stored)
+        app.add_route(RESPONSES + "/{response_id}/cancel", stored, ["POST"])
         app.add_route("/v1/models", self._models)
         app.add_route("/health", self._health)
         app.add_route("/status", self._status)
@@ -87,11 +99,14 @@ class Router:
         app.add_route("/workers/remove", self._remove_worker, ["POST"])
         return app
 
-    async def _generate(self, request: Request) -> Response:
+    async def _carry(
+        self, read_jobs: Callable[[Request], Awaitable[list[Job]]], request: Request
+    ) -> Response:
         stack = exit_stack(request)
         stack.enter_context(self._counting_request())
         with self._counting_errors():
-            jobs = await self._read_jobs(request)
+            self._require_open()
+            jobs = await read_jobs(request)
         parts = await stack.enter_async_context(contextlib.aclosing(self._answer(jobs)))
         if not jobs[0].is_streamed:
             return Response(b"".join([part async for part in parts]), media_type="application/json")
@@ -99,13 +114,42 @@ class Router:
         return event_stream(request, _prepend(await anext(parts, b""), parts))
 
     async def _read_jobs(self, request: Request) -> list[Job]:
-        self._require_open()
         path, body = request.url.path, await read_json(request)
-        if self.fleet.workers and not any(worker.is_foreign for worker in self.fleet.workers):
+        if path not in (COMPLETIONS, CHAT):
+            self._require_foreign_worker(request)
+        elif self.fleet.workers and not any(worker.is_foreign for worker in self.fleet.workers):
             parse(body, ChatRequest if path == CHAT else CompletionRequest)  # before any queueing
-        jobs = split_request(path, body, request.headers.get("authorization"))
-        self._admission.check_room(len(jobs))
+        jobs = split_request(path, body, self._authorization(request))
+        if jobs[0].generates:
+            self._admission.check_room(len(jobs))
         return jobs
+
+    async def _read_stored_job(self, request: Request) -> list[Job]:
+        """A request to cancel a stored response, or to retrieve it, perhaps as a stream."""
+        self._require_foreign_worker(request)
+        response_id = request.path_params["response_id"]
+        path = response_path(response_id)
+        job = functools.partial(
+            Job, body={}, authorization=self._authorization(request), response_id=response_id
+        )
+        if request.method == "POST":
+            return [job(f"{path}/cancel")]
+        is_streamed = request.query_params.get("stream", "").lower() in _TRUE_WORDS
+        query = urlencode(request.query_params.multi_items())
+        return [job(f"{path}?{query}", is_streamed=is_streamed, method="GET")]
+
+    def _require_foreign_worker(self, request: Request) -> None:
+        has_decode_worker = any(worker.role != "prefill" for worker in self.fleet.workers)
+        if has_decode_worker and not self.fleet.foreign_decode_workers():
+            raise ApiError(
+                404,
+                f"{request.method} {request.url.path} needs vLLM workers: kvferry's own workers "
+                f"serve {COMPLETIONS} and {CHAT}",
+                code="unsupported_route",
+            )
+
+    def _authorization(self, request: Request) -> str | None:
+        return authorization_of(request, self._config.api_key)
 
     async def _answer(self, jobs: list[Job]) -> AsyncGenerator[bytes, None]:
         answers = [self._relay.answer(job) for job in jobs]
@@ -141,7 +185,7 @@ class Router:
             with contextlib.suppress(WorkerLost):
                 body = await worker.read(
                     "/v1/models",
-                    authorization=request.headers.get("authorization"),
+                    authorization=self._authorization(request),
                     timeout_s=CHECK_TIMEOUT_S,
                 )
                 return Response(body, media_type="application/json")

@@ -75,6 +75,10 @@ class Fleet:
             return up
         return [worker for worker in up if self.sources(worker) or self.fallback_reason(worker)]
 
+    def foreign_decode_workers(self) -> list[Worker]:
+        """Ready or not, and with those that have never answered, since they may be foreign."""
+        return [one for one in self.workers if one.role != "prefill" and not one.status.pid]
+
     def fallback_reason(self, decode: Worker) -> str | None:
         """Why a decode worker is to prefill for itself, if it is.
 

@@ -3,16 +3,14 @@
 Bodies are edited, never rebuilt, so that fields which only a worker understands reach it.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from kvferry.serve.api import split_prompts
+from kvferry.serve.api import RESPONSES, ApiError, split_prompts
+from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS
 from kvferry.serve.router.prefixes import Sketch
-
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
 
 # Clients ask for far more than they get. If this guess is low, the worker preempts.
 _EXPECTED_OUTPUT_TOKENS = 256
@@ -22,11 +20,28 @@ class Job(Struct, frozen=True):
     path: str
     body: dict[str, Any]
     authorization: str | None
-    prompt: Sketch
+    prompt: Sketch = Sketch(0, ())
+    is_streamed: bool = False
+    method: Literal["GET", "POST"] = "POST"
+    response_id: str | None = None
+    """A stored response that the job reads, cancels or continues. Only one worker has it."""
 
     @property
-    def is_streamed(self) -> bool:
-        return self.body.get("stream") is True
+    def generates(self) -> bool:
+        return self.path in FORMATS
+
+    @property
+    def needs_foreign_worker(self) -> bool:
+        return self.path not in (COMPLETIONS, CHAT)
+
+    @property
+    def takes_ticket(self) -> bool:
+        return FORMATS[self.path].takes_ticket(self.body)
+
+    @property
+    def is_background(self) -> bool:
+        """Whether the worker goes on with it after the connection has closed."""
+        return self.path == RESPONSES and bool(self.body.get("background"))
 
     @property
     def num_sequences(self) -> int:
@@ -34,7 +49,8 @@ class Job(Struct, frozen=True):
 
     @property
     def max_tokens(self) -> int | None:
-        return _count(self.body, "max_completion_tokens") or _count(self.body, "max_tokens")
+        limits = (_count(self.body, field) for field in FORMATS[self.path].limit_fields)
+        return next(filter(None, limits), None)
 
     @property
     def expected_tokens(self) -> int:
@@ -49,7 +65,7 @@ class Job(Struct, frozen=True):
 
     def for_foreign_prefill(self) -> dict[str, Any]:
         """vLLM really generates what it is asked for, so it is asked for one token."""
-        body = self._unstreamed() | {"max_tokens": 1}
+        body = self._unstreamed() | dict(FORMATS[self.path].one_token)
         for field in ("max_completion_tokens", "min_tokens", "n"):
             body.pop(field, None)
         unset = dict.fromkeys(
@@ -58,7 +74,9 @@ class Job(Struct, frozen=True):
         params = {"do_remote_decode": True, "do_remote_prefill": False} | unset
         return body | {"kv_transfer_params": params}
 
-    def for_decode(self, params: dict[str, Any] | None) -> dict[str, Any]:
+    def for_decode(self, params: dict[str, Any] | None) -> dict[str, Any] | None:
+        if self.method == "GET":
+            return None
         return self.body | {"kv_transfer_params": params} if params else self.body
 
     def _unstreamed(self) -> dict[str, Any]:
@@ -68,12 +86,15 @@ class Job(Struct, frozen=True):
 def split_request(path: str, body: dict[str, Any], authorization: str | None) -> list[Job]:
     """Prompts travel apart: together, they could need more than a prefill worker has."""
     body = _without(body, "kv_transfer_params")
-    salt = str(body.get("cache_salt"))
-    if path == CHAT or not isinstance(body.get("prompt"), str | list):
-        text = msgspec.json.encode([body.get("tools"), body.get("messages")])
-        return [Job(path, body, authorization, Sketch.of_text(text, salt))]
+    if path not in FORMATS:
+        return [Job(path, body, authorization)]
+    salt, is_streamed = str(body.get("cache_salt")), body.get("stream") is True
+    if path != COMPLETIONS or not isinstance(body.get("prompt"), str | list):
+        sketch = Sketch.of_text(msgspec.json.encode(FORMATS[path].prompt_parts(body)), salt)
+        previous = _previous_response_id(body) if path == RESPONSES else None
+        return [Job(path, body, authorization, sketch, is_streamed, response_id=previous)]
     return [
-        Job(path, body | {"prompt": prompt}, authorization, _sketch(prompt, salt))
+        Job(path, body | {"prompt": prompt}, authorization, _sketch(prompt, salt), is_streamed)
         for prompt in split_prompts(body["prompt"], _count(body, "n") or 1)
     ]
 
@@ -91,6 +112,13 @@ def name_ticket_version(params: dict[str, Any]) -> dict[str, Any]:
     if params.get("handoff_protocol", 1) == 1:
         return params | {"handoff_protocol": 1}
     return _without(params, "ticket") | {"versioned_ticket": params["ticket"]}
+
+
+def _previous_response_id(body: dict[str, Any]) -> str | None:
+    value = body.get("previous_response_id")
+    if value is None or isinstance(value, str):
+        return value
+    raise ApiError(400, "previous_response_id must be a string", param="previous_response_id")
 
 
 def _sketch(prompt: str | list[int], salt: str) -> Sketch:

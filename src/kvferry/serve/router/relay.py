@@ -6,18 +6,19 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 
 import msgspec
 
 from kvferry.serve.api import ApiError
-from kvferry.serve.router.admission import Admission, Route
+from kvferry.serve.router.admission import Admission, Route, no_worker_ready
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.jobs import Job, name_ticket_version
 from kvferry.serve.router.metrics import RouterMetrics
-from kvferry.serve.router.replies import from_first_token
+from kvferry.serve.router.replies import from_first_token, whole_events
+from kvferry.serve.router.stored import find_store
 from kvferry.serve.router.worker import Worker, WorkerLost
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Relay:
             try:
                 async with aclosing(self._attempt(job, is_retry=attempt > 1)) as parts:
                     async for part in parts:
-                        if job.is_streamed and not has_begun:
+                        if job.is_streamed and not has_begun and _awaits_token(job):
                             self._metrics.first_token.observe(time.monotonic() - arrived_at)
                         has_begun = True
                         yield part
@@ -58,9 +59,10 @@ class Relay:
 
     async def _attempt(self, job: Job, *, is_retry: bool) -> AsyncGenerator[bytes, None]:
         queued_at = time.monotonic()
-        async with self._admission.route(job, is_retry=is_retry) as route:
-            self._metrics.queue_time.observe(time.monotonic() - queued_at)
-            self._metrics.prompts.labels("remote" if route.prefill else "local").inc()
+        async with await self._route(job, is_retry=is_retry) as route:
+            if job.generates:
+                self._metrics.queue_time.observe(time.monotonic() - queued_at)
+                self._metrics.prompts.labels("remote" if route.prefill else "local").inc()
             if route.is_fallback:
                 self._metrics.version_fallbacks.inc()
             # Unlike a ticket, a label is known even if prefill's reply never gets here.
@@ -76,6 +78,19 @@ class Relay:
             finally:
                 if route.prefill and not route.prefill.is_foreign and not is_delivered:
                     self._fleet.decline(route.prefill, label)
+
+    async def _route(self, job: Job, *, is_retry: bool) -> AbstractAsyncContextManager[Route]:
+        if job.generates and job.response_id is None:
+            return self._admission.route(job, is_retry=is_retry)
+        workers = self._fleet.foreign_decode_workers()
+        if job.response_id is not None:
+            # No prefill worker has the earlier turns, and this worker is likely to have their KV.
+            worker = await find_store(workers, job.response_id, job.authorization)
+        elif ready := [worker for worker in workers if worker.is_up]:
+            worker = min(ready, key=lambda one: one.load.num_sequences)
+        else:
+            raise no_worker_ready()
+        return self._admission.route_to(worker, job)
 
     def _is_ticket_early(self, prefill: Worker) -> bool:
         return self._generation_first and not prefill.is_foreign
@@ -113,15 +128,22 @@ class Relay:
     async def _decode(
         self, job: Job, worker: Worker, params: dict[str, Any] | None
     ) -> AsyncGenerator[bytes, None]:
-        with _blame(worker):
+        # A healthy vLLM breaks the connection if asked to replay a response that it never streamed.
+        with _blame(worker) if job.method == "POST" else contextlib.nullcontext():
             body = job.for_decode(params)
             async with worker.call(job.path, body, authorization=job.authorization) as reply:
                 if reply.content_type != "text/event-stream":
                     yield await reply.read()
                     return
-                async with aclosing(from_first_token(reply.content.iter_any())) as parts:
+                regroup = from_first_token if _awaits_token(job) else whole_events
+                async with aclosing(regroup(reply.content.iter_any())) as parts:
                     async for part in parts:
                         yield part
+
+
+def _awaits_token(job: Job) -> bool:
+    """A background response's first event goes out at once: it has the id by which to cancel."""
+    return job.generates and not job.is_background
 
 
 @contextlib.contextmanager

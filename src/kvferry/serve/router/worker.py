@@ -36,12 +36,14 @@ class WorkerLost(Exception):
 class WorkerRefusal(ApiError):
     """A worker's own error reply, which reaches the client as it is."""
 
+    is_verbatim = True
+
     def __init__(self, status: int, data: bytes) -> None:
         super().__init__(status, data.decode(errors="replace"))
         try:
             self._body = msgspec.json.decode(data, type=dict[str, Any])
         except ValueError:
-            self._body = super().body()
+            self._body, self.is_verbatim = super().body(), False
 
     def body(self) -> dict[str, Any]:
         return self._body
@@ -100,6 +102,9 @@ class Worker:
         if self.is_foreign or prefill.is_foreign:
             return self.is_foreign == prefill.is_foreign
         return self.meetings.get(prefill.status.endpoint, "not met") is None
+
+    def has_route_for(self, job: Job) -> bool:
+        return self.is_foreign or not job.needs_foreign_worker
 
     def could_hold(self, job: Job) -> bool:
         limit = self.status.max_request_tokens

@@ -1,0 +1,73 @@
+"""What differs among the routes that generate: the prompt's place, the limit's name, and so on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from kvferry.serve.api import MESSAGES, RESPONSES
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+TOKENIZER_PATHS = ("/tokenize", "/detokenize", f"{MESSAGES}/count_tokens")
+"""These generate nothing, and so have no format."""
+
+_Json = dict[str, Any]
+
+_SERVER_TOOLS = ("web_search_preview", "code_interpreter", "container", "mcp")
+_BILLING_LINE = "x-anthropic-billing-header"
+
+
+class Format(Struct, frozen=True):
+    prompt_parts: Callable[[_Json], list[Any]]
+    """What of a body becomes the prompt, in the order of a usual chat template."""
+    limit_fields: tuple[str, ...]
+    """The names of the limit on output tokens. The first that is set counts."""
+    one_token: Mapping[str, Any]
+    """The fields with which a vLLM prefill server generates one token and keeps no reply."""
+    takes_ticket: Callable[[_Json], bool] = lambda body: True
+
+
+def _chat_parts(body: _Json) -> list[Any]:
+    return [body.get("tools"), body.get("messages")]
+
+
+def _messages_parts(body: _Json) -> list[Any]:
+    """Claude Code begins each system prompt with a line that varies, and vLLM leaves it out."""
+    system = body.get("system")
+    if isinstance(system, list):
+        texts = (block.get("text") for block in system if isinstance(block, dict))
+        system = [text for text in texts if not str(text).startswith(_BILLING_LINE)]
+    return [body.get("tools"), system, body.get("messages")]
+
+
+def _responses_parts(body: _Json) -> list[Any]:
+    items = body.get("input")
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]  # The next turn repeats it in this form.
+    return [body.get("tools"), body.get("instructions"), body.get("previous_input_messages"), items]
+
+
+def _has_no_server_tool(body: _Json) -> bool:
+    """After running a tool itself, vLLM would present the used ticket again for a new prompt."""
+    tools = body.get("tools")
+    return not isinstance(tools, list) or not any(
+        isinstance(tool, dict) and tool.get("type") in _SERVER_TOOLS for tool in tools
+    )
+
+
+_OPENAI = Format(_chat_parts, ("max_completion_tokens", "max_tokens"), {"max_tokens": 1})
+
+FORMATS = {
+    COMPLETIONS: _OPENAI,
+    CHAT: _OPENAI,
+    RESPONSES: Format(
+        _responses_parts,
+        ("max_output_tokens",),
+        {"max_output_tokens": 1, "store": False, "background": False},
+        _has_no_server_tool,
+    ),
+    # When `tool_choice` names a tool, vLLM parses the output as its arguments, and fails on a lone
+    # brace. The stop sequence empties the output. Dropping the choice could change the prompt.
+    MESSAGES: Format(_messages_parts, ("max_tokens",), {"max_tokens": 1, "stop_sequences": ["{"]}),
+}
