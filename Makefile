@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-models test-vllm
+.PHONY: setup demo lint test test-models test-vllm test-vllm-gpu
 
 setup: .venv/.installed
 
@@ -43,7 +43,13 @@ VLLM_BIN := .venv-vllm/bin
 	touch $@
 
 # vLLM listens on every interface, so it gets a network with nothing but loopback.
+test_vllm = unshare --map-root-user --net sh -c 'ip link set lo up && \
+	HF_HUB_OFFLINE=1 $(1) -m pytest tests/integrations/vllm'
+
 test-vllm: .venv-vllm/.installed
 	$(VLLM_BIN)/python -c 'import vllm; from tests.integrations.vllm.servers import *; download()'
-	unshare --map-root-user --net sh -c 'ip link set lo up && \
-		HF_HUB_OFFLINE=1 $(VLLM_BIN)/pytest tests/integrations/vllm'
+	$(call test_vllm,$(VLLM_BIN)/python)
+
+# The same tests in an environment of your own, which has vLLM for a GPU, kvferry and pytest.
+test-vllm-gpu:
+	$(call test_vllm,$(PYTHON))

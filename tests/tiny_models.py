@@ -58,7 +58,7 @@ def save_tiny_model(folder, model_type="llama", *, seed=0, **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    _byte_tokenizer().save_pretrained(folder)
+    save_tokenizer(folder)
     if model_type in MODERN:
         _save_like_the_sweep(folder, model_type)
         return str(folder)
@@ -83,7 +83,7 @@ def _save_like_the_sweep(folder, model_type):
     save_random_model(config, folder)
 
 
-def _byte_tokenizer():
+def save_tokenizer(folder):
     """Token n < 256 is the byte n, so a multi-byte character always spans tokens."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -94,9 +94,9 @@ def _byte_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"])
-    return PreTrainedTokenizerFast(
+    PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=_CHAT_TEMPLATE
-    )
+    ).save_pretrained(folder)
 
 
 def save_llama_8b_config(folder, **overrides):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -15,9 +16,11 @@ from kvferry.bench.ranks import HEAD_DIM, MODEL_ID, NUM_HEADS, NUM_LAYERS, TOKEN
 from kvferry.bench.report import Report, Row
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt, issue_ticket
-from kvferry.integrations.vllm.blocks import MappableCache, describe_blocks
+from kvferry.integrations.vllm.blocks import Blocks, Sharding
 from kvferry.integrations.vllm.commands import Expect, Load, Offer
+from kvferry.integrations.vllm.host_cache import MappableCache
 from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.worker import WorkerHalf
 from kvferry.memory import Device, record_event
 from kvferry.transport import MemoryDescs, TransferOp, load_key
@@ -35,6 +38,13 @@ def view_layers(
     stored = buffer.view([shape["LBHNC".index(axis)] for axis in layout])
     layers = stored.permute([layout.index(axis) for axis in "LBHNC"])
     return {f"model.layers.{n}.self_attn.attn": each for n, each in enumerate(layers, first_layer)}
+
+
+def plain_spec(**changes: object) -> SimpleNamespace:
+    """The fields that the connector reads of vLLM's spec for an unquantized layer."""
+    unset = dict.fromkeys(("max_tp_shards", "num_head_slots", "state_content_bytes"))
+    fields = {"dtype": torch.bfloat16, "kv_quant_mode": SimpleNamespace(name="NONE")}
+    return SimpleNamespace(**unset | fields | {"tokens_per_state": 1} | changes)
 
 
 class _Server:
@@ -62,19 +72,19 @@ class _Server:
 
     def open(self, layout: str) -> None:
         layers = view_layers(self._buffer.view(torch.bfloat16), layout, self._shape)
-        memory = describe_blocks(layers, total_heads=NUM_HEADS)
-        self._ranks[layout] = WorkerHalf(memory, MODEL_ID, Settings(), _BLOCK_SIZE)
+        table = BlockTable("full", _BLOCK_SIZE, None, dict.fromkeys(layers, plain_spec()))
+        self._ranks[layout] = WorkerHalf(Blocks([table], layers, Sharding()), MODEL_ID, Settings())
 
     def offer(self, layout: str) -> str:
         rank = self._ranks[layout]
         rank.take_finished()
         ticket = issue_ticket(load_key(), MODEL_ID, self._prompt, [rank.endpoint])
-        rank.run([Offer("request", ticket, self._blocks, len(self._prompt.tokens))])
+        rank.run([Offer("request", ticket, [self._blocks], len(self._prompt.tokens))])
         return ticket
 
     def load(self, layout: str, ticket: str) -> None:
         rank = self._ranks[layout]
-        rank.run([Expect("request", ticket, self._prompt), Load("request", self._blocks, 0)])
+        rank.run([Expect("request", ticket, self._prompt), Load("request", [self._blocks], 0)])
         while not rank.take_finished(wait_s=1.0).loaded:
             pass
         for failure in rank.take_outcomes().failed.values():

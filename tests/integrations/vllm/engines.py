@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import torch
 
-from kvferry.bench.connector_blocks import view_layers
+from kvferry.bench.connector_blocks import plain_spec, view_layers
 from kvferry.handoff import issue_ticket
-from kvferry.integrations.vllm.blocks import describe_blocks
+from kvferry.integrations.vllm.blocks import Blocks, Sharding
 from kvferry.integrations.vllm.scheduler import SchedulerHalf
 from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.worker import WorkerHalf
 from kvferry.transport import load_key
 from tests.remote import eventually
@@ -33,6 +34,7 @@ def request(request_id, num_tokens, params=None, first_token=0, **fields):
         "mm_features": [],
         "cache_salt": None,
         "lora_request": None,
+        "get_skip_reading_prefix_cache": lambda: False,
     }
     return SimpleNamespace(**defaults | fields)
 
@@ -50,27 +52,32 @@ class Rank:
         buffer.view(torch.int32).fill_(UNWRITTEN)
         self._words = buffer.view(torch.int32)
         self._layers = view_layers(buffer, cache.layout, shape, self._first_layer)
-        place = {"tp_rank": tp_rank, "tp_size": tp_size, "packing": cache.packing}
-        memory = describe_blocks(self._layers, total_heads=cache.heads, **place)
-        self.half = WorkerHalf(
-            memory,
-            cache.model_id,
-            settings,
-            cache.block_size,
-            rank=rank,
-            num_ranks=tp_size * pp_size,
+        specs = dict.fromkeys(self._layers, plain_spec(**cache.spec))
+        self.tables = [BlockTable(cache.lifetime, cache.block_size, cache.window, specs)]
+        sharding = Sharding(
+            tp_rank=tp_rank,
+            tp_size=tp_size,
+            total_heads=cache.heads if cache.knows_heads else None,
+            packings=dict.fromkeys(specs if cache.packing else (), cache.packing),
         )
+        blocks = Blocks(self.tables, self._layers, sharding)
+        self.half = WorkerHalf(
+            blocks, cache.model_id, settings, rank=rank, num_ranks=tp_size * pp_size
+        )
+
+    def count(self, word):
+        return self._words.eq(word).sum().item()
 
     def write(self, blocks, tokens):
         for view, where, values in self._places(blocks, tokens):
             view[where] = values
         assert self._words.ne(UNWRITTEN).any().item()  # which also waits for the device
 
-    def holds_only(self, blocks, tokens):
+    def holds_only(self, blocks, tokens, num_zeros=0):
         places = list(self._places(blocks, tokens))
         is_right = all(torch.equal(view[where], values) for view, where, values in places)
         num_words = sum(values.numel() for _, _, values in places)
-        return is_right and self._words.ne(UNWRITTEN).sum().item() == num_words
+        return is_right and self._words.ne(UNWRITTEN).sum().item() == num_words + num_zeros
 
     def _places(self, blocks, tokens):
         size, tokens = self._cache.block_size, torch.tensor(tokens, dtype=torch.int64)
@@ -90,6 +97,7 @@ class Engine:
         cache = SimpleNamespace(
             **{"layout": "LBHNC", "block_size": 16, "heads": 2, "content": 16, "device": "cpu"}
             | {"dtype": torch.bfloat16, "packing": None, "model_id": "model"}
+            | {"lifetime": "full", "window": None, "spec": {}, "knows_heads": True, "options": {}}
             | {"kernel_block_size": shape.get("block_size", 16)}
             | shape
         )
@@ -97,23 +105,34 @@ class Engine:
         self.ranks = [Rank(cache, n, tp_size, pp_size, settings) for n in range(tp_size * pp_size)]
         key, endpoints = load_key(settings.key_file), [rank.half.endpoint for rank in self.ranks]
         issue = partial(issue_ticket, key, cache.model_id, endpoints=endpoints)
-        self.scheduler = SchedulerHalf(issue, sends=sends, loads=loads)
+        self.scheduler = SchedulerHalf(
+            issue, self.ranks[0].tables, self, sends=sends, loads=loads, **cache.options
+        )
+        self.uncached = []
         self.held = Counter()
         """For each request whose blocks vLLM would be keeping, the ranks yet to report."""
         self.failed, self.causes, self.receipts = set(), [], []
+
+    def cut_prompt(self, cut, length):
+        del cut.prompt_token_ids[length:]
+        cut.num_computed_tokens = length
+
+    def cache_all_but(self, _, blocks):
+        self.uncached += sorted(blocks)
 
     def prefill(self, request_id, num_tokens, blocks=(9, 2, 7, 4, 11), **fields):
         for rank in self.ranks:
             rank.write(blocks, range(num_tokens))
         finished = request(request_id, num_tokens, {"do_remote_decode": True}, **fields)
-        if params := self.scheduler.finish(finished, list(blocks)):
+        self.scheduler.arrive(finished)
+        if params := self.scheduler.finish(finished, [list(blocks)]):
             self.held[request_id] = len(self.ranks)
         self.step()
         return params
 
     def admit(self, arrived, blocks=(5, 10, 1, 8, 3), num_cached=0):
         num_missing = self.scheduler.count_missing(arrived, num_cached)
-        self.scheduler.allocated(arrived.request_id, list(blocks), num_missing)
+        self.scheduler.allocated(arrived, [list(blocks)], num_missing)
         if num_missing:
             self.held[arrived.request_id] = len(self.ranks)
         return num_missing
@@ -126,7 +145,7 @@ class Engine:
             assert finished.failed <= finished.loaded
             assert finished.sent | finished.loaded <= set(self.held)
             self.held -= Counter([*finished.sent, *finished.loaded])
-            self.scheduler.loaded(finished.loaded - set(self.held))
+            self.scheduler.loaded(finished.loaded - set(self.held), finished.failed)
             self.failed |= finished.failed
             self.causes += [failure.cause for failure in outcomes.failed.values()]
             self.receipts += [*outcomes.sent.values(), *outcomes.received.values()]

@@ -1,4 +1,4 @@
-"""Real vLLM servers on the CPU, and a proxy's two calls to them."""
+"""Real vLLM servers, on a GPU if there is one, and a proxy's two calls to them."""
 
 import importlib.util
 import json
@@ -12,12 +12,14 @@ from contextlib import suppress
 import httpx
 import psutil
 import pytest
+import torch
 
 from kvferry.bench.connector import read_metric
 from kvferry.bench.serve_systems import VLLM_CONNECTORS, free_port, vllm_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_TIMEOUT_S = 900
+ON_GPU = torch.cuda.is_available()
 
 needs_vllm = [
     pytest.mark.skipif(
@@ -29,10 +31,14 @@ needs_vllm = [
 ]
 
 
-def download():
-    from huggingface_hub import snapshot_download
+on_the_cpu = pytest.mark.skipif(ON_GPU, reason="it is written for vLLM's CPU build")
 
-    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+
+def download():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    for part in (AutoTokenizer, AutoModelForCausalLM):
+        part.from_pretrained(MODEL)
 
 
 class Server:
@@ -46,12 +52,25 @@ class Server:
             )
 
     @classmethod
-    def vllm(cls, log, model, *flags, core=0, num_ranks=1, role=None, policy="fail", **settings):
+    def vllm(
+        cls,
+        log,
+        model,
+        *flags,
+        core=0,
+        num_ranks=1,
+        role=None,
+        policy="fail",
+        dtype="float32",
+        **settings,
+    ):
         port, cores = free_port(), sorted(os.sched_getaffinity(0))
-        command = vllm_command(sys.executable, model, "float32", port, cores)
+        command = vllm_command(sys.executable, model, dtype, port, cores)
         own_cores = (cores[(core + rank) % len(cores)] for rank in range(num_ranks))
         env = {**command.env, "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, own_cores))}
-        flags += ("--served-model-name", "model", "--max-model-len", "2048")
+        env |= {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        flags += ("--served-model-name", "model", "--max-model-len", "2048", "--max-num-seqs", "8")
+        flags += ("--worker-extension-cls", "tests.integrations.vllm.damage.Damage")
         if role is not None:
             transfer = VLLM_CONNECTORS["kvferry"] | {
                 "kv_role": role,
@@ -88,10 +107,12 @@ class Server:
     def exit_code(self):
         return self._process.wait(START_TIMEOUT_S)
 
-    def post(self, prompt, params=None, timeout=120, **fields):
+    def post(self, prompt, params=None, timeout=120, headers=None, **fields):
         body = {"model": "model", "prompt": prompt, "max_tokens": 8, "temperature": 0}
         body |= {"ignore_eos": True, "return_token_ids": True, "kv_transfer_params": params}
-        return httpx.post(f"{self.url}/v1/completions", json=body | fields, timeout=timeout)
+        return httpx.post(
+            f"{self.url}/v1/completions", json=body | fields, timeout=timeout, headers=headers
+        )
 
     def tokens(self, prompt, params=None, **fields):
         reply = self.post(prompt, params, **fields)
@@ -101,6 +122,9 @@ class Server:
     def prefill(self, prompt, **fields):
         reply = self.post(prompt, {"do_remote_decode": True}, max_tokens=1, **fields)
         return reply.raise_for_status().json()["kv_transfer_params"]
+
+    def damage_cache(self):
+        httpx.post(f"{self.url}/collective_rpc", json={"method": "zero_cache"}).raise_for_status()
 
     def metric(self, name, **labels):
         return read_metric(httpx.get(f"{self.url}/metrics").text, f"vllm:{name}", **labels)

@@ -1,18 +1,23 @@
 """vLLM's cache layouts and its ranks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from kvferry.bench.connector_blocks import view_layers
-from kvferry.errors import KVFerryError
 from kvferry.handoff import Cause
-from kvferry.integrations.vllm.blocks import MappableCache, describe_blocks
+from kvferry.integrations.vllm.host_cache import MappableCache
 from kvferry.memory.pool import find_pool
-from tests.integrations.vllm.engines import hand_off
+from tests.integrations.vllm.engines import hand_off, request
 
 LAYOUTS = "LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"
 MLA = {"heads": 1, "content": 576}
-FP8 = {"dtype": torch.uint8}
+FP8 = {
+    "dtype": torch.uint8,
+    "spec": {"dtype": torch.uint8, "kv_quant_mode": SimpleNamespace(name="FP8_PER_TENSOR")},
+}
+INDEX = {"heads": 1, "content": 132, "dtype": torch.uint8, "spec": {"dtype": torch.uint8}}
+WINDOW = {"lifetime": "window", "window": 24}
 CASES = {
     **{
         f"{theirs} to {ours}": ({"layout": theirs}, {"layout": ours})
@@ -54,24 +59,59 @@ def test_packed_blocks_never_reach_another_packing(engine, other):
     assert decode.holds_only([])
 
 
-def test_layers_are_ordered_by_number_and_not_by_name():
-    layers = view_layers(torch.zeros(12 * 8), "LBHNC", (12, 1, 1, 1, 8))
-    (layout,) = describe_blocks(dict(sorted(layers.items())), total_heads=1).layouts
-    assert layout.bases == tuple(layer.data_ptr() for layer in layers.values())
+def test_an_index_whose_scales_follow_its_keys_moves_in_whole_blocks_of_one_size(engine):
+    prefill, decode = engine(**INDEX), engine(**INDEX, tp_size=2)
+    hand_off(prefill, decode, 48, num_cached=16)
+    assert decode.holds_only(range(16, 48))
+    hand_off(prefill, other := engine(**INDEX, block_size=32), 48)
+    assert other.causes == [Cause.MISMATCH]
 
 
-@pytest.mark.parametrize(
-    ("names", "total_heads", "message"),
-    [
-        (["layers.0.attn", "layers.0.indexer"], 2, "one KV cache in each layer: see layers.0.ind"),
-        (["layers.0.attn", "layers.2.attn"], 2, "one KV cache in each layer: see layers.2.attn"),
-        (["layers.0.attn.1"], 2, "which layer layers.0.attn.1 is"),
-        (["layers.0.attn"], 8, "2 KV heads a rank among the model's 8"),
-    ],
-)
-def test_caches_that_have_no_place_in_the_model_are_refused(names, total_heads, message):
-    with pytest.raises(KVFerryError, match=message):
-        describe_blocks(dict.fromkeys(names, torch.zeros(1, 2, 4, 8)), total_heads=total_heads)
+def test_ranks_that_may_share_a_head_pair_only_with_as_many_ranks(engine):
+    """Taken for four heads, the source's two would give the second receiver the wrong one."""
+    prefill, equal, fewer = (engine(tp_size=size, knows_heads=False) for size in (4, 4, 2))
+    hand_off(prefill, equal, 33)
+    assert equal.holds_only(range(32))
+    hand_off(prefill, fewer, 33)
+    assert fewer.failed == {"d"}
+    assert fewer.holds_only([])
+
+
+@pytest.mark.parametrize(("block_size", "uncached"), [(16, [1, 5, 10]), (32, [5, 10])])
+def test_only_a_window_moves_and_blocks_that_it_cuts_are_not_cached(engine, block_size, uncached):
+    prefill, decode = engine(**WINDOW), engine(**WINDOW, block_size=block_size)
+    hand_off(prefill, decode, 70)
+    assert decode.holds_only(range(69 - 23, 69))
+    assert decode.uncached == uncached
+
+
+def test_nothing_is_cached_of_a_load_that_failed(engine):
+    prefill, decode = engine(**WINDOW), engine(**WINDOW, model_id="another")
+    hand_off(prefill, decode, 70)
+    assert (decode.failed, decode.uncached) == ({"d"}, [])
+
+
+def test_what_a_load_leaves_of_a_block_is_zeroed_where_it_could_read_as_nan(engine, device):
+    options = {"device": device, "kernel_block_size": 8, "options": {"needs_zeros": True}}
+    prefill, decode = engine(device=device), engine(**options)
+    hand_off(prefill, decode, 70, num_cached=16)
+    num_zeros = (80 - 69) * 4 * 2 * 8  # tokens, layers, heads and words
+    assert decode.ranks[0].count(0) == num_zeros
+    assert decode.ranks[0].holds_only((5, 10, 1, 8, 3), range(16, 69), num_zeros)
+
+
+def test_a_drafter_that_looks_ahead_leaves_more_tokens_to_decode(engine):
+    prefill, decode = (engine(options={"draft_lookahead": 4}) for _ in range(2))
+    assert hand_off(prefill, decode, 40) == 37
+    assert decode.holds_only(range(37))
+
+
+def test_a_prefill_that_ran_past_its_stop_gives_no_ticket(engine):
+    prefill, asked = engine(**WINDOW), request("p", 40, {"do_remote_decode": True})
+    prefill.scheduler.arrive(asked)
+    assert len(asked.prompt_token_ids) == 39
+    asked.num_computed_tokens = 40
+    assert prefill.scheduler.finish(asked, [[1, 2, 3]]) is None
 
 
 def test_only_the_cache_is_put_in_a_pool():

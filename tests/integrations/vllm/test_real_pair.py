@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.integrations.vllm.servers import MODEL, Server, needs_vllm
+from tests.integrations.vllm.servers import MODEL, Server, needs_vllm, on_the_cpu
 from tests.remote import eventually
 
-pytestmark = needs_vllm
+pytestmark = [*needs_vllm, on_the_cpu]
 
 BLOCK = 128
 BLOCK_BYTES = BLOCK * 30 * 2 * 3 * 64 * 4

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from kvferry.bench.connector_blocks import view_layers
-from tests.integrations.vllm.servers import Server, needs_vllm
+from tests.integrations.vllm.models import DTYPES, save_model
+from tests.integrations.vllm.servers import Server, needs_vllm, on_the_cpu
 from tests.remote import eventually
 from tests.tiny_models import save_tiny_model
 
-pytestmark = needs_vllm
+pytestmark = [*needs_vllm, on_the_cpu]
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 
@@ -52,19 +53,39 @@ def test_a_used_ticket_is_an_error_under_the_fail_policy(servers):
     eventually(lambda: not prefill.holds_blocks() and not decode.holds_blocks())
 
 
-def test_a_hybrid_model_is_refused_by_name(tmp_path):
-    hybrid = {"layer_types": ["conv", "full_attention"], "conv_dim": 256, "block_dim": 256}
-    model = save_tiny_model(tmp_path, "lfm2", **SHAPE, **hybrid)
-    with Server.vllm(tmp_path / "log", model, role="kv_both") as server:
-        assert server.exit_code() != 0
-        assert "KVFerryConnector does not support Lfm2ForCausalLM, a hybrid" in server.log
+def test_recurrent_state_moves_between_unequal_ranks(tmp_path):
+    """With one KV head, both servers' packed attention blocks are alike."""
+    model, options = save_model(tmp_path, "gated delta", num_key_value_heads=1), {"role": "kv_both"}
+    options["dtype"] = DTYPES["gated delta"]
+    with (
+        Server.vllm(tmp_path / "tp1", model, **options) as whole,
+        Server.vllm(tmp_path / "tp2", model, "-tp", "2", num_ranks=2, **options) as split,
+    ):
+        for prefill, decode in ((whole.ready(), split.ready()), (split, whole)):
+            prompt = random.Random(decode.url).choices(range(256), k=50)
+            wanted = decode.tokens(prompt, cache_salt="alone", max_tokens=4)
+            assert decode.tokens(prompt, prefill.prefill(prompt), max_tokens=4) == wanted
+            assert decode.num_received()
+
+
+def test_any_engine_of_a_data_parallel_server_can_prefill_or_decode(tmp_path):
+    model = save_tiny_model(tmp_path / "model", **SHAPE)
+    with Server.vllm(tmp_path / "log", model, "-dp", "2", num_ranks=2, role="kv_both") as server:
+        for source, receiver in ("01", "10"):
+            prompt = random.Random(source).choices(range(256), k=50)
+            wanted = server.ready().tokens(prompt, cache_salt="alone")
+            params = server.prefill(prompt, headers={"x-data-parallel-rank": source})
+            assert (
+                server.tokens(prompt, params, headers={"x-data-parallel-rank": receiver}) == wanted
+            )
+        assert server.num_received() == 2 * 49
 
 
 def test_the_tensors_that_stand_in_for_a_gpus_cache_are_laid_out_as_vllms():
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, compute_layout_strides
+    from vllm.v1.kv_cache_interface import AttentionSpec, compute_layout_strides
     from vllm.v1.kv_cache_layout import KVCacheLayout
 
-    spec = FullAttentionSpec(block_size=16, num_kv_heads=8, head_size=128, dtype=torch.bfloat16)
+    spec = AttentionSpec(block_size=16, num_kv_heads=8, head_size=128, dtype=torch.bfloat16)
     shape = 3, 5, 8, 16, 2 * 128
     buffer = torch.zeros(shape, dtype=torch.bfloat16).flatten()
     assert len(KVCacheLayout) == 6

@@ -8,13 +8,13 @@ import httpx
 import pytest
 
 from kvferry.bench.serve_systems import free_port
-from tests.integrations.vllm.servers import MODEL, Server, needs_vllm
+from tests.integrations.vllm.servers import MODEL, Server, needs_vllm, on_the_cpu
 from tests.remote import eventually
 
 anthropic = pytest.importorskip("anthropic")
 openai = pytest.importorskip("openai")
 
-pytestmark = needs_vllm
+pytestmark = [*needs_vllm, on_the_cpu]
 
 KEY = "secret"
 SCHEMA = {

@@ -1,9 +1,11 @@
 """What the connector reads from vLLM's configuration, and what it refuses."""
 
+import logging
 import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,13 +13,12 @@ from kvferry.errors import KVFerryError
 from kvferry.integrations import vllm as package
 from kvferry.integrations.vllm.identity import identify_model
 from kvferry.integrations.vllm.settings import Settings
-from kvferry.integrations.vllm.support import check_cache, check_config
+from kvferry.integrations.vllm.support import check_config, check_tables
+from kvferry.integrations.vllm.versions import check_hooks, checking_version, read_tables
 
 
-def config(model="model", *, hf=(), drafter=None, load_format="auto", cache_dir=None, **changes):
-    flags = (
-        "is_hybrid is_attention_free is_encoder_decoder enable_sleep_mode enable_cumem_allocator"
-    )
+def config(model="model", *, hf=(), load_format="auto", cache_dir=None, **changes):
+    flags = "is_encoder_decoder enable_sleep_mode enable_cumem_allocator use_replayssm"
     fields = dict.fromkeys(flags.split(), False) | {
         "model": str(model),
         "model_weights": "",
@@ -36,15 +37,30 @@ def config(model="model", *, hf=(), drafter=None, load_format="auto", cache_dir=
         parallel_config=every,
         cache_config=every,
         load_config=SimpleNamespace(load_format=load_format, download_dir=cache_dir),
-        speculative_config=drafter and SimpleNamespace(method=drafter),
     )
 
 
-def cache(*kinds, quantization="NONE", **changes):
-    fields = {"num_head_slots": None, "tokens_per_state": 1} | changes
-    fields["kv_quant_mode"] = SimpleNamespace(name=quantization)
-    groups = [SimpleNamespace(kv_cache_spec=type(kind, (), fields)()) for kind in kinds]
-    return SimpleNamespace(kv_cache_groups=groups)
+def group_with_spec(kind, **changes):
+    """As vLLM has it up to 0.34."""
+    fields = {"block_size": 16, "sliding_window": 24, "tokens_per_state": 1} | changes
+    spec = type(kind, (), fields)()
+    return SimpleNamespace(kv_cache_spec=spec, layer_names=["a", "b"], enable_kv_transfer=True)
+
+
+def group_with_manager(kind):
+    return SimpleNamespace(
+        kv_cache_specs=dict.fromkeys("ab", SimpleNamespace(tokens_per_state=1)),
+        manager_cls=type(kind, (), {}),
+        manager_config=SimpleNamespace(params=SimpleNamespace(sliding_window=24)),
+        block_size=16,
+        enable_kv_transfer=True,
+    )
+
+
+@pytest.fixture
+def tables_of(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.35.0"))
+    return lambda *groups: read_tables(SimpleNamespace(kv_cache_groups=groups))
 
 
 @pytest.fixture
@@ -66,28 +82,41 @@ def test_importing_kvferry_or_the_connectors_package_does_not_import_vllm(tmp_pa
     [
         (None, "runs inside vLLM 0.32"),
         (SimpleNamespace(__version__="0.31.2"), "does not support vLLM 0.31.2"),
-        (SimpleNamespace(__version__="0.320.0"), "does not support vLLM 0.320.0"),
+        (SimpleNamespace(__version__="0.40.0"), r"does not support vLLM 0.40.0 \(No module"),
     ],
 )
-def test_a_missing_vllm_or_another_series_is_named(monkeypatch, module, message):
+def test_a_vllm_that_is_missing_too_old_or_too_different_is_named(monkeypatch, module, message):
+    for name in [name for name in sys.modules if name.startswith("vllm.") or "vllm.conn" in name]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "vllm", module)
     with pytest.raises(KVFerryError, match=message):
         _ = package.KVFerryConnector
 
 
+def test_a_later_vllm_is_tried_with_a_warning_unless_a_hook_has_gone(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.36.0rc1+cpu"))
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    with checking_version():
+        check_hooks(Mock())
+    assert "is untested in 0.36.0rc1" in caplog.text
+    lacking = Mock()
+    del lacking.on_new_request
+    with pytest.raises(KVFerryError, match=r"vLLM 0.36.*on_new_request"), checking_version():
+        check_hooks(lacking)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"is_hybrid": True}, "JambaForCausalLM, a hybrid"),
         ({"is_encoder_decoder": True}, "an encoder-decoder"),
         ({"decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
         ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
         ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
-        ({"drafter": "eagle"}, "speculative decoding by eagle"),
+        ({"use_replayssm": True}, "--use-replayssm"),
     ],
 )
 def test_unsupported_models_and_flags_are_named(changes, message):
-    check_config(config(drafter="ngram"), "cuda")
+    check_config(config(), "cuda")
     with pytest.raises(KVFerryError, match=message):
         check_config(config(**changes), "cuda")
 
@@ -98,20 +127,29 @@ def test_an_unsupported_platform_is_named():
 
 
 @pytest.mark.parametrize(
+    ("group", "suffix"), [(group_with_spec, "Spec"), (group_with_manager, "Manager")]
+)
+def test_both_forms_of_a_group_give_the_same_table(tables_of, group, suffix):
+    tables = tables_of(*(group(k + suffix) for k in ("FullAttention", "SlidingWindow", "Mamba")))
+    check_tables(tables)
+    assert [(each.lifetime, each.window, each.block_size, *each.specs) for each in tables] == [
+        ("full", None, 16, "a", "b"),
+        ("window", 24, 16, "a", "b"),
+        ("state", None, 16, "a", "b"),
+    ]
+
+
+@pytest.mark.parametrize(
     ("refused", "message"),
     [
-        (cache("FullAttentionSpec", "MambaSpec"), "FullAttentionSpec and MambaSpec"),
-        (cache("UniformTypeKVCacheSpecs"), "UniformTypeKVCacheSpecs"),
-        (cache("SlidingWindowSpec"), "--disable-sliding-window"),
-        (cache("FullAttentionSpec", num_head_slots=2), "packs heads or tokens"),
-        (cache("MLAAttentionSpec", tokens_per_state=4), "packs heads or tokens"),
-        (cache("FullAttentionSpec", quantization="NVFP4"), "NVFP4"),
+        (group_with_spec("ChunkedLocalAttentionSpec"), "--disable-hybrid-kv-cache-manager"),
+        (group_with_manager("CircularBufferManager"), "a KV cache group of CircularBufferManager"),
+        (group_with_spec("MLAAttentionSpec", tokens_per_state=4), "compresses several tokens"),
     ],
 )
-def test_unsupported_caches_are_named(refused, message):
-    check_cache(cache("MLAAttentionSpec", quantization="FP8_PER_TENSOR"))
+def test_unsupported_caches_are_named(tables_of, refused, message):
     with pytest.raises(KVFerryError, match=message):
-        check_cache(refused)
+        check_tables(tables_of(group_with_spec("FullAttentionSpec"), refused))
 
 
 @pytest.mark.parametrize(
@@ -126,6 +164,19 @@ def test_each_rank_has_ports_of_its_own():
     addresses = [Settings(port=7000).address(rank) for rank in range(2)]
     assert [(each.port, each.data_port) for each in addresses] == [(7000, 7001), (7003, 7004)]
     assert (Settings().address(1).port, Settings().address(1).data_port) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ("127.0.0.1", None)),
+        ({"host": "127.0.0.2", "advertised_host": "near"}, ("127.0.0.2", "near")),
+        ({"host": "192.0.2.1", "advertised_host": "far"}, ("127.0.0.9", None)),
+    ],
+)
+def test_a_rank_on_another_machine_listens_on_its_own_address(given, expected):
+    settings = Settings.read(given).across_machines("127.0.0.9")
+    assert (settings.host, settings.advertised_host) == expected
 
 
 def test_a_model_is_the_same_at_any_path_and_in_the_hubs_cache(checkpoint, tmp_path):

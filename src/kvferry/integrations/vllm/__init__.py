@@ -1,6 +1,6 @@
 """kvferry's hand-off as vLLM's KV connector. This package is the `kv_connector_module_path`.
 
-Only `connector` and `stats` import vLLM, and only once vLLM asks for the class.
+Nothing here imports vLLM until vLLM asks for the class.
 """
 
 from typing import TYPE_CHECKING
@@ -14,9 +14,9 @@ __all__ = ["KVFerryConnector"]
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kvferry.integrations.vllm.support import check_version, installed_version
+    from kvferry.integrations.vllm.versions import checking_version
 
-    check_version(installed_version())  # in another version, the next line fails obscurely
-    from kvferry.integrations.vllm.connector import KVFerryConnector
+    with checking_version():
+        from kvferry.integrations.vllm.connector import KVFerryConnector
 
     return KVFerryConnector

@@ -1,77 +1,149 @@
-"""vLLM's cache tensors as a `KVMemory`.
+"""vLLM's cache tensors as a `KVMemory`, and its blocks as that memory's pages.
 
 Every attention backend sees a layer as `[block, head, token, content]`, where the content is K
-then V, or an MLA latent. The six layouts, from LBHNC to BHLNC, differ only in their strides.
+then V, an MLA latent, or sparse attention's index. The six layouts, from LBHNC to BHLNC, differ
+only in their strides.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
+from msgspec import Struct
+from torch import Tensor
 
-from kvferry.errors import KVFerryError
-from kvferry.memory import HOST, KVMemory, make_pool
+from kvferry.integrations.vllm.states import Parts, state_as_a_whole, state_by_heads
+from kvferry.integrations.vllm.tables import BlockTable
+from kvferry.memory import KVMemory
+from kvferry.memory.spans import Ints
+from kvferry.memory.tensors import WatchedTensors
 
-_CHUNK_BYTES = 2 << 20
+_LAYER_NUMBER = re.compile(r"\.(\d+)\b")
 
 
-def describe_blocks(
-    layers: Mapping[str, torch.Tensor],
-    *,
-    total_heads: int,
-    tp_rank: int = 0,
-    tp_size: int = 1,
-    packing: str | None = None,
-) -> KVMemory:
-    """`packing` names an order within each block that only vLLM's kernels know."""
-    names = sorted(layers, key=_layer_number)
-    first_layer, num_heads = _layer_number(names[0]), layers[names[0]].shape[1]
-    for number, name in enumerate(names, first_layer):
-        if _layer_number(name) != number:
-            raise KVFerryError(f"KVFerryConnector needs one KV cache in each layer: see {name}")
-    if num_heads != max(1, total_heads // tp_size):
-        raise KVFerryError(
-            f"KVFerryConnector cannot place {num_heads} KV heads a rank "
-            f"among the model's {total_heads} on {tp_size} ranks"
+class Sharding(Struct, frozen=True, kw_only=True):
+    """What says which part of the model one rank's tensors hold."""
+
+    tp_rank: int = 0
+    tp_size: int = 1
+    total_heads: int | None = None
+    """The KV heads of every attention layer, if it is known that all have as many."""
+    has_one_group: bool = False
+    """Whether all of Mamba-2's heads share one B and C, which every rank then has."""
+    is_conv_dim_first: bool = False
+    packings: Mapping[str, str] = {}
+    """By layer: names an order within each block that only vLLM's kernels know."""
+
+
+class _Layer(NamedTuple):
+    parts: Parts
+    opaque: list[str]
+    """What a peer must have in common with us, beyond the shapes."""
+
+
+class Blocks:
+    def __init__(
+        self, tables: Sequence[BlockTable], caches: Mapping[str, Any], sharding: Sharding
+    ) -> None:
+        """`caches` has a tensor for each attention layer, and several for each recurrent one."""
+        self._tensors = [[caches[name] for name in table.specs] for table in tables]
+        self._block_sizes = [table.block_size for table in tables]
+        found = [
+            (index, memory)
+            for index, table in enumerate(tables)
+            for memory in _describe(table, caches, sharding)
+        ]
+        self._layouts = [(index, layout) for index, memory in found for layout in memory.layouts]
+        views: list[Any] = [view for _, memory in found for view in memory.owners]
+        owners = WatchedTensors(views)
+        layouts = tuple(layout for _, layout in self._layouts)
+        self.memory = KVMemory(found[0][1].device, layouts, owners.extents(), owners)
+        self.has_state = any(table.lifetime == "state" for table in tables)
+
+    def pages(self, blocks: Sequence[Sequence[int]]) -> list[Ints]:
+        """From a list for each of vLLM's tables, one for each of the memory's layer groups.
+
+        A kernel that cannot take vLLM's block size sees each block as several smaller ones.
+        """
+        pages = []
+        for index, layout in self._layouts:
+            count = 1 if layout.group.state else self._block_sizes[index] // layout.tokens_per_page
+            firsts = np.array(blocks[index], np.int64) * count
+            pages.append(np.add.outer(firsts, np.arange(count)).ravel())
+        return pages
+
+    def zero(self, blocks: Sequence[Sequence[int]]) -> None:
+        """Blocks of attention layers, on the current stream."""
+        views = [
+            tensor.unflatten(0, (-1, size // tensor.shape[2]))[block].view(torch.uint8)
+            for each, tensors, size in zip(blocks, self._tensors, self._block_sizes, strict=False)
+            for block in each
+            for tensor in tensors
+        ]
+        if views:
+            torch._foreach_zero_(views)
+
+
+def _describe(table: BlockTable, caches: Mapping[str, Any], sharding: Sharding) -> list[KVMemory]:
+    """A layer's name gives its number, and the rest of the name gives the roles of its buffers."""
+    is_state = table.lifetime == "state"
+    alike: dict[tuple[str, str], dict[int, Parts]] = {}
+    for name, spec in table.specs.items():
+        layer = (_state_layer if is_state else _attention_layer)(spec, caches[name], sharding)
+        packing = [sharding.packings[name]] if name in sharding.packings else []
+        number = int(found[1]) if (found := _LAYER_NUMBER.search(name)) else 0
+        stem = re.sub(r"\W", "_", _LAYER_NUMBER.sub("", name, count=1))
+        alike.setdefault((stem, ", ".join(packing + layer.opaque)), {})[number] = layer.parts
+
+    memories = []
+    for (stem, opaque), layers in alike.items():
+        entries = [layers.get(number, {}).items() for number in range(max(layers) + 1)]
+        tensors = [{f"{stem}_{part}": view for part, (view, _) in each} for each in entries]
+        heads = [{f"{stem}_{part}": head for part, (_, head) in each} for each in entries]
+        memory = KVMemory.from_tensors(
+            [] if is_state else tensors,
+            states=tensors if is_state else None,
+            windows=None if is_state else [table.window] * len(tensors),
+            first_head=heads,
+            opaque=opaque or None,
         )
-    return KVMemory.from_tensors(
-        [(layers[name],) for name in names],
-        first_layer=first_layer,
-        first_head=tp_rank * total_heads // tp_size,  # with too few heads, neighbours share one
-        opaque=packing,
+        memories.append(memory)
+    return memories
+
+
+def _attention_layer(spec: Any, tensor: Tensor, sharding: Sharding) -> _Layer:
+    num_heads, rank, size = tensor.shape[1], sharding.tp_rank, sharding.tp_size
+    is_latent = type(spec).__name__ == "MLAAttentionSpec"
+    total = 1 if is_latent else spec.max_tp_shards or sharding.total_heads
+    # Scales that lie in a block, as an index's do, need not lie in the rows of their tokens.
+    has_plain_rows = spec.state_content_bytes is None and (
+        spec.dtype.is_floating_point or spec.kv_quant_mode.name == "FP8_PER_TENSOR"
+    )
+    opaque = [] if has_plain_rows else [f"blocks packed as {spec.kv_quant_mode.name}"]
+    first_head = rank * num_heads
+    if spec.num_head_slots is not None or (num_heads == 1 < size and total is None):
+        opaque.append(_for_equal_ranks(sharding))
+    elif total is not None and total < size:  # with too few heads, neighbours share one
+        first_head = rank * total // size * num_heads
+    return _Layer({"cache": (tensor, first_head)}, opaque)
+
+
+def _state_layer(spec: Any, tensors: Sequence[Tensor], sharding: Sharding) -> _Layer:
+    rank, dim_first = sharding.tp_rank, sharding.is_conv_dim_first
+    if spec.tp_replicated:
+        return _Layer(state_as_a_whole(tensors, 0, dim_first=dim_first), [])
+    kind, has_one_group = spec.mamba_type.name, sharding.has_one_group
+    if parts := state_by_heads(
+        kind, tensors, rank, dim_first=dim_first, has_one_group=has_one_group
+    ):
+        return _Layer(parts, [])
+    return _Layer(
+        state_as_a_whole(tensors, rank, dim_first=dim_first), [_for_equal_ranks(sharding)]
     )
 
 
-def _layer_number(name: str) -> int:
-    numbers = [int(part) for part in name.split(".") if part.isdecimal()]
-    if len(numbers) != 1:
-        raise KVFerryError(f"KVFerryConnector cannot tell which layer {name} is")
-    return numbers[0]
-
-
-class MappableCache(TorchFunctionMode):
-    """Within it, the host buffer that vLLM cuts its cache from comes from one of our pools.
-
-    A peer on this host can map a pool, and copy and checksum in one pass. Torch's own memory it
-    would have to read by system calls, which are slower and which Ubuntu forbids by default.
-    """
-
-    def __init__(self, size_bytes: int) -> None:
-        super().__init__()
-        self._size_bytes = size_bytes
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        is_bytes = func is torch.zeros and kwargs.get("dtype") is torch.int8
-        if not (is_bytes and tuple(args) == (self._size_bytes,)):
-            return func(*args, **kwargs)
-        pool = make_pool(HOST, self._size_bytes, _CHUNK_BYTES)  # like the cache, it is never freed
-        pool.resize(pool.reserved_bytes // _CHUNK_BYTES)
-        return pool.tensor()[: self._size_bytes].view(torch.int8)
+def _for_equal_ranks(sharding: Sharding) -> str:
+    """Where a rank's part of the model is unknown, it can pair only with its exact counterpart."""
+    return f"sharded for --tensor-parallel-size {sharding.tp_size}"

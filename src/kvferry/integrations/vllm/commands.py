@@ -12,7 +12,8 @@ class Offer(Struct, frozen=True):
 
     request_id: str
     ticket: str
-    blocks: list[int]
+    blocks: list[list[int]]
+    """For each of vLLM's block tables."""
     num_tokens: int
 
 
@@ -28,8 +29,9 @@ class Load(Struct, frozen=True):
     """vLLM keeps the blocks, aborted or not, until every rank reports the request as received."""
 
     request_id: str
-    blocks: list[int]
+    blocks: list[list[int]]
     start: int
+    to_zero: list[list[int]] = []
 
 
 class Skip(Struct, frozen=True):

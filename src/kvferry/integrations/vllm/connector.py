@@ -14,9 +14,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    SupportsHMA,
 )
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
+from vllm.utils.network_utils import get_ip
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -25,21 +28,26 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvferry.handoff import issue_ticket
-from kvferry.integrations.vllm.blocks import MappableCache, describe_blocks
+from kvferry.integrations.vllm import versions
+from kvferry.integrations.vllm.blocks import Blocks, Sharding
 from kvferry.integrations.vllm.commands import Command
 from kvferry.integrations.vllm.cores import on_all_cores
+from kvferry.integrations.vllm.host_cache import MappableCache
 from kvferry.integrations.vllm.identity import identify_model
 from kvferry.integrations.vllm.scheduler import SchedulerHalf
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.stats import HandoffMetrics, HandoffStats
-from kvferry.integrations.vllm.support import check_cache, check_config
+from kvferry.integrations.vllm.support import check_config, check_tables
 from kvferry.integrations.vllm.worker import WorkerHalf
 from kvferry.transport import load_key
 
 log = logging.getLogger(__name__)
 
+versions.check_hooks(KVConnectorBase_V1)
+
 _IDLE_WAIT_S = 0.01
 """A step with nothing to compute waits this long for a load, where vLLM would spin against it."""
+_MAMBA_GROUPS = ("n_groups", "mamba_n_groups", "mamba_ngroups")
 
 
 @dataclass
@@ -54,20 +62,20 @@ class _Rank(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     endpoint: str
 
 
-class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
+class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """Hands a prompt's KV from the vLLM server that prefills it to the one that decodes."""
 
     _cache_hit_source = CacheHitSource.P2P
+    supports_transfer_polling = True
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = _check(vllm_config)
-        check_cache(kv_cache_config)
+        self._tables = versions.read_tables(kv_cache_config)
+        check_tables(self._tables)
         _log_through_vllm()
-        # Read now: vLLM later adds the layers that only borrow another layer's cache.
-        self._layer_names = list(kv_cache_config.kv_cache_groups[0].layer_names)
         self._worker: WorkerHalf | None = None
         self._is_idle = False
 
@@ -80,6 +88,10 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         _check(vllm_config)
         return None if vllm_config.model_config.use_mla else "LBHNC"
 
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: object) -> object:
+        return versions.cache_access()
+
     # In the scheduler's process
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _Rank]) -> None:
@@ -87,9 +99,24 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         key, endpoints = load_key(self._settings.key_file), [rank.endpoint for rank in ranks]
         self._scheduler = SchedulerHalf(
             partial(issue_ticket, key, ranks[0].model_id, endpoints=endpoints),
+            self._tables,
+            self,
             sends=self._kv_transfer_config.is_kv_producer,
             loads=self._kv_transfer_config.is_kv_consumer,
+            draft_lookahead=self._vllm_config.num_prefill_lookahead_tokens,
+            needs_zeros=self._kv_cache_config.needs_kv_cache_zeroing,
         )
+
+    def cut_prompt(self, request: Request, length: int) -> None:
+        versions.cut_prompt(request, length, self._vllm_config, self._kv_cache_config)
+
+    def cache_all_but(self, request: Request, blocks: set[int]) -> None:
+        self._kv_cache_manager.cache_blocks(request, request.num_computed_tokens)
+        self._kv_cache_manager.evict_blocks(blocks)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        """vLLM zeroes the new blocks of any other group, and might do so after our copy."""
+        return tuple(range(len(self._tables)))
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.arrive(request)
@@ -103,20 +130,22 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        block_ids = blocks.get_block_ids()[0] if num_external_tokens else []
-        self._scheduler.allocated(request.request_id, block_ids, num_external_tokens)
+        block_ids = blocks.get_block_ids() if num_external_tokens else ()
+        self._scheduler.allocated(request, block_ids, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Step:
-        # In a pipeline, an empty step may have others in flight behind it.
-        is_pipelined = self._vllm_config.parallel_config.pipeline_parallel_size > 1
-        is_idle = not (scheduler_output.total_num_scheduled_tokens or is_pipelined)
+        # An empty step may hold up others: those behind it in a pipeline, or other engines' steps.
+        parallel = self._vllm_config.parallel_config
+        is_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
+        is_idle = is_alone and not scheduler_output.total_num_scheduled_tokens
         return _Step(self._scheduler.take_commands(), is_idle)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.loaded(connector_output.finished_recving or ())
+        finished, failed = connector_output.finished_recving, connector_output.failed_recving
+        self._scheduler.loaded(finished or (), failed or ())
 
-    def request_finished(
-        self, request: Request, block_ids: list[int]
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         params = self._scheduler.finish(request, block_ids)
         return params is not None, params
@@ -130,21 +159,18 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
     @on_all_cores()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, tp, pp = self._vllm_config, get_tp_group(), get_pp_group()
-        model, rank = config.model_config, pp.rank_in_group * tp.world_size + tp.rank_in_group
-        memory = describe_blocks(
-            {name: kv_caches[name] for name in self._layer_names},
-            total_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
-            tp_rank=tp.rank_in_group,
-            tp_size=tp.world_size,
-            packing=self._packing(),
-        )
+        rank = pp.rank_in_group * tp.world_size + tp.rank_in_group
+        modules, caches = config.compilation_config.static_forward_context, dict(kv_caches)
+        for table in self._tables:
+            if table.lifetime == "state":  # the layer has cut its raw block into tensors
+                caches |= {name: modules[name].kv_cache for name in table.specs}
+        blocks = Blocks(self._tables, caches, self._sharding())
         model_id = identify_model(config, self._settings.weights_id) if rank == 0 else None
         self._model_id: str = pp.broadcast_object(tp.broadcast_object(model_id))
         self._worker = WorkerHalf(
-            memory,
+            blocks,
             self._model_id,
-            self._settings,
-            self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size,
+            self._settings.across_machines(get_ip()) if _spans_machines(config) else self._settings,
             rank=rank,
             num_ranks=pp.world_size * tp.world_size,
             engine_index=config.parallel_config.data_parallel_index,
@@ -167,6 +193,7 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         assert self._worker is not None
         finished = self._worker.take_finished(_IDLE_WAIT_S if self._is_idle else 0.0)
+        self._is_idle = False  # vLLM also asks between steps, and must not be kept waiting then
         return KVConnectorTransferResults(
             finished_sending=finished.sent,
             finished_recving=finished.loaded,
@@ -177,13 +204,28 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         if self._worker is not None:
             self._worker.close()
 
-    def _packing(self) -> str | None:
-        """vLLM's CPU kernels reorder each block to suit the instruction set that they use."""
-        if not current_platform.is_cpu():
-            return None
-        layer = self._vllm_config.compilation_config.static_forward_context[self._layer_names[0]]
-        kernel = getattr(layer, "isa", None) or layer.get_attn_backend().get_name()
-        return f"vLLM's {kernel} blocks on {platform.machine()}"
+    def _sharding(self) -> Sharding:
+        config, tp = self._vllm_config, get_tp_group()
+        model, modules = config.model_config, config.compilation_config.static_forward_context
+        attention = {
+            name: spec
+            for table in self._tables
+            for name, spec in table.specs.items()
+            if table.lifetime != "state"
+        }
+        shapes = {(spec.num_kv_heads, spec.head_size) for spec in attention.values()}
+        is_uniform = len(shapes) == 1 and config.speculative_config is None
+        text = model.hf_text_config
+        return Sharding(
+            tp_rank=tp.rank_in_group,
+            tp_size=tp.world_size,
+            total_heads=model.get_total_num_kv_heads() if is_uniform else None,
+            has_one_group=any(getattr(text, name, 0) == 1 for name in _MAMBA_GROUPS),
+            is_conv_dim_first=is_conv_state_dim_first(),
+            packings={
+                name: _packing(modules[name]) for name in attention if current_platform.is_cpu()
+            },
+        )
 
     # Whole prompts move between steps, so there is nothing to do layer by layer.
 
@@ -215,6 +257,19 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
 def _check(config: VllmConfig) -> Settings:
     check_config(config, current_platform.device_name)
     return Settings.read(config.kv_transfer_config.kv_connector_extra_config)
+
+
+def _spans_machines(config: VllmConfig) -> bool:
+    """vLLM's other executors keep an engine's ranks on one machine."""
+    parallel = config.parallel_config
+    is_on_ray = "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
+    return bool(parallel.nnodes > 1 or is_on_ray)
+
+
+def _packing(layer: Any) -> str:
+    """vLLM's CPU kernels reorder each block to suit the instruction set that they use."""
+    kernel = getattr(layer, "isa", None) or layer.get_attn_backend().get_name()
+    return f"vLLM's {kernel} blocks on {platform.machine()}"
 
 
 def _log_through_vllm() -> None:

@@ -1,10 +1,12 @@
 """What a user may put in `kv_connector_extra_config`."""
 
+import socket
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
 from kvferry.serve.config import Port, Seconds
@@ -36,7 +38,23 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             known = ", ".join(cls.__struct_fields__)
             raise KVFerryError(f"kv_connector_extra_config: {error}; it takes {known}") from None
 
+    def across_machines(self, own_address: str) -> Self:
+        """All of a server's ranks may get the same settings, whichever machine they are on."""
+        return (
+            self if _is_here(self.host) else replace(self, host=own_address, advertised_host=None)
+        )
+
     def address(self, rank: int) -> Address:
         """`rank` counts through the whole server, data-parallel engines included."""
         port = self.port and self.port + _PORTS_PER_RANK * rank
         return Address(self.host, port, self.advertised_host, data_port=port and port + 1)
+
+
+def _is_here(host: str) -> bool:
+    try:
+        family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)
+    except OSError:
+        return False
+    return True

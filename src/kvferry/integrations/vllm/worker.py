@@ -6,14 +6,13 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
 from msgspec.structs import replace
 
 from kvferry.handoff import HandoffId, Progress, Transceiver
+from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.commands import Cancel, Command, Decline, Expect, Load, Offer, Skip
 from kvferry.integrations.vllm.settings import Settings
-from kvferry.memory import KVMemory, record_event
-from kvferry.memory.spans import Ints
+from kvferry.memory import record_event
 from kvferry.transport import load_key
 
 log = logging.getLogger(__name__)
@@ -41,18 +40,15 @@ class _Arrival:
 class WorkerHalf:
     def __init__(
         self,
-        memory: KVMemory,
+        blocks: Blocks,
         model_id: str,
         settings: Settings,
-        block_size: int,
         *,
         rank: int = 0,
         num_ranks: int = 1,
         engine_index: int = 0,
     ) -> None:
-        self._device = memory.device
-        # A kernel that cannot take vLLM's block size sees each block as several smaller ones.
-        self._pages_per_block = block_size // memory.layouts[0].tokens_per_page
+        self._blocks = blocks
         self._news = threading.Event()
         self._offers: dict[HandoffId, str] = {}
         self._arrivals: dict[str, _Arrival] = {}
@@ -60,7 +56,7 @@ class WorkerHalf:
         self._finished = Finished()
         self._outcomes = Progress()
         self._transceiver = Transceiver(
-            memory,
+            blocks.memory,
             model_id,
             rank=rank,
             num_ranks=num_ranks,
@@ -85,15 +81,18 @@ class WorkerHalf:
                     # No event to wait for: the scheduler has seen a token that this KV gave.
                     handoff = transceiver.offer(ticket)
                     self._offers[handoff] = request_id
-                    transceiver.publish(handoff, [self._pages(blocks)], num_tokens)
+                    transceiver.publish(handoff, self._blocks.pages(blocks), num_tokens)
                 case Expect(request_id, ticket, prompt):
                     handoff = transceiver.expect(ticket, prompt)
                     self._by_handoff[handoff] = _Arrival(request_id, handoff)
                     self._arrivals[request_id] = self._by_handoff[handoff]
                 case Load():
                     self._load(command)
+                case Skip(request_id) if self._blocks.has_state:  # state would have to move
+                    transceiver.cancel(self._forget(request_id))
                 case Skip(request_id, num_tokens):
-                    transceiver.receive(self._forget(request_id), [[]], start=num_tokens)
+                    no_pages: list[list[int]] = [[] for _ in self._blocks.memory.layouts]
+                    transceiver.receive(self._forget(request_id), no_pages, start=num_tokens)
                 case Cancel(request_id) if arrival := self._arrivals.get(request_id):
                     transceiver.cancel(arrival.handoff)
                     if arrival.loading_since is None:
@@ -118,15 +117,14 @@ class WorkerHalf:
     def close(self) -> None:
         self._transceiver.close()
 
-    def _pages(self, blocks: list[int]) -> Ints:
-        first_pages = np.array(blocks, np.int64) * self._pages_per_block
-        return np.add.outer(first_pages, np.arange(self._pages_per_block)).ravel()
-
     def _load(self, load: Load) -> None:
         arrival = self._arrivals[load.request_id]
         arrival.loading_since = time.monotonic()
-        after = record_event(self._device)  # an earlier step may still be writing to these blocks
-        self._transceiver.receive(arrival.handoff, [self._pages(load.blocks)], load.start, after)
+        self._blocks.zero(load.to_zero)
+        # An earlier step, too, may still be writing to these blocks.
+        after = record_event(self._blocks.memory.device)
+        pages = self._blocks.pages(load.blocks)
+        self._transceiver.receive(arrival.handoff, pages, load.start, after)
         self._report_if_over(arrival)
 
     def _is_awaiting_load(self) -> bool:

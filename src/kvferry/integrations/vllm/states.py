@@ -1,0 +1,49 @@
+"""Cuts a recurrent layer's state, as vLLM keeps it, into the heads by which ranks share it."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+_ROW_BYTES = 512
+
+Parts = dict[str, tuple[Tensor, int]]
+"""By name: a part as `[block, head, row, dim]`, and the model's number for its first head."""
+
+
+def state_by_heads(
+    kind: str, tensors: Sequence[Tensor], tp_rank: int, *, dim_first: bool, has_one_group: bool
+) -> Parts | None:
+    """For Mamba-2 and the gated delta rule. None for any other state.
+
+    Their convolutions run over three sections of channels, and a rank has its share of each.
+    """
+    if kind not in ("MAMBA2", "GDN_ATTN") or [each.dim() for each in tensors] != [3, 4]:
+        return None
+    conv, recurrent = tensors
+    _, num_heads, value_dim, key_dim = recurrent.shape
+    channel_axis = 1 if dim_first else 2
+    num_keys, rest = divmod(conv.shape[channel_axis] - num_heads * value_dim, 2 * key_dim)
+    if rest or num_keys < 1:
+        return None
+    first_key = 0 if kind == "MAMBA2" and has_one_group else tp_rank * num_keys
+    keys, values = (num_keys, key_dim, first_key), (num_heads, value_dim, tp_rank * num_heads)
+    sections = {"x": values, "b": keys, "c": keys}
+    if kind == "GDN_ATTN":
+        sections = {"q": keys, "k": keys, "v": values}
+    parts, start = {"recurrent": (recurrent, tp_rank * num_heads)}, 0
+    for name, (count, width, first_head) in sections.items():
+        heads = conv.narrow(channel_axis, start, count * width).unflatten(channel_axis, (count, -1))
+        view = heads.flatten(2).unsqueeze(2) if dim_first else heads.transpose(1, 2)
+        parts[f"conv_{name}"], start = (view, first_head), start + count * width
+    return parts
+
+
+def state_as_a_whole(tensors: Sequence[Tensor], head: int, *, dim_first: bool) -> Parts:
+    """Each tensor is one head. The names keep the two layouts of a convolution's state apart."""
+    parts = {}
+    for index, tensor in enumerate(tensors):
+        width = math.gcd(tensor[0].numel(), _ROW_BYTES // tensor.itemsize)
+        name = f"{'ds' if dim_first else 'sd'}_state_{index}"
+        parts[name] = tensor.view(len(tensor), 1, -1, width), head
+    return parts

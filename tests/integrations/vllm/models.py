@@ -1,0 +1,101 @@
+"""Small random checkpoints of each kind of cache, in shapes that vLLM's kernels take."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.integrations.vllm.servers import ON_GPU
+from tests.tiny_models import save_tokenizer
+
+WINDOW = 128
+_COMMON = {
+    "vocab_size": 320,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+    "pad_token_id": None,
+}
+_SHAPES = {
+    "plain": {"model_type": "llama"},
+    "mixed windows": {
+        "model_type": "gemma3_text",
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+    },
+    "all windows": {"model_type": "mistral", "sliding_window": WINDOW},
+    "gated delta": {
+        "model_type": "qwen3_next",
+        "mlp_only_layers": [0, 1, 2],
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    },
+    "mamba-2": {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba"] * 3 + ["attention"],
+        "num_attention_heads": 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 256,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 64,
+        "attention_multiplier": 0.1,
+    },
+    "convolution": {
+        "model_type": "lfm2",
+        "layer_types": ["conv", "full_attention"] * 2,
+        "num_attention_heads": 2,
+        "conv_dim": 256,
+        "block_dim": 256,
+    },
+    "latent": {
+        "model_type": "deepseek_v2",
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 64,
+        "q_lora_rank": None,
+        "first_k_dense_replace": 4,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+    },
+}
+DTYPES = dict.fromkeys(_SHAPES, "bfloat16" if ON_GPU else "float32") | {"gated delta": "bfloat16"}
+"""By kind. vLLM's kernels on a GPU, and its gated delta rule anywhere, take no float32."""
+
+
+def flags_for(kind):
+    if not ON_GPU:  # there vLLM's Mamba-2 fails when it saves state for the prefix cache
+        return ["--no-enable-prefix-caching"] if kind == "mamba-2" else []
+    # A cache of a stated size is plain memory. Any other is virtual memory, from vLLM 0.34.
+    sized = ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.03"]
+    return {
+        "plain": ["--gpu-memory-utilization", "0.3"],
+        "latent": [*sized, "--attention-backend", "TRITON_MLA"],
+        "gated delta": [*sized, "--gdn-prefill-backend", "triton"],
+    }.get(kind, sized)
+
+
+def save_model(folder, kind, **changes):
+    """Weights keep their inputs' scale, and state fades slowly, so the whole prompt matters."""
+    config = AutoConfig.for_model(**_COMMON | _SHAPES[kind] | changes)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config)
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):
+                weight.fill_(-4)
+            elif weight.dim() > 1:
+                gain = 2 if name.endswith(("q_proj.weight", "o_proj.weight")) else 1
+                weight.normal_(0, gain * weight.shape[-1] ** -0.5)
+    model.save_pretrained(folder := folder / "model")
+    save_tokenizer(folder)
+    return str(folder)
