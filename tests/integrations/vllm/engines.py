@@ -34,7 +34,7 @@ def request(request_id, num_tokens, params=None, first_token=0, **fields):
         "mm_features": [],
         "cache_salt": None,
         "lora_request": None,
-        "get_skip_reading_prefix_cache": lambda: False,
+        "sampling_params": SimpleNamespace(skip_reading_prefix_cache=False),
     }
     return SimpleNamespace(**defaults | fields)
 

@@ -180,4 +180,5 @@ def _can_stop_at(request: Request, length: int) -> bool:
     """Not within an image, nor if the reply needs the logprobs of the whole prompt."""
     places = (feature.mm_position for feature in request.mm_features)
     cuts_an_image = any(place.offset + place.length > length for place in places)
-    return not (cuts_an_image or request.get_skip_reading_prefix_cache())
+    sampling = request.sampling_params
+    return not (cuts_an_image or sampling is None or sampling.skip_reading_prefix_cache)
