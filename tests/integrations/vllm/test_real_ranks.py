@@ -54,12 +54,12 @@ def test_a_used_ticket_is_an_error_under_the_fail_policy(servers):
 
 
 def test_recurrent_state_moves_between_unequal_ranks(tmp_path):
-    """With one KV head, both servers' packed attention blocks are alike."""
-    model, options = save_model(tmp_path, "gated delta", num_key_value_heads=1), {"role": "kv_both"}
-    options["dtype"] = DTYPES["gated delta"]
+    """With one KV head and one block size, both servers' packed attention blocks are alike."""
+    model = save_model(tmp_path, "gated delta", num_key_value_heads=1)
+    flags, options = ("--block-size", "384"), {"role": "kv_both", "dtype": DTYPES["gated delta"]}
     with (
-        Server.vllm(tmp_path / "tp1", model, **options) as whole,
-        Server.vllm(tmp_path / "tp2", model, "-tp", "2", num_ranks=2, **options) as split,
+        Server.vllm(tmp_path / "tp1", model, *flags, **options) as whole,
+        Server.vllm(tmp_path / "tp2", model, *flags, "-tp", "2", num_ranks=2, **options) as split,
     ):
         for prefill, decode in ((whole.ready(), split.ready()), (split, whole)):
             prompt = random.Random(decode.url).choices(range(256), k=50)
