@@ -16,10 +16,11 @@ from kvferry.bench.ranks import HEAD_DIM, MODEL_ID, NUM_HEADS, NUM_LAYERS, TOKEN
 from kvferry.bench.report import Report, Row
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt, issue_ticket
-from kvferry.integrations.vllm.blocks import Blocks, Sharding
+from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.commands import Expect, Load, Offer
 from kvferry.integrations.vllm.host_cache import MappableCache
 from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.worker import WorkerHalf
 from kvferry.memory import Device, record_event

@@ -9,9 +9,10 @@ import torch
 
 from kvferry.bench.connector_blocks import plain_spec, view_layers
 from kvferry.handoff import issue_ticket
-from kvferry.integrations.vllm.blocks import Blocks, Sharding
+from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.scheduler import SchedulerHalf
 from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.worker import WorkerHalf
 from kvferry.transport import load_key

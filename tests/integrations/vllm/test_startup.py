@@ -13,11 +13,12 @@ from kvferry.errors import KVFerryError
 from kvferry.integrations import vllm as package
 from kvferry.integrations.vllm.identity import identify_model
 from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.sharding import total_heads
 from kvferry.integrations.vllm.support import check_config, check_tables
 from kvferry.integrations.vllm.versions import check_hooks, checking_version, read_tables
 
 
-def config(model="model", *, hf=(), load_format="auto", cache_dir=None, **changes):
+def config(model="model", *, hf=(), drafter=None, load_format="auto", cache_dir=None, **changes):
     flags = "is_encoder_decoder enable_sleep_mode enable_cumem_allocator use_replayssm"
     fields = dict.fromkeys(flags.split(), False) | {
         "model": str(model),
@@ -28,6 +29,8 @@ def config(model="model", *, hf=(), load_format="auto", cache_dir=None, **change
         "quantization": None,
         "cache_dtype": "auto",
         "hf_config": SimpleNamespace(to_dict=lambda: {"_name_or_path": str(model), **dict(hf)}),
+        "hf_text_config": SimpleNamespace(to_dict=lambda: dict(hf)),
+        "get_total_num_kv_heads": lambda: 2,
         "decode_context_parallel_size": 1,
         "prefill_context_parallel_size": 1,
     }
@@ -36,6 +39,7 @@ def config(model="model", *, hf=(), load_format="auto", cache_dir=None, **change
         model_config=every,
         parallel_config=every,
         cache_config=every,
+        speculative_config=drafter and SimpleNamespace(method=drafter),
         load_config=SimpleNamespace(load_format=load_format, download_dir=cache_dir),
     )
 
@@ -177,6 +181,28 @@ def test_each_rank_has_ports_of_its_own():
 def test_a_rank_on_another_machine_listens_on_its_own_address(given, expected):
     settings = Settings.read(given).across_machines("127.0.0.9")
     assert (settings.host, settings.advertised_host) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"hf": {"num_key_value_heads": 2, "num_attention_heads": 8}, "drafter": "ngram"}, 2),
+        ({"hf": {"num_key_value_heads": 2, "swa_num_key_value_heads": 4}}, None),
+        ({"hf": {"block_configs": [{"attention": {"n_heads_in_group": 8}}]}}, None),
+        ({"drafter": "eagle"}, None),
+    ],
+)
+def test_the_number_of_heads_is_known_only_if_no_layer_may_have_another(changes, expected):
+    assert total_heads(config(**changes), []) == expected
+
+
+def test_longrope_makes_another_model_past_its_original_length():
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 4096}
+    short, long, longer = (
+        identify_model(config(hf={"rope_parameters": rope}, max_model_len=length), "weights")
+        for length in (4096, 4097, 9000)
+    )
+    assert short != long == longer
 
 
 def test_a_model_is_the_same_at_any_path_and_in_the_hubs_cache(checkpoint, tmp_path):

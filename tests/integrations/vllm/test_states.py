@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from kvferry.handoff import Cause, Prompt, issue_ticket
-from kvferry.integrations.vllm.blocks import Blocks, Sharding
+from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.commands import Expect, Load, Offer, Skip
 from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.worker import WorkerHalf
 from kvferry.transport import load_key
@@ -20,10 +21,13 @@ HEADS, VALUE_DIM, KEY_DIM, INPUTS = 4, 6, 8, 3
 VALUES = HEADS * VALUE_DIM
 # The widths of the convolution's sections, and whether every rank has a section whole.
 KINDS = {
-    "gated delta": ("GDN_ATTN", [(2 * KEY_DIM, False), (2 * KEY_DIM, False), (VALUES, False)]),
-    "mamba-2": ("MAMBA2", [(VALUES, False), (2 * KEY_DIM, False), (2 * KEY_DIM, False)]),
-    "mamba-2, one group": ("MAMBA2", [(VALUES, False), (KEY_DIM, True), (KEY_DIM, True)]),
-    "unknown": ("CUSTOM", [(VALUES, False)]),
+    "gated delta": (
+        "QwenGatedDeltaNetAttention",
+        [(2 * KEY_DIM, False), (2 * KEY_DIM, False), (VALUES, False)],
+    ),
+    "mamba-2": ("MambaMixer2", [(VALUES, False), (2 * KEY_DIM, False), (2 * KEY_DIM, False)]),
+    "mamba-2, one group": ("MambaMixer2", [(VALUES, False), (KEY_DIM, True), (KEY_DIM, True)]),
+    "unknown": ("Other", [(VALUES, False), (4 * KEY_DIM, False)]),
 }
 
 
@@ -31,7 +35,7 @@ class Rank:
     """Its two states lie side by side in each block of one buffer, as in vLLM."""
 
     def __init__(self, kind, rank, size, dim_first, device):
-        mamba_type, sections = KINDS[kind]
+        class_name, sections = KINDS[kind]
         noise = torch.Generator().manual_seed(0)
         whole = [torch.randn(INPUTS, width, generator=noise).bfloat16() for width, _ in sections]
         shares = [
@@ -46,9 +50,13 @@ class Rank:
             part.view(like.dtype).view(5, *like.shape)
             for part, like in zip(raw, self.right, strict=False)
         ]
-        spec = SimpleNamespace(tp_replicated=False, mamba_type=SimpleNamespace(name=mamba_type))
+        spec = SimpleNamespace(tp_replicated=False)
         sharding = Sharding(
-            tp_rank=rank, tp_size=size, is_conv_dim_first=dim_first, has_one_group="one" in kind
+            tp_rank=rank,
+            tp_size=size,
+            is_conv_dim_first=dim_first,
+            has_one_group="one" in kind,
+            classes={NAME: class_name},
         )
         blocks = Blocks(
             [BlockTable("state", 16, None, {NAME: spec})], {NAME: self.states}, sharding

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from msgspec import Struct
 from torch import Tensor
 
+from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.states import Parts, state_as_a_whole, state_by_heads
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.memory import KVMemory
@@ -21,20 +21,6 @@ from kvferry.memory.spans import Ints
 from kvferry.memory.tensors import WatchedTensors
 
 _LAYER_NUMBER = re.compile(r"\.(\d+)\b")
-
-
-class Sharding(Struct, frozen=True, kw_only=True):
-    """What says which part of the model one rank's tensors hold."""
-
-    tp_rank: int = 0
-    tp_size: int = 1
-    total_heads: int | None = None
-    """The KV heads of every attention layer, if it is known that all have as many."""
-    has_one_group: bool = False
-    """Whether all of Mamba-2's heads share one B and C, which every rank then has."""
-    is_conv_dim_first: bool = False
-    packings: Mapping[str, str] = {}
-    """By layer: names an order within each block that only vLLM's kernels know."""
 
 
 class _Layer(NamedTuple):
@@ -91,11 +77,10 @@ def _describe(table: BlockTable, caches: Mapping[str, Any], sharding: Sharding) 
     is_state = table.lifetime == "state"
     alike: dict[tuple[str, str], dict[int, Parts]] = {}
     for name, spec in table.specs.items():
-        layer = (_state_layer if is_state else _attention_layer)(spec, caches[name], sharding)
-        packing = [sharding.packings[name]] if name in sharding.packings else []
+        layer = (_state_layer if is_state else _attention_layer)(name, spec, caches[name], sharding)
         number = int(found[1]) if (found := _LAYER_NUMBER.search(name)) else 0
         stem = re.sub(r"\W", "_", _LAYER_NUMBER.sub("", name, count=1))
-        alike.setdefault((stem, ", ".join(packing + layer.opaque)), {})[number] = layer.parts
+        alike.setdefault((stem, ", ".join(layer.opaque)), {})[number] = layer.parts
 
     memories = []
     for (stem, opaque), layers in alike.items():
@@ -113,7 +98,7 @@ def _describe(table: BlockTable, caches: Mapping[str, Any], sharding: Sharding) 
     return memories
 
 
-def _attention_layer(spec: Any, tensor: Tensor, sharding: Sharding) -> _Layer:
+def _attention_layer(name: str, spec: Any, tensor: Tensor, sharding: Sharding) -> _Layer:
     num_heads, rank, size = tensor.shape[1], sharding.tp_rank, sharding.tp_size
     is_latent = type(spec).__name__ == "MLAAttentionSpec"
     total = 1 if is_latent else spec.max_tp_shards or sharding.total_heads
@@ -122,6 +107,7 @@ def _attention_layer(spec: Any, tensor: Tensor, sharding: Sharding) -> _Layer:
         spec.dtype.is_floating_point or spec.kv_quant_mode.name == "FP8_PER_TENSOR"
     )
     opaque = [] if has_plain_rows else [f"blocks packed as {spec.kv_quant_mode.name}"]
+    opaque += [sharding.packings[name]] if name in sharding.packings else []
     first_head = rank * num_heads
     if spec.num_head_slots is not None or (num_heads == 1 < size and total is None):
         opaque.append(_for_equal_ranks(sharding))
@@ -130,18 +116,13 @@ def _attention_layer(spec: Any, tensor: Tensor, sharding: Sharding) -> _Layer:
     return _Layer({"cache": (tensor, first_head)}, opaque)
 
 
-def _state_layer(spec: Any, tensors: Sequence[Tensor], sharding: Sharding) -> _Layer:
-    rank, dim_first = sharding.tp_rank, sharding.is_conv_dim_first
+def _state_layer(name: str, spec: Any, tensors: Sequence[Tensor], sharding: Sharding) -> _Layer:
     if spec.tp_replicated:
-        return _Layer(state_as_a_whole(tensors, 0, dim_first=dim_first), [])
-    kind, has_one_group = spec.mamba_type.name, sharding.has_one_group
-    if parts := state_by_heads(
-        kind, tensors, rank, dim_first=dim_first, has_one_group=has_one_group
-    ):
+        return _Layer(state_as_a_whole(tensors, 0, sharding), [])
+    if parts := state_by_heads(sharding.classes[name], tensors, sharding):
         return _Layer(parts, [])
-    return _Layer(
-        state_as_a_whole(tensors, rank, dim_first=dim_first), [_for_equal_ranks(sharding)]
-    )
+    parts = state_as_a_whole(tensors, sharding.tp_rank, sharding)
+    return _Layer(parts, [_for_equal_ranks(sharding)])
 
 
 def _for_equal_ranks(sharding: Sharding) -> str:

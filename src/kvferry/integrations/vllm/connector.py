@@ -27,15 +27,17 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from kvferry.errors import KVFerryError
 from kvferry.handoff import issue_ticket
 from kvferry.integrations.vllm import versions
-from kvferry.integrations.vllm.blocks import Blocks, Sharding
+from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.commands import Command
 from kvferry.integrations.vllm.cores import on_all_cores
 from kvferry.integrations.vllm.host_cache import MappableCache
 from kvferry.integrations.vllm.identity import identify_model
 from kvferry.integrations.vllm.scheduler import SchedulerHalf
 from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.sharding import Sharding, has_drafter_kv, has_one_group, total_heads
 from kvferry.integrations.vllm.stats import HandoffMetrics, HandoffStats
 from kvferry.integrations.vllm.support import check_config, check_tables
 from kvferry.integrations.vllm.worker import WorkerHalf
@@ -47,7 +49,6 @@ versions.check_hooks(KVConnectorBase_V1)
 
 _IDLE_WAIT_S = 0.01
 """A step with nothing to compute waits this long for a load, where vLLM would spin against it."""
-_MAMBA_GROUPS = ("n_groups", "mamba_n_groups", "mamba_ngroups")
 
 
 @dataclass
@@ -174,8 +175,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             rank=rank,
             num_ranks=pp.world_size * tp.world_size,
             engine_index=config.parallel_config.data_parallel_index,
+            has_drafter=has_drafter_kv(config),
         )
         log.info("rank %d hands off %s at %s", rank, self._model_id, self._worker.endpoint)
+
+    def unregister_kv_caches(self) -> None:
+        """vLLM would put new memory at the same addresses, while peers went on reading the old."""
+        raise KVFerryError("KVFerryConnector does not support releasing the KV cache's memory")
 
     def get_handshake_metadata(self) -> _Rank:
         assert self._worker is not None
@@ -206,24 +212,18 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def _sharding(self) -> Sharding:
         config, tp = self._vllm_config, get_tp_group()
-        model, modules = config.model_config, config.compilation_config.static_forward_context
-        attention = {
-            name: spec
-            for table in self._tables
-            for name, spec in table.specs.items()
-            if table.lifetime != "state"
-        }
-        shapes = {(spec.num_kv_heads, spec.head_size) for spec in attention.values()}
-        is_uniform = len(shapes) == 1 and config.speculative_config is None
-        text = model.hf_text_config
+        modules = config.compilation_config.static_forward_context
+        lifetimes = {name: table.lifetime for table in self._tables for name in table.specs}
+        packed = [name for name in lifetimes if lifetimes[name] != "state"]
         return Sharding(
             tp_rank=tp.rank_in_group,
             tp_size=tp.world_size,
-            total_heads=model.get_total_num_kv_heads() if is_uniform else None,
-            has_one_group=any(getattr(text, name, 0) == 1 for name in _MAMBA_GROUPS),
+            total_heads=total_heads(config, self._tables),
+            has_one_group=has_one_group(config),
             is_conv_dim_first=is_conv_state_dim_first(),
+            classes={name: type(modules[name]).__name__ for name in lifetimes},
             packings={
-                name: _packing(modules[name]) for name in attention if current_platform.is_cpu()
+                name: _packing(modules[name]) for name in packed if current_platform.is_cpu()
             },
         )
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 _PART_BYTES = 64 << 20
 _READ_BYTES = 1 << 20
 _MAX_THREADS = 16
@@ -28,6 +29,10 @@ def identify_model(config: VllmConfig, weights_id: str | None) -> str:
         is_dummy = config.load_config.load_format == "dummy"
         weights_id = "dummy" if is_dummy else _hash_files(_weight_files(config))
     settings = json.dumps(_without_provenance(model.hf_config.to_dict()), default=str)
+    if "longrope" in settings:  # vLLM picks its factors by --max-model-len, for every position
+        text = model.hf_text_config.to_dict()
+        original = (text | (text.get("rope_parameters") or {})).get(_ORIGINAL_LENGTH)
+        settings += str(model.max_model_len > original if original else model.max_model_len)
     precision = model.dtype, model.quantization or "unquantized", config.cache_config.cache_dtype
     digest = hashlib.sha256(settings.encode()).hexdigest()[:16]
     return "/".join(map(str, (model.architecture, *precision, digest, weights_id)))

@@ -5,31 +5,34 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from kvferry.integrations.vllm.sharding import Sharding
+
+_MAMBA_2, _GATED_DELTA = "MambaMixer2", "QwenGatedDeltaNetAttention"
 _ROW_BYTES = 512
 
 Parts = dict[str, tuple[Tensor, int]]
 """By name: a part as `[block, head, row, dim]`, and the model's number for its first head."""
 
 
-def state_by_heads(
-    kind: str, tensors: Sequence[Tensor], tp_rank: int, *, dim_first: bool, has_one_group: bool
-) -> Parts | None:
-    """For Mamba-2 and the gated delta rule. None for any other state.
+def state_by_heads(class_name: str, tensors: Sequence[Tensor], sharding: Sharding) -> Parts | None:
+    """For Mamba-2 and Qwen's gated delta rule. None for any other state.
 
-    Their convolutions run over three sections of channels, and a rank has its share of each.
+    Their convolutions run over three sections of channels, and a rank has its share of each. Other
+    layers have states of the same shapes, but other sections, so only the class tells.
     """
-    if kind not in ("MAMBA2", "GDN_ATTN") or [each.dim() for each in tensors] != [3, 4]:
+    if class_name not in (_MAMBA_2, _GATED_DELTA) or [each.dim() for each in tensors] != [3, 4]:
         return None
+    tp_rank, dim_first = sharding.tp_rank, sharding.is_conv_dim_first
     conv, recurrent = tensors
     _, num_heads, value_dim, key_dim = recurrent.shape
     channel_axis = 1 if dim_first else 2
     num_keys, rest = divmod(conv.shape[channel_axis] - num_heads * value_dim, 2 * key_dim)
     if rest or num_keys < 1:
         return None
-    first_key = 0 if kind == "MAMBA2" and has_one_group else tp_rank * num_keys
+    first_key = 0 if class_name == _MAMBA_2 and sharding.has_one_group else tp_rank * num_keys
     keys, values = (num_keys, key_dim, first_key), (num_heads, value_dim, tp_rank * num_heads)
     sections = {"x": values, "b": keys, "c": keys}
-    if kind == "GDN_ATTN":
+    if class_name == _GATED_DELTA:
         sections = {"q": keys, "k": keys, "v": values}
     parts, start = {"recurrent": (recurrent, tp_rank * num_heads)}, 0
     for name, (count, width, first_head) in sections.items():
@@ -39,11 +42,11 @@ def state_by_heads(
     return parts
 
 
-def state_as_a_whole(tensors: Sequence[Tensor], head: int, *, dim_first: bool) -> Parts:
+def state_as_a_whole(tensors: Sequence[Tensor], head: int, sharding: Sharding) -> Parts:
     """Each tensor is one head. The names keep the two layouts of a convolution's state apart."""
     parts = {}
     for index, tensor in enumerate(tensors):
         width = math.gcd(tensor[0].numel(), _ROW_BYTES // tensor.itemsize)
-        name = f"{'ds' if dim_first else 'sd'}_state_{index}"
+        name = f"{'ds' if sharding.is_conv_dim_first else 'sd'}_state_{index}"
         parts[name] = tensor.view(len(tensor), 1, -1, width), head
     return parts

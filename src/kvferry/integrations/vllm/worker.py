@@ -47,8 +47,9 @@ class WorkerHalf:
         rank: int = 0,
         num_ranks: int = 1,
         engine_index: int = 0,
+        has_drafter: bool = False,
     ) -> None:
-        self._blocks = blocks
+        self._blocks, self._has_drafter = blocks, has_drafter
         self._news = threading.Event()
         self._offers: dict[HandoffId, str] = {}
         self._arrivals: dict[str, _Arrival] = {}
@@ -78,10 +79,11 @@ class WorkerHalf:
         for command in commands:
             match command:
                 case Offer(request_id, ticket, blocks, num_tokens):
-                    # No event to wait for: the scheduler has seen a token that this KV gave.
+                    # The scheduler has seen a token that this KV gave, but a drafter runs later.
+                    after = record_event(self._blocks.memory.device) if self._has_drafter else None
                     handoff = transceiver.offer(ticket)
                     self._offers[handoff] = request_id
-                    transceiver.publish(handoff, self._blocks.pages(blocks), num_tokens)
+                    transceiver.publish(handoff, self._blocks.pages(blocks), num_tokens, after)
                 case Expect(request_id, ticket, prompt):
                     handoff = transceiver.expect(ticket, prompt)
                     self._by_handoff[handoff] = _Arrival(request_id, handoff)

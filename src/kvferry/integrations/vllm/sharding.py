@@ -1,0 +1,65 @@
+"""Which part of the model one rank's cache holds, as far as that can be known for certain.
+
+A checksum cannot tell that a head was given the wrong number.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from kvferry.integrations.vllm.tables import BlockTable
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_KV_HEADS = re.compile(r"(kv|key_value)_(n_)?heads|(attention|query)_groups|heads_in_group")
+_MAMBA_GROUPS = ("n_groups", "mamba_n_groups", "mamba_ngroups")
+_DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
+
+
+class Sharding(Struct, frozen=True, kw_only=True):
+    tp_rank: int = 0
+    tp_size: int = 1
+    total_heads: int | None = None
+    """The KV heads of every attention layer, if it is known that all have as many."""
+    has_one_group: bool = False
+    """Whether all of Mamba-2's heads share one B and C, which every rank then has."""
+    is_conv_dim_first: bool = False
+    classes: Mapping[str, str] = {}
+    """By layer: the name of vLLM's class for it."""
+    packings: Mapping[str, str] = {}
+    """By layer: names an order within each block that only vLLM's kernels know."""
+
+
+def total_heads(config: VllmConfig, tables: Sequence[BlockTable]) -> int | None:
+    """A rank's shapes are no proof, because it has one head of any layer that has too few."""
+    specs = [spec for each in tables if each.lifetime != "state" for spec in each.specs.values()]
+    shapes = {(spec.num_kv_heads, spec.head_size) for spec in specs}
+    total: int = config.model_config.get_total_num_kv_heads()
+    stated = _head_counts(config.model_config.hf_text_config.to_dict())
+    return None if len(shapes) > 1 or has_drafter_kv(config) or set(stated) - {total} else total
+
+
+def has_drafter_kv(config: VllmConfig) -> bool:
+    drafter = config.speculative_config
+    return drafter is not None and drafter.method not in _DRAFTERS_WITHOUT_KV
+
+
+def has_one_group(config: VllmConfig) -> bool:
+    return any(getattr(config.model_config.hf_text_config, name, 0) == 1 for name in _MAMBA_GROUPS)
+
+
+def _head_counts(value: object, name: str = "") -> Iterator[int]:
+    """Every number of KV heads that a config states, for whichever layers."""
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _head_counts(each, str(key))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _head_counts(each, name)
+    elif isinstance(value, int) and _KV_HEADS.search(name):
+        yield value
