@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 from pathlib import Path
 
 VOCAB_SIZE = 264
@@ -46,6 +47,9 @@ SHAPES = {
 HYBRIDS = ("qwen3_5", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h")
 MODERN = (*HYBRIDS, "deepseek_v2", "deepseek_v3", "gemma4", "gemma3", "mistral3")
 """These take the sweep's shapes. Qwen3.5, the Gemmas and Mistral 3 are saved as multimodal."""
+
+# transformers patches its own classes while it loads, and two threads would leave them patched.
+_LOADING = threading.Lock()
 
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
@@ -113,7 +117,8 @@ def reference_model(model):
     """A folder's or the hub's model as transformers runs it: float32, plain attention, CPU."""
     from tests.sweep.reference import load_reference
 
-    return load_reference(model)
+    with _LOADING:
+        return load_reference(model)
 
 
 def reference_logits(model, tokens):

@@ -20,6 +20,8 @@ def test_the_command_times_every_case_for_both_systems(tmp_path):
         ("decode step, batch 1, 288 tokens", "kvferry"),
         ("decode step, batch 8, 288 tokens", "limit"),
         ("decode step, batch 8, 288 tokens", "kvferry"),
+        ("attention alone, batch 8, 288 tokens", "limit"),
+        ("attention alone, batch 8, 288 tokens", "kvferry"),
         ("2 requests, 256 in, 64 out", "kvferry"),
         ("2 requests, 256 in, 64 out", "transformers"),
     ]
