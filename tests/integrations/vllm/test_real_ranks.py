@@ -62,10 +62,21 @@ def test_recurrent_state_moves_between_unequal_ranks(tmp_path):
         Server.vllm(tmp_path / "tp2", model, *flags, "-tp", "2", num_ranks=2, **options) as split,
     ):
         for prefill, decode in ((whole.ready(), split.ready()), (split, whole)):
-            prompt = random.Random(decode.url).choices(range(256), k=50)
-            wanted = decode.tokens(prompt, cache_salt="alone", max_tokens=4)
-            assert decode.tokens(prompt, prefill.prefill(prompt), max_tokens=4) == wanted
-            assert decode.num_received()
+            for seed in range(4):
+                prompt = random.Random(f"{prefill is whole} {seed}").choices(range(256), k=50)
+                wanted = logprobs(decode, prompt, cache_salt="alone")
+                error = (logprobs(decode, prompt, prefill.prefill(prompt)) - wanted).abs().mean()
+                without_context = (logprobs(decode, prompt[-4:]) - wanted).abs().mean()
+                assert error < 0.1 * without_context
+            assert decode.num_received() == 4 * 49 * (2 if decode is split else 1)
+
+
+def logprobs(server, prompt, params=None, **fields):
+    """Of tokens 0 to 19. Unequal ranks round bfloat16 differently, which can change the best."""
+    fields |= {"max_tokens": 1, "logprobs": 20, "logprob_token_ids": list(range(20))}
+    reply = server.post(prompt, params, return_tokens_as_token_ids=True, **fields)
+    (found,) = reply.raise_for_status().json()["choices"][0]["logprobs"]["top_logprobs"]
+    return torch.tensor([found[f"token_id:{token}"] for token in range(20)])
 
 
 def test_any_engine_of_a_data_parallel_server_can_prefill_or_decode(tmp_path):
