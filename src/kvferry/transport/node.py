@@ -122,7 +122,7 @@ class Node:
         """Deal with what has arrived, on this thread. With nothing there it takes no lock."""
         try:
             ready = self._poller.poll(0, 64)
-        except ValueError:  # the node has closed
+        except (ValueError, OSError):  # another thread has closed it, before or during the call
             return
         if ready:
             with self._lock:
