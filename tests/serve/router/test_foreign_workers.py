@@ -1,9 +1,7 @@
 """The router before stand-ins for vLLM, which record what they get and fail when told to."""
 
 import asyncio
-import contextlib
 
-import httpx
 import pytest
 from fastapi.responses import StreamingResponse
 
@@ -13,14 +11,10 @@ from kvferry.serve.api import (
     ApiError,
     event,
     json_response,
-    listen,
     make_app,
-    serving,
-    url_of,
 )
-from kvferry.serve.router.app import Router
-from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.worker import normalize_url
+from tests.serve.router.harness import client_of
 
 CHAT = "/v1/chat/completions"
 HANDLE = {"do_remote_prefill": True, "remote_block_ids": [3, 4], "remote_engine_id": "e"}
@@ -63,19 +57,7 @@ class StandIn:
 
 def ask(prefills, decodes, body=REQUEST, key="secret"):
     async def main():
-        async with contextlib.AsyncExitStack() as stack:
-            router = Router(RouterConfig(policy="round-robin", api_key="secret"))
-            for role, stand_ins in (("prefill", prefills), ("decode", decodes)):
-                for stand_in in stand_ins:
-                    listener = listen("127.0.0.1", 0)
-                    router.fleet.add(role, url_of(listener))
-                    await stack.enter_async_context(serving(stand_in.app, listener))
-            listener = listen("127.0.0.1", 0)
-            client = httpx.AsyncClient(base_url=url_of(listener), trust_env=False, timeout=60)
-            await stack.enter_async_context(router.serving(listener))
-            await stack.enter_async_context(client)
-            while not all(one["ready"] for one in (await client.get("/status")).json()["workers"]):
-                await asyncio.sleep(0.01)
+        async with client_of(prefills, decodes) as client:
             return await client.post(CHAT, json=body, headers={"authorization": f"Bearer {key}"})
 
     return asyncio.run(main())

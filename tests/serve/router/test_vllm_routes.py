@@ -1,9 +1,7 @@
 """Responses, Anthropic's messages and the tokenizer's routes, before stand-ins for vLLM."""
 
 import asyncio
-import contextlib
 
-import httpx
 import pytest
 from fastapi.responses import StreamingResponse
 
@@ -15,14 +13,10 @@ from kvferry.serve.api import (
     WorkerStatus,
     event,
     json_response,
-    listen,
     make_app,
     parse_events,
-    serving,
-    url_of,
 )
-from kvferry.serve.router.app import Router
-from kvferry.serve.router.config import RouterConfig
+from tests.serve.router.harness import client_of
 
 BEARER = {"authorization": "Bearer secret"}
 HANDLE = {"do_remote_prefill": True, "remote_engine_id": "e"}
@@ -95,24 +89,6 @@ class OwnWorker:
         status = WorkerStatus(role="both", url="", pid=1, ready=True, max_request_tokens=4096)
         self.app = make_app()
         self.app.add_route("/status", lambda request: json_response(Status(workers=[status])))
-
-
-@contextlib.asynccontextmanager
-async def client_of(prefills, decodes, policy="round-robin", api_key="secret"):
-    async with contextlib.AsyncExitStack() as stack:
-        router = Router(RouterConfig(policy=policy, api_key=api_key))
-        for role, stand_ins in (("prefill", prefills), ("decode", decodes)):
-            for stand_in in stand_ins:
-                listener = listen("127.0.0.1", 0)
-                router.fleet.add(role, url_of(listener))
-                await stack.enter_async_context(serving(stand_in.app, listener))
-        listener = listen("127.0.0.1", 0)
-        client = httpx.AsyncClient(base_url=url_of(listener), trust_env=False, timeout=60)
-        await stack.enter_async_context(router.serving(listener))
-        await stack.enter_async_context(client)
-        while not all(one["ready"] for one in (await client.get("/status")).json()["workers"]):
-            await asyncio.sleep(0.01)
-        yield client
 
 
 def ask(prefills, decodes, path, *bodies, method="POST", headers=BEARER, **settings):

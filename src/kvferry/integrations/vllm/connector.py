@@ -260,7 +260,7 @@ def _check(config: VllmConfig) -> Settings:
 
 
 def _spans_machines(config: VllmConfig) -> bool:
-    """vLLM's other executors keep an engine's ranks on one machine."""
+    """Whether the server's ranks may be on several machines, as with `--nnodes` or Ray."""
     parallel = config.parallel_config
     is_on_ray = "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
     return bool(parallel.nnodes > 1 or is_on_ray)

@@ -53,7 +53,8 @@ class SchedulerHalf:
         self._issue, self._tables, self._vllm = issue, tables, vllm
         self._sends, self._loads, self._needs_zeros = sends, loads, needs_zeros
         self._num_left_to_decode = max(1, draft_lookahead - 1)
-        # Running on would change the state, free the start of the window, or take drafts for facts.
+        # Past that point prefill would overwrite recurrent state, free the window's first block,
+        # or write a drafter's KV from tokens that are only drafts.
         self._stops_early = draft_lookahead > 1 or any(each.lifetime != "full" for each in tables)
         self._commands: list[Command] = []
         self._prefilling: dict[str, Prompt] = {}

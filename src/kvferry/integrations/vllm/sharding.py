@@ -36,7 +36,10 @@ class Sharding(Struct, frozen=True, kw_only=True):
 
 
 def total_heads(config: VllmConfig, tables: Sequence[BlockTable]) -> int | None:
-    """A rank's shapes are no proof, because it has one head of any layer that has too few."""
+    """The model's number of KV heads, or None if its layers may differ in that.
+
+    A rank's own shapes cannot show it: every layer with no more heads than ranks has one there.
+    """
     specs = [spec for each in tables if each.lifetime != "state" for spec in each.specs.values()]
     shapes = {(spec.num_kv_heads, spec.head_size) for spec in specs}
     total: int = config.model_config.get_total_num_kv_heads()
