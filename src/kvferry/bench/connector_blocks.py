@@ -17,7 +17,7 @@ from kvferry.bench.report import Report, Row
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt, issue_ticket
 from kvferry.integrations.vllm.blocks import Blocks
-from kvferry.integrations.vllm.commands import Expect, Load, Offer
+from kvferry.integrations.vllm.commands import Expect, Load, Offer, Publish
 from kvferry.integrations.vllm.host_cache import MappableCache
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import Sharding
@@ -80,7 +80,8 @@ class _Server:
         rank = self._ranks[layout]
         rank.take_finished()
         ticket = issue_ticket(load_key(), MODEL_ID, self._prompt, [rank.endpoint])
-        rank.run([Offer("request", ticket, [self._blocks], len(self._prompt.tokens))])
+        publish = Publish("request", [self._blocks], len(self._prompt.tokens))
+        rank.run([Offer("request", ticket), publish])
         return ticket
 
     def load(self, layout: str, ticket: str) -> None:

@@ -37,7 +37,10 @@ HELP = {
     "data_port": "The port for KV bytes. 0 picks a free one.",
     # Routing
     "policy": "How the router chooses among workers.",
-    "handoff_order": "With generation-first, decode copies each chunk as prefill finishes it.",
+    "handoff_order": (
+        "When decode is called: once prefill has ended (context-first), once it has begun "
+        "(generation-first), or, with auto, at the same time as an idle prefill worker."
+    ),
     "local_prefill_tokens": "Skip prefill workers if decode seems to lack fewer tokens than this.",
     "worker_timeout_s": "Seconds of silence after which a worker's requests move or fail.",
     "restart_wait_s": "Seconds that requests wait for a worker when none is left.",

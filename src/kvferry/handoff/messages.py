@@ -42,6 +42,8 @@ class Claim(Message, frozen=True):
 
     claim: Count
     ticket: Id
+    prompt_digest: bytes
+    """Two tickets that were made from one label have one id, even if their prompts differ."""
     planes: tuple[tuple[Count, bytes], ...]
     """Some of the source's grids, each with the indices of the planes wanted, as i64."""
     is_partial: bool

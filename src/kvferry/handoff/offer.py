@@ -77,6 +77,8 @@ class Offer:
     """When it was offered or last claimed. The ranks that have yet to claim have a lease more."""
     handoff: HandoffId | None = None
     """None while a claim has outrun the engine's own `offer`."""
+    prompt_digest: bytes | None = None
+    """From the engine's `offer` or from a claim, whichever came first."""
     num_tokens: int = 0
     pages: list[Ints] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)

@@ -208,7 +208,8 @@ class Receiver:
             if leg.routes:
                 planes = tuple([route.packed_planes for route in leg.routes])
                 is_partial = len(routes) < len(ticket.sources)
-                leg.source.connection.send(Claim(intake.handoff, ticket.id, planes, is_partial))
+                claim = Claim(intake.handoff, ticket.id, ticket.prompt_digest, planes, is_partial)
+                leg.source.connection.send(claim)
                 if leg.source.link is None:
                     self.sources.advance(leg.source)
             else:

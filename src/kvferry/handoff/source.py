@@ -35,6 +35,7 @@ PREFILL_PATIENCE = 10
 
 _USED = Failure(Cause.BAD_TICKET, "the ticket has been used already")
 _TAKEN = Failure(Cause.BAD_TICKET, "another receiver has claimed the ticket")
+_OTHER_PROMPT = Failure(Cause.BAD_TICKET, "the source and the receiver have different prompts")
 _REPEAT_S, _URGENT_REPEAT_S = 1.0, 0.1
 """Between two `Standing`s. It is urgent once a receiver is waiting for its `Commit`."""
 
@@ -66,6 +67,7 @@ class Source:
 
     def offer(self, ticket: Ticket) -> HandoffId:
         siblings = tuple(each for each in ticket.sources if each != self._profile.endpoint)
+        self._fail_if_other_prompt(ticket.id, ticket.prompt_digest)
         if ending := self._ended.get(ticket.id):
             for sibling in siblings:
                 self._fabric.tell(sibling, ending)
@@ -75,6 +77,7 @@ class Source:
             raise ValueError("this ticket is on offer already")
         offer.handoff = handoff = self._ledger.mint(Side.SOURCE)
         offer.num_tokens, offer.siblings = ticket.num_tokens, siblings
+        offer.prompt_digest = ticket.prompt_digest
         offer.claimed_at = self._engine_seen_at = self._fabric.now()
         self._by_handoff[handoff] = offer
         if not ticket.num_tokens:
@@ -192,9 +195,15 @@ class Source:
             self._offers[ticket_id] = Offer(ticket_id, self._fabric.now())
         return self._offers[ticket_id]
 
+    def _fail_if_other_prompt(self, ticket_id: bytes, prompt_digest: bytes) -> None:
+        offer = self._offers.get(ticket_id)
+        if offer and offer.prompt_digest not in (None, prompt_digest):
+            self._fail(offer, _OTHER_PROMPT)
+
     def _claimed(self, reader: Reader, claim: Claim) -> None:
         """Check and pin in one step, once for each receiving rank."""
         rank, num_ranks = reader.profile.rank, reader.profile.num_ranks
+        self._fail_if_other_prompt(claim.ticket, claim.prompt_digest)
         offer, refusal = self._offers.get(claim.ticket), None
         if (planes := reader.planes.get(claim.planes)) is None:
             reader.planes = {claim.planes: (planes := self._read_planes(claim))}
@@ -219,6 +228,7 @@ class Source:
         reader.pins[claim.claim] = pin = Pin(claim.claim, reader, offer, planes, now, lease)
         offer.pins.append(pin)
         offer.claimed.add(rank)
+        offer.prompt_digest = claim.prompt_digest
         offer.num_receivers, offer.claimed_at = num_ranks, now
         offer.is_conferring |= claim.is_partial
         self._advance(offer)

@@ -149,5 +149,21 @@ def issue_ticket(key: bytes, model_id: str, prompt: Prompt, endpoints: Sequence[
     return Ticket.new(model_id, prompt, sources).seal(use_key(key))
 
 
+def labelled_ticket(key: bytes, source: str, label: str, prompt: Prompt) -> str:
+    """The ticket that a source and a receiver both arrive at, from one random label.
+
+    With it the receiver can claim before the source has answered anyone. `source` is any earlier
+    ticket of that source's. If it does not open, it is returned as it is, for `expect` to refuse.
+    """
+    try:
+        earlier = Ticket.open(source, key)
+    except HandoffError:
+        return source
+    prompt = read_prompt(prompt)
+    ticket_id = sign(key, "label", label.encode(errors="surrogatepass"))[:16]
+    fields = earlier.model_digest, prompt.digest(), len(prompt.tokens), earlier.sources
+    return Ticket(ticket_id, *fields).seal(key)
+
+
 def _bad(detail: str) -> HandoffError:
     return HandoffError(Cause.BAD_TICKET, detail)

@@ -2,13 +2,12 @@
 
 import pickle
 from collections import Counter
-from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 from kvferry.bench.connector_blocks import plain_spec, view_layers
-from kvferry.handoff import issue_ticket
+from kvferry.handoff import Prompt, issue_ticket
 from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.scheduler import SchedulerHalf
 from kvferry.integrations.vllm.settings import Settings
@@ -105,9 +104,9 @@ class Engine:
         settings = Settings.read(settings or {})
         self.ranks = [Rank(cache, n, tp_size, pp_size, settings) for n in range(tp_size * pp_size)]
         key, endpoints = load_key(settings.key_file), [rank.half.endpoint for rank in self.ranks]
-        issue = partial(issue_ticket, key, cache.model_id, endpoints=endpoints)
+        self.source = issue_ticket(key, cache.model_id, Prompt(()), endpoints)
         self.scheduler = SchedulerHalf(
-            issue, self.ranks[0].tables, self, sends=sends, loads=loads, **cache.options
+            key, self.source, self.ranks[0].tables, self, sends=sends, loads=loads, **cache.options
         )
         self.uncached = []
         self.held = Counter()

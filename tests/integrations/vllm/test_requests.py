@@ -181,3 +181,93 @@ def test_an_idle_step_waits_for_a_load_and_for_nothing_else(pair):
     half.run(decode.scheduler.take_commands())
     assert half.take_finished(wait_s=100).loaded == {"d"}
     assert time.monotonic() - started < 100
+
+
+def foretold(prefill, label="label"):
+    return {"do_remote_prefill": True, "source": prefill.source, "label": label}
+
+
+def begin_prefill(prefill, request_id="p", label="label", **fields):
+    running = arrive(prefill, request_id, 40, {"do_remote_decode": True, "label": label}, **fields)
+    prefill.admit(running)
+    prefill.step()
+    return running
+
+
+def end_prefill(prefill, running, blocks=(9, 2, 7)):
+    for rank in prefill.ranks:
+        rank.write(blocks, range(40))
+    if prefill.scheduler.finish(running, [list(blocks)]):
+        prefill.held[running.request_id] = len(prefill.ranks)
+
+
+@pytest.mark.parametrize("first", ["prefill", "decode"])
+def test_with_a_label_decode_waits_for_a_prefill_longer_than_the_lease(engine, first):
+    prefill, decode = engine(tp_size=2, settings={"lease_s": 1}), engine()
+    if first == "prefill":
+        running = begin_prefill(prefill)
+    decode.admit(arrive(decode, "d", 40, foretold(prefill)))
+    decode.step()
+    if first == "decode":
+        running = begin_prefill(prefill)
+    time.sleep(1.5)
+    assert decode.step().held
+    end_prefill(prefill, running)
+    settle(prefill, decode)
+    assert decode.holds_only(range(39))
+    assert not prefill.causes + decode.causes
+
+
+@pytest.mark.parametrize("first", ["prefill", "decode"])
+def test_one_label_for_two_prompts_is_a_failed_load_at_once(pair, first):
+    prefill, decode = pair
+    hand_off(prefill, decode, 33, num_cached=32)  # they have met, so the claim goes out at once
+    if first == "prefill":
+        running = begin_prefill(prefill)
+    decode.admit(arrive(decode, "other", 40, foretold(prefill), first_token=1))
+    decode.step()
+    if first == "decode":
+        time.sleep(0.2)
+        running = begin_prefill(prefill)
+    end_prefill(prefill, running)
+    settle(prefill, decode)
+    assert (decode.failed, decode.causes) == ({"other"}, [Cause.BAD_TICKET])
+    assert decode.holds_only([])
+
+
+def test_an_aborted_prefill_fails_the_load_that_waits_for_it(pair):
+    prefill, decode = pair
+    running = begin_prefill(prefill, status=SimpleNamespace(name="FINISHED_ABORTED"))
+    decode.admit(arrive(decode, "d", 40, foretold(prefill)))
+    end_prefill(prefill, running)
+    settle(prefill, decode)
+    assert decode.causes == [Cause.CANCELLED]
+
+
+def test_prefill_keeps_no_blocks_for_a_decode_that_left_while_it_ran(pair):
+    prefill, decode = pair
+    running = begin_prefill(prefill)
+    arrive(decode, "d", 1, foretold(prefill), abort_immediately=True)
+    decode.step()
+    eventually(lambda: prefill.step().causes)
+    end_prefill(prefill, running)
+    assert not prefill.step().held
+
+
+def test_a_label_that_is_used_twice_harms_neither_the_first_request_nor_the_server(pair):
+    prefill, decode = pair
+    first, second = begin_prefill(prefill), begin_prefill(prefill, "again")
+    end_prefill(prefill, second, blocks=(0, 1, 3))
+    assert not prefill.step().held
+    end_prefill(prefill, first)
+    decode.admit(arrive(decode, "d", 40, foretold(prefill)))
+    settle(prefill, decode)
+    assert decode.holds_only(range(39))
+
+
+@pytest.mark.parametrize("source", ["", "AAAA", 7])
+def test_a_damaged_source_is_a_failed_load(pair, source):
+    prefill, decode = pair
+    decode.admit(arrive(decode, "d", 40, foretold(prefill) | {"source": source}))
+    settle(decode)
+    assert decode.causes == [Cause.BAD_TICKET]

@@ -8,7 +8,7 @@ import torch
 
 from kvferry.handoff import Cause, Prompt, issue_ticket
 from kvferry.integrations.vllm.blocks import Blocks
-from kvferry.integrations.vllm.commands import Expect, Load, Offer, Skip
+from kvferry.integrations.vllm.commands import Expect, Load, Offer, Publish, Skip
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.tables import BlockTable
@@ -85,7 +85,7 @@ def hand_off(device):
             for state, right in zip(source.states, source.right, strict=True):
                 state[3] = right
             assert source.has_only(3)  # which also waits for the device
-            source.half.run([Offer("p", ticket, [[3]], 40)])
+            source.half.run([Offer("p", ticket), Publish("p", [[3]], 40)])
         for receiver in receivers:
             receiver.half.run([Expect("d", ticket, PROMPT), command or Load("d", [[1]], 32)])
         for rank in sources if command else receivers:

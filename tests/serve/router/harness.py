@@ -11,9 +11,9 @@ from kvferry.serve.router.config import RouterConfig
 
 
 @contextlib.asynccontextmanager
-async def client_of(prefills, decodes, policy="round-robin", api_key="secret"):
+async def client_of(prefills, decodes, policy="round-robin", api_key="secret", **settings):
     async with contextlib.AsyncExitStack() as stack:
-        router = Router(RouterConfig(policy=policy, api_key=api_key))
+        router = Router(RouterConfig(policy=policy, api_key=api_key, **settings))
         for role, stand_ins in (("prefill", prefills), ("decode", decodes)):
             for stand_in in stand_ins:
                 listener = listen("127.0.0.1", 0)

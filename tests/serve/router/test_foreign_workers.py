@@ -33,18 +33,21 @@ REQUEST = {
 
 class StandIn:
     def __init__(self, events=(ROLE, WORD, DONE), error=None, params=HANDLE):
-        self.bodies = []
+        self.bodies, self.request_ids = [], []
         self.app = make_app(api_key="secret")
         self.app.add_route("/health", lambda request: json_response({}))
         self.app.add_route(CHAT, self._chat, ["POST"])
-        self._events, self._error, self._params = events, error, params
+        self._events, self.error, self.params = events, error, params
+        self.work = lambda: asyncio.sleep(0)
 
     async def _chat(self, request):
         self.bodies.append(body := await request.json())
-        if self._error:
-            raise self._error
+        self.request_ids.append(request.headers.get("x-request-id"))
+        await self.work()
+        if self.error:
+            raise self.error
         if not body["stream"]:
-            return json_response({"choices": [], "kv_transfer_params": self._params})
+            return json_response({"choices": [], "kv_transfer_params": self.params})
         return StreamingResponse(self._stream(), media_type="text/event-stream")
 
     async def _stream(self):

@@ -8,10 +8,16 @@ from kvferry.handoff import Prompt
 
 
 class Offer(Struct, frozen=True):
-    """Prefill has ended. vLLM keeps the blocks until every rank reports the request as sent."""
+    """Start a ticket's lease. Exactly one `Publish` or `Cancel` follows."""
 
     request_id: str
     ticket: str
+
+
+class Publish(Struct, frozen=True):
+    """Prefill has ended. vLLM keeps the blocks until every rank reports the request as sent."""
+
+    request_id: str
     blocks: list[list[int]]
     """For each of vLLM's block tables."""
     num_tokens: int
@@ -49,4 +55,4 @@ class Decline(Struct, frozen=True):
     ticket: str
 
 
-Command: TypeAlias = Offer | Expect | Load | Skip | Cancel | Decline
+Command: TypeAlias = Offer | Publish | Expect | Load | Skip | Cancel | Decline

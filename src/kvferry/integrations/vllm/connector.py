@@ -3,7 +3,6 @@
 import logging
 import platform
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvferry.errors import KVFerryError
-from kvferry.handoff import issue_ticket
+from kvferry.handoff import Prompt, issue_ticket
 from kvferry.integrations.vllm import versions
 from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.commands import Command
@@ -47,7 +46,7 @@ log = logging.getLogger(__name__)
 
 versions.check_hooks(KVConnectorBase_V1)
 
-_IDLE_WAIT_S = 0.01
+_IDLE_WAIT_S = 0.003
 """A step with nothing to compute waits this long for a load, where vLLM would spin against it."""
 
 
@@ -99,7 +98,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         ranks = [metadata[place] for place in sorted(metadata)]
         key, endpoints = load_key(self._settings.key_file), [rank.endpoint for rank in ranks]
         self._scheduler = SchedulerHalf(
-            partial(issue_ticket, key, ranks[0].model_id, endpoints=endpoints),
+            key,
+            issue_ticket(key, ranks[0].model_id, Prompt(()), endpoints),
             self._tables,
             self,
             sends=self._kv_transfer_config.is_kv_producer,

@@ -1,18 +1,31 @@
 """The connector's half in vLLM's scheduler process: it has the requests, but no KV.
 
-arrive ─► count_missing … ─► allocated ─► loaded        a request that brings a ticket
-arrive ─► finish ─► a ticket for the reply              a request for remote decode
+arrive ─► count_missing … ─► allocated ─► loaded           a request that brings a ticket
+arrive ─► allocated ─► finish ─► a ticket for the reply    a request for remote decode
+
+A proxy that calls both servers at once gives them a label, from which each makes the ticket.
 """
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+import secrets
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from kvferry.handoff import Prompt
-from kvferry.integrations.vllm.commands import Cancel, Command, Decline, Expect, Load, Offer, Skip
+from kvferry.handoff.ticket import labelled_ticket
+from kvferry.integrations.vllm.commands import (
+    Cancel,
+    Command,
+    Decline,
+    Expect,
+    Load,
+    Offer,
+    Publish,
+    Skip,
+)
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.transport.handshake import PROTOCOL_VERSION
 
@@ -37,7 +50,8 @@ class Vllm(Protocol):
 class SchedulerHalf:
     def __init__(
         self,
-        issue: Callable[[Prompt], str],
+        key: bytes,
+        source: str,
         tables: Sequence[BlockTable],
         vllm: Vllm,
         *,
@@ -46,11 +60,12 @@ class SchedulerHalf:
         draft_lookahead: int = 0,
         needs_zeros: bool = False,
     ) -> None:
-        """A drafter's KV for a token depends on the `draft_lookahead` tokens after it.
+        """`source` is a ticket for no tokens, which names this engine's model and ranks.
 
+        A drafter's KV for a token depends on the `draft_lookahead` tokens after it.
         With `needs_zeros`, a new block may hold another group's bytes, which can read as NaN.
         """
-        self._issue, self._tables, self._vllm = issue, tables, vllm
+        self._key, self._source, self._tables, self._vllm = key, source, tables, vllm
         self._sends, self._loads, self._needs_zeros = sends, loads, needs_zeros
         self._num_left_to_decode = max(1, draft_lookahead - 1)
         # Past that point prefill would overwrite recurrent state, free the window's first block,
@@ -58,6 +73,8 @@ class SchedulerHalf:
         self._stops_early = draft_lookahead > 1 or any(each.lifetime != "full" for each in tables)
         self._commands: list[Command] = []
         self._prefilling: dict[str, Prompt] = {}
+        self._tickets: dict[str, str] = {}
+        """Of the requests that are prefilling, those whose tickets are on offer."""
         self._expected: dict[str, int] = {}
         """The number of tokens on offer to each request that has no blocks yet."""
         self._loading: dict[str, tuple[Request, set[int]]] = {}
@@ -67,9 +84,10 @@ class SchedulerHalf:
     def arrive(self, request: Request) -> None:
         """Claim its ticket now, so that the lease is renewed however long the request queues."""
         params, request_id = request.kv_transfer_params or {}, request.request_id
-        ticket = None if _LATER_CHOICE.fullmatch(request_id) else self._usable_ticket(params)
+        has_ticket = params.get("do_remote_prefill") and not _LATER_CHOICE.fullmatch(request_id)
         is_wanted = self._sends and params.get("do_remote_decode")
-        prompt = self._prompt(request) if is_wanted or ticket is not None else None
+        prompt = self._prompt(request) if is_wanted or has_ticket else None
+        ticket = self._usable_ticket(params, prompt) if has_ticket else None
         if is_wanted and prompt is not None:
             self._prefilling[request_id] = prompt
             if self._stops_early:
@@ -93,6 +111,9 @@ class SchedulerHalf:
     def allocated(self, request: Request, blocks: Sequence[list[int]], num_missing: int) -> None:
         """A ticket is good once: after a failure or a preemption, vLLM computes the prompt."""
         request_id = request.request_id
+        label = (request.kv_transfer_params or {}).get("label")
+        if request_id in self._prefilling and isinstance(label, str):
+            self._offer(request_id, label)  # or decode's claim would not outlast a long prefill
         if (end := self._expected.pop(request_id, None)) is None:
             return
         if not num_missing:
@@ -115,35 +136,55 @@ class SchedulerHalf:
 
     def finish(self, request: Request, blocks: Sequence[list[int]]) -> dict[str, Any] | None:
         """Returns the reply's `kv_transfer_params`, if vLLM is to keep the blocks for decode."""
-        request_id = request.request_id
-        prompt = self._prefilling.pop(request_id, None)
+        request_id, params = request.request_id, None
         if self._expected.pop(request_id, None) is not None or request_id in self._loading:
             self._cache_nothing(request_id)
             self._commands.append(Cancel(request_id))
-            return None
-        has_answered = request.status.name in ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
-        if prompt is None or not has_answered:
-            return None
-        end, computed = len(prompt.tokens), request.num_computed_tokens
-        if computed < end or (computed > end and self._stops_early):
-            return None
-        ticket = self._issue(prompt)
-        self._commands.append(Offer(request_id, ticket, self._to_move(blocks, end), end))
-        return {"do_remote_prefill": True, "ticket": ticket, "handoff_protocol": PROTOCOL_VERSION}
+        elif end := self._num_to_send(request):
+            ticket = self._offer(request_id, secrets.token_hex(16))
+            self._commands.append(Publish(request_id, self._to_move(blocks, end), end))
+            params = {
+                "do_remote_prefill": True,
+                "ticket": ticket,
+                "source": self._source,
+                "handoff_protocol": PROTOCOL_VERSION,
+            }
+        self._prefilling.pop(request_id, None)
+        if self._tickets.pop(request_id, None) and params is None:
+            self._commands.append(Cancel(request_id))
+        return params
 
     def take_commands(self) -> list[Command]:
         commands, self._commands = self._commands, []
         return commands
 
-    def _usable_ticket(self, params: dict[str, Any]) -> Any:
+    def _offer(self, request_id: str, label: str) -> str:
+        """Return the request's ticket, which is made from `label` unless it has one already."""
+        if request_id not in self._tickets:
+            prompt = self._prefilling[request_id]
+            self._tickets[request_id] = labelled_ticket(self._key, self._source, label, prompt)
+            self._commands.append(Offer(request_id, self._tickets[request_id]))
+        return self._tickets[request_id]
+
+    def _num_to_send(self, request: Request) -> int:
+        """For how many of its tokens a finished request has KV that decode is to fetch."""
+        prompt = self._prefilling.get(request.request_id)
+        has_answered = request.status.name in ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
+        if prompt is None or not has_answered:
+            return 0
+        end, computed = len(prompt.tokens), request.num_computed_tokens
+        return 0 if computed < end or (computed > end and self._stops_early) else end
+
+    def _usable_ticket(self, params: dict[str, Any], prompt: Prompt | None) -> Any:
         """Return None for a ticket from another version, so that vLLM computes the prompt.
 
         Its source would refuse us, and by default vLLM fails a request whose load fails.
         """
-        if not params.get("do_remote_prefill"):
-            return None
         # kvferry's router uses the second name, which connectors of version 1 do not read.
         ticket = params.get("ticket", params.get("versioned_ticket"))
+        if ticket is None and "source" in params and isinstance(params.get("label"), str):
+            named = params["source"], params["label"], prompt or Prompt(())
+            ticket = labelled_ticket(self._key, *named)
         version = params.get("handoff_protocol")
         if ticket is None or version in (None, PROTOCOL_VERSION):
             return ticket

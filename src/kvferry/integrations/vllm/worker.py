@@ -6,11 +6,18 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from kvferry.handoff import HandoffId, Progress, Transceiver
 from kvferry.integrations.vllm.blocks import Blocks
-from kvferry.integrations.vllm.commands import Cancel, Command, Decline, Expect, Load, Offer, Skip
+from kvferry.integrations.vllm.commands import (
+    Cancel,
+    Command,
+    Decline,
+    Expect,
+    Load,
+    Offer,
+    Publish,
+    Skip,
+)
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.memory import record_event
 from kvferry.transport import load_key
@@ -32,7 +39,7 @@ class Finished:
 class _Arrival:
     request_id: str
     handoff: HandoffId
-    loading_since: float | None = None
+    is_loading: bool = False
     has_failed: bool = False
     is_released: bool = False
 
@@ -52,6 +59,8 @@ class WorkerHalf:
         self._blocks, self._has_drafter = blocks, has_drafter
         self._news = threading.Event()
         self._offers: dict[HandoffId, str] = {}
+        self._unpublished: dict[str, HandoffId] = {}
+        """vLLM does not yet keep blocks for these requests, and must not hear of them."""
         self._arrivals: dict[str, _Arrival] = {}
         self._by_handoff: dict[HandoffId, _Arrival] = {}
         self._finished = Finished()
@@ -78,12 +87,13 @@ class WorkerHalf:
         transceiver = self._transceiver
         for command in commands:
             match command:
-                case Offer(request_id, ticket, blocks, num_tokens):
-                    # The scheduler has seen a token that this KV gave, but a drafter runs later.
-                    after = record_event(self._blocks.memory.device) if self._has_drafter else None
-                    handoff = transceiver.offer(ticket)
-                    self._offers[handoff] = request_id
-                    transceiver.publish(handoff, self._blocks.pages(blocks), num_tokens, after)
+                case Offer():
+                    self._offer(command)
+                case Publish():
+                    self._publish(command)
+                case Cancel(request_id) if request_id in self._unpublished:
+                    transceiver.cancel(handoff := self._unpublished.pop(request_id))
+                    del self._offers[handoff]
                 case Expect(request_id, ticket, prompt):
                     handoff = transceiver.expect(ticket, prompt)
                     self._by_handoff[handoff] = _Arrival(request_id, handoff)
@@ -97,7 +107,7 @@ class WorkerHalf:
                     transceiver.receive(self._forget(request_id), no_pages, start=num_tokens)
                 case Cancel(request_id) if arrival := self._arrivals.get(request_id):
                     transceiver.cancel(arrival.handoff)
-                    if arrival.loading_since is None:
+                    if not arrival.is_loading:
                         self._forget(request_id)
                 case Decline(ticket):
                     transceiver.decline(ticket)
@@ -119,9 +129,26 @@ class WorkerHalf:
     def close(self) -> None:
         self._transceiver.close()
 
+    def _offer(self, offer: Offer) -> None:
+        try:
+            handoff = self._transceiver.offer(offer.ticket)
+        except ValueError as error:  # a proxy has given two requests one label
+            log.warning("request %r gets no hand-off: %s", offer.request_id, error)
+        else:
+            self._offers[handoff], self._unpublished[offer.request_id] = offer.request_id, handoff
+
+    def _publish(self, publish: Publish) -> None:
+        if (handoff := self._unpublished.pop(publish.request_id, None)) is None:
+            self._finished.sent.add(publish.request_id)  # its hand-off has failed already
+            return
+        # The scheduler has seen a token that this KV gave, but a drafter runs later.
+        after = record_event(self._blocks.memory.device) if self._has_drafter else None
+        pages = self._blocks.pages(publish.blocks)
+        self._transceiver.publish(handoff, pages, publish.num_tokens, after)
+
     def _load(self, load: Load) -> None:
         arrival = self._arrivals[load.request_id]
-        arrival.loading_since = time.monotonic()
+        arrival.is_loading = True
         self._blocks.zero(load.to_zero)
         # An earlier step, too, may still be writing to these blocks.
         after = record_event(self._blocks.memory.device)
@@ -130,7 +157,7 @@ class WorkerHalf:
         self._report_if_over(arrival)
 
     def _is_awaiting_load(self) -> bool:
-        is_loading = any(each.loading_since is not None for each in self._arrivals.values())
+        is_loading = any(each.is_loading for each in self._arrivals.values())
         return is_loading and not self._finished.loaded
 
     def _poll(self) -> None:
@@ -138,12 +165,8 @@ class WorkerHalf:
         progress = self._transceiver.poll()
         self._outcomes.sent |= progress.sent
         self._outcomes.failed |= progress.failed
-        for handoff, receipt in progress.received.items():
-            # vLLM waits from the load's start until this poll, which is longer than the copy.
-            arrival = self._by_handoff.get(handoff)
-            if arrival is not None and arrival.loading_since is not None:
-                seconds = time.monotonic() - arrival.loading_since
-                self._outcomes.received[handoff] = replace(receipt, seconds=seconds)
+        for handoff in progress.received.keys() & self._by_handoff:  # a `Skip` is not counted
+            self._outcomes.received[handoff] = progress.received[handoff]
         for handoff, failure in progress.failed.items():
             if arrival := self._by_handoff.get(handoff):
                 arrival.has_failed = True
@@ -151,14 +174,16 @@ class WorkerHalf:
                 log.warning("the hand-off of request %r failed: %s", request_id, failure)
         for handoff in progress.released:
             if handoff in self._offers:
-                self._finished.sent.add(self._offers.pop(handoff))
+                request_id = self._offers.pop(handoff)
+                if self._unpublished.pop(request_id, None) is None:
+                    self._finished.sent.add(request_id)
             elif arrival := self._by_handoff.get(handoff):
                 arrival.is_released = True
                 self._report_if_over(arrival)
 
     def _report_if_over(self, arrival: _Arrival) -> None:
         """A hand-off can fail while its request queues, but vLLM listens only once it loads."""
-        if arrival.loading_since is not None and arrival.is_released:
+        if arrival.is_loading and arrival.is_released:
             self._forget(arrival.request_id)
             self._finished.loaded.add(arrival.request_id)
             if arrival.has_failed:

@@ -11,7 +11,7 @@ PolicyName = Literal["round-robin", "least-loaded", "kv-aware"]
 
 class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     policy: PolicyName = "kv-aware"
-    handoff_order: Literal["context-first", "generation-first"] = "context-first"
+    handoff_order: Literal["auto", "context-first", "generation-first"] = "auto"
     local_prefill_tokens: Annotated[int, Meta(ge=0)] = 0
     """A decode worker computes a prompt itself if it seems to lack fewer tokens than this."""
     max_queue: Annotated[int, Meta(ge=1)] = 4096

@@ -63,16 +63,19 @@ class Job(Struct, frozen=True):
         params = {"do_remote_decode": True, "generation_first": generation_first, "label": label}
         return self._unstreamed() | {"kv_transfer_params": params}
 
-    def for_foreign_prefill(self) -> dict[str, Any]:
-        """vLLM really generates what it is asked for, so it is asked for one token."""
+    def for_foreign_prefill(self, label: str | None) -> dict[str, Any]:
+        """vLLM really generates what it is asked for, so it is asked for one token.
+
+        It gets the `label` only if decode has it too, and is waiting already.
+        """
         body = self._unstreamed() | dict(FORMATS[self.path].one_token)
-        for field in ("max_completion_tokens", "min_tokens", "n"):
+        for field in ("max_completion_tokens", "min_tokens", "n", "return_token_ids"):
             body.pop(field, None)
         unset = dict.fromkeys(
             ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
         )
         params = {"do_remote_decode": True, "do_remote_prefill": False} | unset
-        return body | {"kv_transfer_params": params}
+        return body | {"kv_transfer_params": params | ({"label": label} if label else {})}
 
     def for_decode(self, params: dict[str, Any] | None) -> dict[str, Any] | None:
         if self.method == "GET":

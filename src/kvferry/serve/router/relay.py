@@ -18,6 +18,7 @@ from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.jobs import Job, name_ticket_version
 from kvferry.serve.router.metrics import RouterMetrics
 from kvferry.serve.router.replies import from_first_token, whole_events
+from kvferry.serve.router.source import confirms
 from kvferry.serve.router.stored import find_store
 from kvferry.serve.router.worker import Worker, WorkerLost
 
@@ -37,7 +38,7 @@ class Relay:
         self._fleet = fleet
         self._admission = admission
         self._metrics = metrics
-        self._generation_first = config.handoff_order == "generation-first"
+        self._order = config.handoff_order
 
     async def answer(self, job: Job) -> AsyncGenerator[bytes, None]:
         """Yield the reply's body, or for a streamed job its events, never part of one."""
@@ -68,16 +69,45 @@ class Relay:
             # Unlike a ticket, a label is known even if prefill's reply never gets here.
             label, is_delivered = secrets.token_hex(16), False
             try:
-                params = await self._prefill(job, route, label)
-                with self._watching_prefill(job, route, label):
-                    async with aclosing(self._decode(job, route.decode, params)) as parts:
-                        async for part in parts:
-                            is_delivered = True
-                            route.release(route.prefill)
-                            yield part
+                async with aclosing(self._hand_off(job, route, label)) as parts:
+                    async for part in parts:
+                        is_delivered = True
+                        route.release(route.prefill)
+                        yield part
             finally:
                 if route.prefill and not route.prefill.is_foreign and not is_delivered:
                     self._fleet.decline(route.prefill, label)
+
+    async def _hand_off(self, job: Job, route: Route, label: str) -> AsyncGenerator[bytes, None]:
+        """Call prefill and then decode, or both at once if decode can be told what to wait for."""
+        async with contextlib.AsyncExitStack() as early:
+            if foretold := self._foretell(route, label):
+                parts = self._decode(job, route.decode, label, foretold)
+                await early.enter_async_context(aclosing(parts))
+                first = asyncio.ensure_future(anext(parts, b""))
+                early.push_async_callback(_cancel, first)
+            # Decode's answer waits for prefill's, since it may only be the echo of a failure there.
+            params = await self._prefill(job, route, label, is_awaited=bool(foretold))
+            with self._watching_prefill(job, route, label):
+                if foretold and confirms(params, foretold):
+                    yield await first
+                else:
+                    await early.aclose()
+                    parts = self._decode(job, route.decode, label, params)
+                async with aclosing(parts):
+                    async for part in parts:
+                        yield part
+
+    def _foretell(self, route: Route, label: str) -> dict[str, Any] | None:
+        """Only for a prefill worker that has no other prompt.
+
+        Behind a queue, decode would hold its pages idle, and two full pools could wait for each
+        other until a lease ran out.
+        """
+        worker = route.prefill
+        if worker is None or self._order == "context-first" or worker.load.num_sequences > 1:
+            return None
+        return worker.source.params_for(label)
 
     async def _route(self, job: Job, *, is_retry: bool) -> AbstractAsyncContextManager[Route]:
         if job.generates and job.response_id is None:
@@ -93,22 +123,30 @@ class Relay:
         return self._admission.route_to(worker, job)
 
     def _is_ticket_early(self, prefill: Worker) -> bool:
-        return self._generation_first and not prefill.is_foreign
+        return self._order == "generation-first" and not prefill.is_foreign
 
-    async def _prefill(self, job: Job, route: Route, label: str) -> dict[str, Any] | None:
+    async def _prefill(
+        self, job: Job, route: Route, label: str, *, is_awaited: bool
+    ) -> dict[str, Any] | None:
         """Return what decode needs to fetch the prompt's KV."""
         if (worker := route.prefill) is None:
             return None
         is_early = self._is_ticket_early(worker)
-        body = job.for_foreign_prefill() if worker.is_foreign else job.for_prefill(label, is_early)
+        if worker.is_foreign:
+            body = job.for_foreign_prefill(label if is_awaited else None)
+        else:
+            body = job.for_prefill(label, is_early)
         with _blame(worker):
-            reply = await worker.read(job.path, body, authorization=job.authorization)
+            reply = await worker.read(
+                job.path, body, authorization=job.authorization, request_id=label
+            )
         if not is_early:
             route.release(worker)
         try:
             params = msgspec.json.decode(reply, type=_Prefilled).kv_transfer_params
         except ValueError as error:
             raise ApiError(502, f"{worker.url} did not answer with a completion: {error}") from None
+        worker.source.learn(params)
         return name_ticket_version(params) if params and worker.is_foreign else params
 
     @contextlib.contextmanager
@@ -126,12 +164,14 @@ class Relay:
             watch.cancel()
 
     async def _decode(
-        self, job: Job, worker: Worker, params: dict[str, Any] | None
+        self, job: Job, worker: Worker, label: str, params: dict[str, Any] | None
     ) -> AsyncGenerator[bytes, None]:
         # A healthy vLLM breaks the connection if asked to replay a response that it never streamed.
         with _blame(worker) if job.method == "POST" else contextlib.nullcontext():
             body = job.for_decode(params)
-            async with worker.call(job.path, body, authorization=job.authorization) as reply:
+            # NixlConnector's push mode pairs the two requests by this id.
+            call = worker.call(job.path, body, authorization=job.authorization, request_id=label)
+            async with call as reply:
                 if reply.content_type != "text/event-stream":
                     yield await reply.read()
                     return
@@ -139,6 +179,11 @@ class Relay:
                 async with aclosing(regroup(reply.content.iter_any())) as parts:
                     async for part in parts:
                         yield part
+
+
+async def _cancel(task: asyncio.Future[bytes]) -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
 
 
 def _awaits_token(job: Job) -> bool:

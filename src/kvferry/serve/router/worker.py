@@ -15,6 +15,7 @@ from kvferry.serve.config import Role
 from kvferry.serve.router.jobs import Job
 from kvferry.serve.router.policy import Load
 from kvferry.serve.router.prefixes import PrefixIndex
+from kvferry.serve.router.source import Source
 
 CHECK_TIMEOUT_S = 2.0
 
@@ -80,6 +81,7 @@ class Worker:
         self.has_served = False
         self.is_leaving = False
         self.load = Load(PrefixIndex(_FOREIGN_CAPACITY_TOKENS))
+        self.source = Source()
         self.meetings: dict[str | None, str | None] = {}
         """By a prefill worker's endpoint: None if this worker can fetch from it, else why not."""
         self.has_our_key: bool | None = None
@@ -139,6 +141,8 @@ class Worker:
         return WorkerStatus(role=self.role, url=self.url, ready=True, stage="serving")
 
     def update(self, status: WorkerStatus) -> None:
+        if not self.is_up or status.endpoint != self.status.endpoint:
+            self.source = Source()  # it may have been restarted
         if (status.pid, status.endpoint) != (self.status.pid, self.status.endpoint):
             self.meetings, self.has_our_key, self.is_falling_back = {}, None, False
             self.load.prefixes = PrefixIndex(status.capacity_tokens or _FOREIGN_CAPACITY_TOKENS)
@@ -158,8 +162,11 @@ class Worker:
         *,
         authorization: str | None = None,
         timeout_s: float | None = None,
+        request_id: str | None = None,
     ) -> bytes:
-        async with self.call(path, body, authorization=authorization, timeout_s=timeout_s) as reply:
+        async with self.call(
+            path, body, authorization=authorization, timeout_s=timeout_s, request_id=request_id
+        ) as reply:
             return await reply.read()
 
     @contextlib.asynccontextmanager
@@ -170,9 +177,13 @@ class Worker:
         *,
         authorization: str | None = None,
         timeout_s: float | None = None,
+        request_id: str | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """GET, or POST a body. Leaving early closes the connection, which cancels the work."""
         headers = {"content-type": "application/json"}
+        # vLLM would prefer the header to an id that the client has put in the body.
+        if request_id and not (isinstance(body, dict) and body.get("request_id")):
+            headers["x-request-id"] = request_id
         # No key has other characters, and aiohttp would refuse or alter them.
         if authorization and authorization.isascii() and authorization.isprintable():
             headers["authorization"] = authorization
