@@ -13,15 +13,9 @@ from msgspec import Struct
 from kvferry.bench.plot import new_figure
 from kvferry.bench.report import Report, Row, Value
 from kvferry.bench.serve_load import TOKEN_IDS, Driver, Timing, random_prompt, summarize
-from kvferry.bench.serve_systems import (
-    Running,
-    System,
-    kvferry_system,
-    running,
-    vllm_pair_system,
-    vllm_system,
-)
+from kvferry.bench.serve_systems import Running, System, kvferry_system, running
 from kvferry.bench.trace import Trace
+from kvferry.bench.vllm_systems import Vllm
 from kvferry.serve.client import Client
 from kvferry.serve.router.worker import normalize_url
 
@@ -136,10 +130,10 @@ class Comparison(Struct, frozen=True):
 
     async def colocated(self) -> list[Row]:
         ours = self._ours("kvferry-colocated", "--colocated")
-        return await self._throughput("colocated", [ours, *self._theirs(vllm_system)])
+        return await self._throughput("colocated", [ours, *self._theirs(Vllm.alone)])
 
     async def disaggregated(self) -> list[Row]:
-        systems = [self._ours("kvferry"), *self._theirs(vllm_pair_system)]
+        systems = [self._ours("kvferry"), *self._theirs(Vllm.pair)]
         return await self._throughput("disaggregated", systems)
 
     async def interference(self) -> list[Row]:
@@ -150,7 +144,7 @@ class Comparison(Struct, frozen=True):
         ]
         rows, interval_s = [], 0.0
         for system in systems:
-            async with running(system) as server:
+            async with running(system) as (server,):
                 if not interval_s:
                     alone = await server.driver.closed_loop(
                         Workload(_LONG_PROMPT_TOKENS, 1).requests(2), 1
@@ -163,7 +157,7 @@ class Comparison(Struct, frozen=True):
 
     async def overload(self) -> list[Row]:
         """Capacity is the most that any number of patient clients gets."""
-        async with running(self._ours("kvferry")) as server:
+        async with running(self._ours("kvferry")) as (server,):
             driver, rows = server.driver, []
             await driver.closed_loop(self.workload.requests(2), 2)
             for clients in (16, 64):
@@ -182,19 +176,19 @@ class Comparison(Struct, frozen=True):
     async def startup(self) -> list[Row]:
         """The first start, which fills caches on disk, does not count."""
         systems = [self._ours("kvferry"), self._ours("kvferry-colocated", "--colocated")]
-        systems += self._theirs(vllm_system)
+        systems += self._theirs(Vllm.alone)
         times: dict[str, list[float]] = {system.name: [] for system in systems}
         for _ in range(1 + self.rounds):
             for system in systems:
-                async with running(system) as server:
+                async with running(system) as (server,):
                     times[system.name].append(server.start_s)
         return [Row("start", name, statistics.median(each[1:])) for name, each in times.items()]
 
     def _ours(self, name: str, *flags: str) -> System:
         return kvferry_system(name, self.model, "--device=cpu", f"--dtype={self.dtype}", *flags)
 
-    def _theirs(self, make: Callable[[str, str, str], System]) -> list[System]:
-        return [make(self.vllm_python, self.model, self.dtype)] if self.vllm_python else []
+    def _theirs(self, make: Callable[[Vllm], System]) -> list[System]:
+        return [make(Vllm(self.vllm_python, self.model, self.dtype))] if self.vllm_python else []
 
     async def _throughput(self, case: str, systems: Sequence[System]) -> list[Row]:
         results: dict[tuple[int, str], list[_Summary]] = {
@@ -223,7 +217,7 @@ async def _paused(systems: Sequence[System]) -> AsyncIterator[list[Running]]:
     async with contextlib.AsyncExitStack() as stack:
         servers = []
         for system in systems:
-            servers.append(await stack.enter_async_context(running(system)))
+            servers += await stack.enter_async_context(running(system))
             servers[-1].pause()
         yield servers
 

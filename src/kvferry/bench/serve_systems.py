@@ -1,9 +1,7 @@
-"""The servers that `kvferry bench serve` compares, started with the commands a user would type."""
+"""The servers that the benchmarks compare, started with the commands a user would type."""
 
 import asyncio
 import contextlib
-import ctypes.util
-import json
 import logging
 import os
 import signal
@@ -13,7 +11,6 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import psutil
@@ -22,15 +19,6 @@ from msgspec import Struct
 from kvferry.bench.serve_load import Driver
 from kvferry.errors import KVFerryError
 from kvferry.serve.client import Client, ServerError
-from kvferry.serve.launch.cores import share_cores
-
-VLLM_CONNECTORS = {
-    "kvferry": {
-        "kv_connector": "KVFerryConnector",
-        "kv_connector_module_path": "kvferry.integrations.vllm",
-    },
-    "nixl": {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"},
-}
 
 logger = logging.getLogger(__name__)
 
@@ -62,44 +50,12 @@ def kvferry_system(name: str, model: str, *flags: str) -> System:
     return System(name, (Command(arguments),), port)
 
 
-def vllm_system(python: str, model: str, dtype: str) -> System:
-    """vLLM's CPU backend in eager mode, on every core."""
-    port, (share,) = free_port(), share_cores(1)
-    return System("vllm-eager", (vllm_command(python, model, dtype, port, share.cores),), port)
-
-
-def vllm_pair_system(python: str, model: str, dtype: str, connector: str = "nixl") -> System:
-    """Two of those over a connector, with the cores divided as ours are, behind our router."""
-    transfer, worker_ports = dict(VLLM_CONNECTORS[connector]), (free_port(), free_port())
-    port, commands, members = free_port(), [], []
-    for role, share, worker_port in zip(
-        ("prefill", "decode"), share_cores(2), worker_ports, strict=True
-    ):
-        worker = vllm_command(python, model, dtype, worker_port, share.cores)
-        env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()), "UCX_NET_DEVICES": "lo"}
-        transfer["kv_role"] = "kv_producer" if role == "prefill" else "kv_consumer"
-        arguments = (*worker.arguments, "--kv-transfer-config", json.dumps(transfer))
-        commands.append(Command(arguments, {**worker.env, **env}))
-        members += [f"--{role}", f"http://127.0.0.1:{worker_port}"]
-    router = Command((*_KVFERRY, "router", "--port", str(port), *members))
-    return System(f"vllm-{connector}", (*commands, router), port, worker_ports)
-
-
-def vllm_command(python: str, model: str, dtype: str, port: int, cores: Sequence[int]) -> Command:
-    env = {
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CPU_KVCACHE_SPACE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
-    }
-    # vLLM's manual advises both libraries for speed. The second comes with vLLM.
-    intel_openmp = Path(python).absolute().parent.parent.glob("lib/libiomp5.so")
-    preloads = [ctypes.util.find_library("tcmalloc_minimal"), *intel_openmp]
-    env["LD_PRELOAD"] = ":".join(str(library) for library in preloads if library)
-    server = (python, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1")
-    options = ("--port", str(port), "--model", model, "--dtype", dtype, "--enforce-eager")
-    return Command((*server, *options), env)
+def router_system(name: str, worker_ports: tuple[int, ...], *flags: str) -> System:
+    """Our router before a prefill and a decode worker that are started apart from it."""
+    port, (prefill, decode) = free_port(), (f"http://127.0.0.1:{each}" for each in worker_ports)
+    members = ("--prefill", prefill, "--decode", decode)
+    router = Command((*_KVFERRY, "router", "--port", str(port), *members, *flags))
+    return System(name, (router,), port, worker_ports)
 
 
 def free_port() -> int:
@@ -144,11 +100,17 @@ class Running:
 
 
 @contextlib.asynccontextmanager
-async def running(system: System) -> AsyncIterator[Running]:
+async def running(*systems: System) -> AsyncIterator[list[Running]]:
+    """Start them all at once, and wait until each serves."""
     started_at = time.perf_counter()
-    with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(started(command)) for command in system.commands]
-        async with Client(f"http://127.0.0.1:{system.port}") as client:
+    async with contextlib.AsyncExitStack() as stack:
+        launched = [
+            [stack.enter_context(started(command)) for command in system.commands]
+            for system in systems
+        ]
+        ready = []
+        for system, processes in zip(systems, launched, strict=True):
+            client = await stack.enter_async_context(Client(f"http://127.0.0.1:{system.port}"))
             while not await _is_healthy(client):
                 _require_alive(system.name, processes)
                 if time.perf_counter() - started_at > _START_TIMEOUT_S:
@@ -156,7 +118,8 @@ async def running(system: System) -> AsyncIterator[Running]:
                 await asyncio.sleep(0.05)
             start_s = time.perf_counter() - started_at
             logger.info("%s is ready after %.1f s", system.name, start_s)
-            yield Running(system.name, await Driver.connect(client), processes, start_s)
+            ready.append(Running(system.name, await Driver.connect(client), processes, start_s))
+        yield ready
 
 
 @contextlib.contextmanager

@@ -1,6 +1,10 @@
 """Small random checkpoints of each kind of cache, in shapes that vLLM's kernels take."""
 
+import json
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.integrations.vllm.servers import ON_GPU
@@ -23,6 +27,9 @@ _COMMON = {
 }
 _SHAPES = {
     "plain": {"model_type": "llama"},
+    "eagle": {"model_type": "llama"},
+    "lora": {"model_type": "llama"},
+    **({"fp8": {"model_type": "llama"}} if ON_GPU else {}),
     "mixed windows": {
         "model_type": "gemma3_text",
         "sliding_window": WINDOW,
@@ -72,16 +79,25 @@ DTYPES = dict.fromkeys(_SHAPES, "bfloat16" if ON_GPU else "float32") | {"gated d
 """By kind. vLLM's kernels on a GPU, and its gated delta rule anywhere, take no float32."""
 
 
-def flags_for(kind):
+SIZED = ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.03"] * ON_GPU
+"""A cache of a stated size is plain memory. Any other is virtual memory, from vLLM 0.34."""
+
+
+def flags_for(kind, model):
+    if kind == "eagle":
+        drafter = {"method": "eagle", "model": _save_drafter(model), "num_speculative_tokens": 2}
+        return [*SIZED, "--speculative-config", json.dumps(drafter)]
+    if kind == "lora":  # every request names the adapter
+        adapter = ["--enable-lora", "--lora-modules", f"model={_save_adapter(model)}"]
+        return [*SIZED, "--served-model-name", "base", *adapter]
     if not ON_GPU:  # there vLLM's Mamba-2 fails when it saves state for the prefix cache
         return ["--no-enable-prefix-caching"] if kind == "mamba-2" else []
-    # A cache of a stated size is plain memory. Any other is virtual memory, from vLLM 0.34.
-    sized = ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.03"]
     return {
         "plain": ["--gpu-memory-utilization", "0.3"],
-        "latent": [*sized, "--attention-backend", "TRITON_MLA"],
-        "gated delta": [*sized, "--gdn-prefill-backend", "triton"],
-    }.get(kind, sized)
+        "fp8": [*SIZED, "--kv-cache-dtype", "fp8"],
+        "latent": [*SIZED, "--attention-backend", "TRITON_MLA"],
+        "gated delta": [*SIZED, "--gdn-prefill-backend", "triton"],
+    }.get(kind, SIZED)
 
 
 def save_model(folder, kind, **changes):
@@ -98,4 +114,35 @@ def save_model(folder, kind, **changes):
                 weight.normal_(0, gain * weight.shape[-1] ** -0.5)
     model.save_pretrained(folder := folder / "model")
     save_tokenizer(folder)
+    return str(folder)
+
+
+def _save_drafter(model):
+    """One layer of the model's, and the matrix that joins a token to the state before it."""
+    folder = Path(save_model(Path(model).parent / "drafter", "plain", num_hidden_layers=1))
+    weights = load_file(folder / "model.safetensors")
+    weights = {
+        name.removeprefix("model."): weight.clone()
+        for name, weight in weights.items()
+        if not name.endswith(("input_layernorm.weight", "model.norm.weight", "lm_head.weight"))
+    }
+    weights["fc.weight"] = torch.eye(_COMMON["hidden_size"]).repeat(1, 2) / 2
+    save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def _save_adapter(model):
+    """It changes every layer's values, so that KV without it is wrong."""
+    (folder := Path(model).parent / "adapter").mkdir(exist_ok=True)
+    random, width = torch.Generator().manual_seed(0), _COMMON["hidden_size"]
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{name}.weight": (
+            torch.randn(shape, generator=random) * shape[1] ** -0.5
+        )
+        for layer in range(_COMMON["num_hidden_layers"])
+        for name, shape in (("A", (8, width)), ("B", (width, 8)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from kvferry.bench.connector import read_metric
-from kvferry.bench.serve_systems import VLLM_CONNECTORS, free_port, vllm_command
+from kvferry.bench.serve_systems import free_port
+from kvferry.bench.vllm_systems import CONNECTORS, Vllm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_TIMEOUT_S = 900
@@ -65,14 +66,15 @@ class Server:
         **settings,
     ):
         port, cores = free_port(), sorted(os.sched_getaffinity(0))
-        command = vllm_command(sys.executable, model, dtype, port, cores)
+        command = Vllm(sys.executable, model, dtype).command(port, cores)  # eager, on any device
         own_cores = (cores[(core + rank) % len(cores)] for rank in range(num_ranks))
         env = {**command.env, "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, own_cores))}
         env |= {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-        flags += ("--served-model-name", "model", "--max-model-len", "2048", "--max-num-seqs", "8")
+        flags = ("--served-model-name", "model", *flags)
+        flags += ("--max-model-len", "2048", "--max-num-seqs", "8")
         flags += ("--worker-extension-cls", "tests.integrations.vllm.damage.Damage")
         if role is not None:
-            transfer = VLLM_CONNECTORS["kvferry"] | {
+            transfer = CONNECTORS["kvferry"] | {
                 "kv_role": role,
                 "kv_load_failure_policy": policy,
                 "kv_connector_extra_config": settings,

@@ -17,9 +17,13 @@ pytestmark = needs_vllm
 
 LENGTH = 8 * WINDOW + 1
 """One token past whole blocks, so that a server with a prefix hit runs what decode does."""
+FULL_ATTENTION = ("plain", "eagle", "lora", "fp8", "latent")
 TOKEN_ITEMS = 2 * 2 * 128  # in one layer: K and V, heads, and their width
 ITEMS_MOVED = {
     "plain": 4 * 1024 * TOKEN_ITEMS,
+    "lora": 4 * 1024 * TOKEN_ITEMS,
+    "eagle": 5 * 1024 * TOKEN_ITEMS,
+    "fp8": 4 * 1024 * TOKEN_ITEMS // 2,  # an item is half as large
     "mixed windows": (1024 + 3 * (WINDOW - ON_GPU)) * TOKEN_ITEMS,  # packed blocks move whole
     "all windows": 4 * (WINDOW - ON_GPU) * TOKEN_ITEMS,
     "latent": 4 * 1024 * (512 + 64),
@@ -32,7 +36,7 @@ def pair(request, tmp_path_factory):
     model, servers = save_model(folder, kind), []
     with ExitStack() as stack:
         for core, (role, block_size) in enumerate([("kv_producer", "64"), ("kv_consumer", "32")]):
-            flags = flags_for(kind) + ["--block-size", block_size] * ON_GPU
+            flags = flags_for(kind, model) + ["--block-size", block_size] * ON_GPU
             options = {"core": core, "role": role, "policy": "recompute", "dtype": DTYPES[kind]}
             servers.append(
                 stack.enter_context(Server.vllm(folder / role, model, *flags, **options))
@@ -54,7 +58,7 @@ def second_answer(server, prompt):
 def prompt_and_answer(pair, start):
     """What one server gives when it runs the same steps as the pair, and so rounds as it does."""
     last, *answer = pair.decode.tokens(start, cache_salt="start", max_tokens=9)
-    if ON_GPU and pair.kind in ("plain", "latent"):  # prefill runs the last token with the others
+    if ON_GPU and pair.kind in FULL_ATTENTION:  # prefill runs the last token with the others
         answer = second_answer(pair.decode, [*start, last])
     return [*start, last], answer
 
@@ -89,6 +93,16 @@ def test_what_a_hand_off_leaves_in_the_prefix_cache_is_right(pair):
         return sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())
 
     assert best_logprobs() == pytest.approx(best_logprobs(cache_salt="alone"), abs=0.05)
+
+
+def test_the_tokens_are_the_same_when_our_router_calls_both_servers_at_once(pair, tmp_path):
+    prompt, wanted = prompt_and_answer(pair, new_prompt("at once", LENGTH - 1))
+    with Server.router(tmp_path / "log", pair.prefill, pair.decode) as router:
+        router.ready().tokens(new_prompt("teaches the router"))
+        computed = num_computed(pair.decode)
+        assert router.tokens(prompt) == wanted
+    assert num_computed(pair.decode) == computed + 1
+    eventually(lambda: not pair.prefill.holds_blocks())
 
 
 def test_damaged_kv_is_caught_and_computed_again(pair):
