@@ -42,6 +42,8 @@ class Engine:
     ) -> None:
         self._fence = partial(record_event, cache.memory.device)
         self._scheduler = Scheduler(config, cache, transceiver, time.monotonic, self._fence)
+        self.source = self._scheduler.source
+        """What a receiver needs, beside a request's label, to know its ticket ahead."""
         self._run_step = run_step
         self._wake = wake
         self._lock = threading.Lock()

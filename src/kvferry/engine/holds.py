@@ -7,6 +7,7 @@ again on other pages, at any moment.
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 
@@ -49,6 +50,7 @@ class Holds:
         fence: Callable[[], Event | None],
         emit: Callable[[Output], None],
     ) -> None:
+        self.source = transceiver.issue(Prompt(()))
         self._totals = HandoffTotals()
         self._transceiver = transceiver
         self._cache = cache
@@ -75,9 +77,12 @@ class Holds:
     def count_recompute(self) -> None:
         self._totals.recomputed += 1
 
-    def expect(self, choice: Choice, ticket: str) -> None:
+    def expect(self, choice: Choice) -> None:
         """Claim the ticket, which keeps its lease renewed while the choice waits for room."""
-        self._open(self._transceiver.expect(ticket, _prompt(choice.request)), choice)
+        request, prompt = choice.request, _prompt(choice.request)
+        if (ticket := request.ticket) is None:
+            ticket = self._transceiver.labelled(request.source or "", request.label or "", prompt)
+        self._open(self._transceiver.expect(ticket, prompt), choice)
 
     def receive(self, choice: Choice) -> None:
         self._transceiver.receive(
@@ -90,8 +95,14 @@ class Holds:
     def offer(self, choice: Choice) -> str:
         """Pin the choice's pages and start the lease of a new ticket."""
         self._cache.pin(choice.sequence)
-        ticket = self._transceiver.issue(_prompt(choice.request))
-        self._open(self._transceiver.offer(ticket), choice)
+        transceiver, prompt, handoff = self._transceiver, _prompt(choice.request), None
+        if (label := choice.request.label) is not None:
+            with suppress(ValueError):  # a proxy has given two requests one label
+                ticket = transceiver.labelled(self.source, label, prompt)
+                handoff = transceiver.offer(ticket)
+        if handoff is None:
+            handoff = transceiver.offer(ticket := transceiver.issue(prompt))
+        self._open(handoff, choice)
         return ticket
 
     def publish(self, choice: Choice) -> None:

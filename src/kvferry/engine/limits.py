@@ -25,7 +25,7 @@ def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> i
     length, least = len(request.prompt), max(request.max_tokens or 1, request.min_tokens)
     if not length:
         raise RefusedError("prompt", "the prompt is empty")
-    if request.send and request.ticket is not None:
+    if request.send and request.receives:
         raise RefusedError("kv_transfer_params", "a request cannot both send and receive KV")
     if request.n < 1 or (request.max_tokens is not None and request.max_tokens < 1):
         raise ValueError("n and max_tokens must be at least 1")

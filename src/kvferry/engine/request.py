@@ -42,6 +42,14 @@ class Request(Struct, frozen=True, kw_only=True):
     """Compute the KV of all the prompt but its last token, and offer it under a ticket."""
     ticket: str | None = None
     """Fetch that KV instead of computing it."""
+    label: str | None = None
+    """Makes the ticket known ahead: to the sender, and to a receiver that also has `source`."""
+    source: str | None = None
+    """The sending engine's `source`. With `label`, it stands for the ticket."""
+
+    @property
+    def receives(self) -> bool:
+        return self.ticket is not None or (self.source is not None and self.label is not None)
 
 
 class RefusedError(KVFerryError):

@@ -74,6 +74,7 @@ class Scheduler:
         self._clock = clock
         self._outputs: list[Output] = []
         self._holds = Holds(transceiver, cache, fence, self._outputs.append)
+        self.source = self._holds.source
         self._ids = map(RequestId, itertools.count())
         self._requests: dict[RequestId, list[Choice]] = {}
         self._queues: dict[State, list[Choice]] = {state: [] for state in TRANSITIONS}
@@ -96,8 +97,8 @@ class Scheduler:
         choice = Choice(
             request_id, request, max_tokens, self._clock(), new_sequence(request), request.sampling
         )
-        if request.ticket is not None:
-            self._holds.expect(choice, request.ticket)
+        if request.receives:
+            self._holds.expect(choice)
         self._enter(choice)
         return request_id
 

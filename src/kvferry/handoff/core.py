@@ -10,7 +10,14 @@ from kvferry.handoff.messages import Profile, Standing, ToReceiver, ToSource
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload, Progress
 from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.source import Source
-from kvferry.handoff.ticket import MAX_RANKS, Prompt, Ticket, model_digest, read_prompt
+from kvferry.handoff.ticket import (
+    MAX_RANKS,
+    Prompt,
+    Ticket,
+    labelled_ticket,
+    model_digest,
+    read_prompt,
+)
 from kvferry.memory import Event, KVMemory
 from kvferry.memory.arguments import as_int, warn, wrong_type
 from kvferry.memory.grid import make_grids, with_num_pages
@@ -122,6 +129,14 @@ class HandoffCore(Unique):
         if self._profile.num_ranks > 1:
             raise ValueError("with several ranks, call issue_ticket with every rank's endpoint")
         return Ticket.new(self._profile.model_id, prompt, (self._profile.endpoint,)).seal(self._key)
+
+    def labelled(self, source: str, label: str, prompt: Prompt) -> str:
+        """The ticket that a source and a receiver both make from one random `label`.
+
+        With it the receiver can `expect` before the source has answered anyone. `source` is any
+        earlier ticket of that source's.
+        """
+        return labelled_ticket(self._key, source, label, prompt)
 
     def offer(self, ticket: str) -> HandoffId:
         """Start the ticket's lease, on every source rank.

@@ -150,11 +150,7 @@ def issue_ticket(key: bytes, model_id: str, prompt: Prompt, endpoints: Sequence[
 
 
 def labelled_ticket(key: bytes, source: str, label: str, prompt: Prompt) -> str:
-    """The ticket that a source and a receiver both arrive at, from one random label.
-
-    With it the receiver can claim before the source has answered anyone. `source` is any earlier
-    ticket of that source's. If it does not open, it is returned as it is, for `expect` to refuse.
-    """
+    """See `Transceiver.labelled`. A damaged `source` is returned, for `expect` to refuse."""
     try:
         earlier = Ticket.open(source, key)
     except HandoffError:
