@@ -181,13 +181,18 @@ def import_chunk(fd: int) -> Any:
     return call("cuMemImportFromShareableHandle", fd, _posix_fd())
 
 
-def map_chunk(handle: Any, address: int, size_bytes: int, index: int) -> None:
-    """Map a chunk for device `index` to read and write. On failure nothing stays mapped."""
+def map_chunk(
+    handle: Any, address: int, size_bytes: int, index: int, *, writable: bool = True
+) -> None:
+    """Map a chunk for the kernels of device `index`. On failure nothing stays mapped."""
     driver = api()
     access = driver.CUmemAccessDesc()
     access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     access.location.id = index
-    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    if writable:
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    else:
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
     call("cuMemMap", address, size_bytes, 0, handle, 0)
     try:
         call("cuMemSetAccess", address, size_bytes, [access], 1)

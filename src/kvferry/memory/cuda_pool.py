@@ -1,6 +1,5 @@
 """A pool on CUDA virtual memory."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from kvferry.memory import cuda
 from kvferry.memory.device import Device
 from kvferry.memory.pool import Pool
+from kvferry.memory.views import byte_tensor
 
 
 class CudaPool(Pool):
@@ -20,15 +20,8 @@ class CudaPool(Pool):
 
     def tensor(self) -> torch.Tensor:
         self.check()
-        interface = {
-            "version": 3,
-            "shape": (self.reserved_bytes,),
-            "typestr": "|u1",
-            "data": (self.base, False),
-        }
-        # The tensor keeps the view alive, so a pool whose tensor is in use is not seen as dropped.
-        view = SimpleNamespace(__cuda_array_interface__=interface, pool=self)
-        return torch.as_tensor(view, device=str(self.device))
+        # The tensor keeps the pool alive, so a pool whose tensor is in use is not seen as dropped.
+        return byte_tensor(self.device, self.base, self.reserved_bytes, self)
 
     def _map(self, index: int) -> None:
         address = self.base + index * self.chunk_size

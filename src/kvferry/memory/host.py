@@ -20,6 +20,7 @@ from kvferry.memory.device import OutOfMemoryError
 # Linux's own numbers, since a Python that was built against old headers lacks their names.
 MADV_REMOVE = 9
 MADV_HUGEPAGE = 14
+_MADV_POPULATE_READ = 22
 _MADV_POPULATE_WRITE = 23
 _MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10
@@ -85,9 +86,9 @@ def memory_file(name: str) -> int:
     return descriptor
 
 
-def map_file(descriptor: int, size_bytes: int) -> int:
+def map_file(descriptor: int, size_bytes: int, *, writable: bool = True) -> int:
     """Map a file shared, and return the address. Unlike `mmap.mmap`, it keeps no descriptor."""
-    return _mmap(0, size_bytes, mmap.MAP_SHARED, descriptor)
+    return _mmap(0, size_bytes, mmap.MAP_SHARED, descriptor, writable)
 
 
 def detach_file(descriptor: int, address: int, size_bytes: int) -> None:
@@ -99,11 +100,12 @@ def detach_file(descriptor: int, address: int, size_bytes: int) -> None:
         _mmap(address, size_bytes, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
 
 
-def _mmap(address: int, size_bytes: int, flags: int, descriptor: int) -> int:
+def _mmap(address: int, size_bytes: int, flags: int, descriptor: int, writable: bool = True) -> int:
     call = libc()["mmap"]  # indexing makes a new function object, so its result type is ours alone
     call.restype = ctypes.c_ssize_t
     where = ctypes.c_void_p(address), ctypes.c_size_t(size_bytes)
-    mapped: int = call(*where, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, ctypes.c_long())
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    mapped: int = call(*where, protection, flags, descriptor, ctypes.c_long())
     if mapped == -1:
         raise last_error()
     return mapped
@@ -127,10 +129,10 @@ def advise(address: int, size_bytes: int, advice: int) -> None:
         raise last_error()
 
 
-def fault_in(address: int, size_bytes: int) -> None:
+def fault_in(address: int, size_bytes: int, *, writable: bool = True) -> None:
     """Take a mapping's page faults now: they would make the first copy ten times slower."""
     try:
-        advise(address, size_bytes, _MADV_POPULATE_WRITE)
+        advise(address, size_bytes, _MADV_POPULATE_WRITE if writable else _MADV_POPULATE_READ)
     except OSError as error:
         if error.errno != errno.EINVAL:  # EINVAL: Linux before 5.14
             raise

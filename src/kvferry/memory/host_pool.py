@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import weakref
 from collections.abc import Hashable, Iterable
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 from kvferry.memory import cuda, host
 from kvferry.memory.device import HOST, OutOfMemoryError
 from kvferry.memory.pool import Pool
+from kvferry.memory.views import byte_tensor
 
 if TYPE_CHECKING:
     import torch
@@ -35,12 +35,9 @@ class HostPool(Pool):
         super().__init__(HOST, base, reserved_bytes, chunk_size)
 
     def tensor(self) -> torch.Tensor:
-        import torch
-
         self.check()
-        buffer = (ctypes.c_uint8 * self.reserved_bytes).from_address(self.base)
-        vars(buffer)["pool"] = self  # the tensor keeps the buffer alive, and so the mapping
-        return torch.frombuffer(buffer, dtype=torch.uint8)
+        # The tensor keeps the pool alive, and so the mapping.
+        return byte_tensor(HOST, self.base, self.reserved_bytes, self)
 
     def lend(self, borrower: Hashable, chunk_ids: Iterable[int]) -> None:
         with self._lock:

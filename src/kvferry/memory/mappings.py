@@ -12,11 +12,12 @@ from kvferry.memory.device import Device
 class Mapping:
     """`size_bytes` from `address` show the first chunks of a backing to kernels on `device`."""
 
-    def __init__(self, backing: Backing, device: Device) -> None:
+    def __init__(self, backing: Backing, device: Device, *, writable: bool = True) -> None:
         self.address = 0
         self.size_bytes = 0
         self._backing = backing
         self._device = device
+        self._writable = writable
         self._chunks: list[Chunk] = []
         self._undoing: list[ExitStack] = []
         """What unmaps each chunk. The first also gives back the addresses."""
@@ -55,9 +56,9 @@ class Mapping:
         if not self._chunks:
             if (reserved := self._backing.reserved_bytes) > os.fstat(fd).st_size:
                 raise ValueError("the pool is smaller than its owner says")
-            self.address = host.map_file(fd, reserved)
+            self.address = host.map_file(fd, reserved, writable=self._writable)
             undo.callback(host.unmap, self.address, reserved)
-        host.fault_in(address := self.address + self.size_bytes, size)
+        host.fault_in(address := self.address + self.size_bytes, size, writable=self._writable)
         if self._device.is_cuda:
             cuda.pin(address, size)
             undo.callback(cuda.call, "cuMemHostUnregister", address)
@@ -68,7 +69,7 @@ class Mapping:
             undo.callback(cuda.call, "cuMemAddressFree", self.address, reserved)
         chunk, address = cuda.import_chunk(fd), self.address + self.size_bytes
         try:
-            cuda.map_chunk(chunk, address, size, self._device.index)
+            cuda.map_chunk(chunk, address, size, self._device.index, writable=self._writable)
         finally:
             cuda.call("cuMemRelease", chunk)  # the mapping holds the memory from here on
         undo.callback(cuda.call, "cuMemUnmap", address, size)

@@ -24,22 +24,28 @@ def divide(tmp_path_factory):
     return divide
 
 
-def test_two_workers_share_one_card(divide):
+def test_two_workers_on_one_card_pay_for_the_weights_once(divide):
     prefill, decode = divide([80])
     assert prefill.device == decode.device == "cuda:0"
-    assert 15 * GIB < prefill.cache_size == decode.cache_size < 25 * GIB
+    assert 25 * GIB < prefill.cache_size == decode.cache_size < (80 - 15) / 2 * GIB
 
 
 def test_workers_spread_over_the_cards_that_have_room(divide):
     workers = divide([80, 10, 80], num_decode=2)
     assert [worker.device for worker in workers] == ["cuda:0", "cuda:2", "cuda:0"]
-    assert workers[1].cache_size == workers[0].cache_size + 40 * GIB
+    extra_bytes = workers[1].cache_size - workers[0].cache_size
+    assert extra_bytes / GIB == pytest.approx((80 - 15) / 2, abs=0.1)
+
+
+def test_a_pair_shares_a_card_where_the_other_card_is_too_small_for_the_weights(divide):
+    assert [worker.device for worker in divide([26, 14])] == ["cuda:0", "cuda:0"]
 
 
 def test_colocated_is_named_only_when_it_would_fit(divide):
-    with pytest.raises(KVFerryError, match=r"24.0 GiB free.* 15.0 GiB of weights.*--colocated"):
-        divide([24])
-    assert divide([24], colocated=True)[0].cache_size > 0
+    refusal = r"21.0 GiB free.* 15.0 GiB of weights, and each of 2 workers needs .*--colocated"
+    with pytest.raises(KVFerryError, match=refusal):
+        divide([21])
+    assert divide([21], colocated=True)[0].cache_size > 0
     with pytest.raises(KVFerryError, match="use a smaller model"):
         divide([12])
 

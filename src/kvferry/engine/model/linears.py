@@ -1,5 +1,8 @@
 """Makes a model's linear layers cheaper to call, knowing no model by name."""
 
+from collections.abc import Iterator
+from itertools import pairwise
+
 import torch
 from torch import nn
 
@@ -15,11 +18,43 @@ def replace_linears(model: nn.Module) -> None:
     """Merge the layers that read one tensor, and prepack weights where the CPU gains by it."""
     # Only parents are listed, so that each weight that is replaced is freed at once.
     for parent in [module for module in model.modules() if any(module.children())]:
-        for names in _SIBLINGS:
-            _merge_linears(parent, names)
+        for siblings in _siblings(parent):
+            merged = _MergedLinears(list(siblings.values()))
+            for index, name in enumerate(siblings):
+                setattr(parent, name, _MergedPart(merged, index))
         for name, child in list(parent.named_children()):
             if type(child) is nn.Linear:
                 setattr(parent, name, _fastest_linear(child))
+
+
+def merged_parameters(model: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """The lists of parameters that `replace_linears` joins. It copies none that lie end to end."""
+    for parent in model.modules():
+        for siblings in _siblings(parent):
+            yield [linear.weight for linear in siblings.values()]
+            yield [linear.bias for linear in siblings.values() if linear.bias is not None]
+
+
+def _siblings(parent: nn.Module) -> Iterator[dict[str, nn.Linear]]:
+    for names in _SIBLINGS:
+        linears = [each for name in names if type(each := getattr(parent, name, None)) is nn.Linear]
+        kinds = {(each.in_features, each.weight.dtype, each.bias is None) for each in linears}
+        if len(linears) == len(names) and len(kinds) == 1:
+            yield dict(zip(names, linears, strict=True))
+
+
+def _joined(parts: list[torch.Tensor]) -> nn.Parameter:
+    """The parts one under another: a view if they already lie so in one storage, else a copy."""
+    first, last = parts[0], parts[-1]
+    lie_end_to_end = (
+        all(part.is_contiguous() for part in parts)
+        and all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(parts))
+        and first.untyped_storage().data_ptr() == last.untyped_storage().data_ptr()
+    )
+    if not lie_end_to_end:
+        return nn.Parameter(torch.cat(parts), False)
+    flat = first.detach().as_strided([sum(part.numel() for part in parts)], [1])
+    return nn.Parameter(flat.view(-1, *first.shape[1:]), False)
 
 
 def _fastest_linear(linear: nn.Linear) -> nn.Module:
@@ -36,9 +71,9 @@ class _MergedLinears:
     def __init__(self, linears: list[nn.Linear]) -> None:
         self._sizes = [linear.out_features for linear in linears]
         merged = nn.Linear(linears[0].in_features, sum(self._sizes), bias=False, device="meta")
-        merged.weight = nn.Parameter(torch.cat([linear.weight for linear in linears]), False)
+        merged.weight = _joined([linear.weight for linear in linears])
         if linears[0].bias is not None:
-            merged.bias = nn.Parameter(torch.cat([linear.bias for linear in linears]), False)
+            merged.bias = _joined([linear.bias for linear in linears])
         self._linear = _fastest_linear(merged).forward
         self._input: torch.Tensor | None = None
         self._outputs: dict[int, torch.Tensor] = {}
@@ -58,12 +93,3 @@ class _MergedPart(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._merged.output(self._index, x)
-
-
-def _merge_linears(parent: nn.Module, names: tuple[str, ...]) -> None:
-    linears = [child for name in names if type(child := getattr(parent, name, None)) is nn.Linear]
-    kinds = {(linear.in_features, linear.bias is None) for linear in linears}
-    if len(linears) == len(names) and len(kinds) == 1:
-        merged = _MergedLinears(linears)
-        for index, name in enumerate(names):
-            setattr(parent, name, _MergedPart(merged, index))

@@ -3,27 +3,29 @@
 import contextlib
 import hashlib
 import logging
-import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from msgspec import Struct
-from transformers.initialization import no_init_weights
 
 from kvferry.engine.model.checks import check_model
-from kvferry.engine.model.facts import ModelFacts, auto_class, failing_as, read_config, refusing
+from kvferry.engine.model.facts import ModelFacts, failing_as, refusing
 from kvferry.engine.model.fusion import Trial, fuse_operations, fused_kernels_for
-from kvferry.engine.model.hooks import ATTENTION_NAME, Context, hook_mixer, using
+from kvferry.engine.model.hooks import Context, hook_mixer, using
 from kvferry.engine.model.latent import absorb
 from kvferry.engine.model.linears import replace_linears
-from kvferry.errors import KVFerryError
+from kvferry.engine.model.weights import (
+    LOAD_FORMATS,
+    with_own_weights,
+    with_shared_weights,
+    write_shared_weights,
+)
 from kvferry.memory import Device
+from kvferry.memory.shared import SharedTensors
 
 _log = logging.getLogger(__name__)
 
-_NOISE_PERIOD = 1_048_573  # a prime, so that no two rows of a weight start at one place in it
 _FINGERPRINT_WORDS = 1 << 20
 
 
@@ -62,12 +64,35 @@ def running_on(device: Device) -> Iterator[None]:
         yield
 
 
-def load_model(facts: ModelFacts, device: Device, load_format: str = "auto") -> Model:
-    """Load the checkpoint (`auto`), or make the same random weights in every process (`dummy`)."""
-    if load_format not in _LOADERS:
-        raise ValueError(f"unknown load format {load_format!r}: use one of {list(_LOADERS)}")
+@contextlib.contextmanager
+def _loading(facts: ModelFacts, device: Device, load_format: str) -> Iterator[None]:
+    if load_format not in LOAD_FORMATS:
+        raise ValueError(f"unknown load format {load_format!r}: use one of {list(LOAD_FORMATS)}")
     with failing_as(f"cannot load model {facts.name!r}"), running_on(device):
-        module = _LOADERS[load_format](facts, torch.device(str(device)))
+        yield
+
+
+def share_weights(facts: ModelFacts, device: Device, load_format: str = "auto") -> SharedTensors:
+    """Load the weights into memory that any number of processes can give to `load_model`."""
+    with _loading(facts, device, load_format):
+        return write_shared_weights(facts, device, load_format)
+
+
+def load_model(
+    facts: ModelFacts,
+    device: Device,
+    load_format: str = "auto",
+    shared: SharedTensors | None = None,
+) -> Model:
+    """Load the checkpoint (`auto`), or make the same random weights in every process (`dummy`).
+
+    With `shared`, which is from `share_weights` on this device, the model runs on those instead.
+    """
+    with _loading(facts, device, load_format):
+        if shared is None:
+            module = with_own_weights(facts, device, load_format)
+        else:
+            module = with_shared_weights(facts, shared)
         module.eval().requires_grad_(False)
         identity = (facts.model_type, facts.dtype, facts.config_digest[:16], _fingerprint(module))
         with refusing(facts.name, facts.model_type):
@@ -103,63 +128,6 @@ def _fuse_state_update(mixer: torch.nn.Module, trial: Trial) -> bool:
     from kvferry.engine.model.state_fusion import fuse_state_update
 
     return fuse_state_update(mixer, trial)
-
-
-def _load_checkpoint(facts: ModelFacts, device: torch.device) -> Any:
-    def load(*, local_files_only: bool) -> Any:
-        module, report = auto_class(read_config(facts.name)).from_pretrained(
-            facts.name,
-            dtype=getattr(torch, facts.dtype),
-            attn_implementation=ATTENTION_NAME,
-            local_files_only=local_files_only,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        _drop_unused(module, facts)
-        if missing := sorted(module.state_dict().keys() & report["missing_keys"]):
-            raise KVFerryError(
-                f"model {facts.name!r} lacks {len(missing)} of its weights, first {missing[0]}"
-            )
-        return module.to(device)
-
-    with contextlib.suppress(OSError):
-        return load(local_files_only=True)
-    return load(local_files_only=False)
-
-
-def _make_dummy(facts: ModelFacts, device: torch.device) -> Any:
-    """Repeats one block of the host's noise: torch's own generators differ between devices."""
-    config, dtype = read_config(facts.name), getattr(torch, facts.dtype)
-    with device, no_init_weights():
-        module = auto_class(config).from_config(
-            config, dtype=dtype, attn_implementation=ATTENTION_NAME, trust_remote_code=False
-        )
-    module.tie_weights()
-    _drop_unused(module, facts)
-    spread = getattr(config.get_text_config(), "initializer_range", 0.02)
-    block = np.random.RandomState(0).normal(0, spread, _NOISE_PERIOD)
-    noise = torch.from_numpy(block).to(dtype).to(device)
-    for name, weight in module.named_parameters():
-        if weight.dim() == 1 and name.endswith("weight"):  # a norm's scale
-            weight.fill_(1)
-            continue
-        period = noise.roll(zlib.crc32(name.encode()) % _NOISE_PERIOD)
-        flat, rest = weight.view(-1), weight.numel() % _NOISE_PERIOD
-        flat[:rest] = period[:rest]
-        flat[rest:].view(-1, _NOISE_PERIOD).copy_(period)
-    return module
-
-
-def _drop_unused(module: torch.nn.Module, facts: ModelFacts) -> None:
-    for path in facts.structure.unused_paths:
-        parent, _, name = path.rpartition(".")
-        setattr(module.get_submodule(parent), name, None)
-
-
-_LOADERS: dict[str, Callable[[ModelFacts, torch.device], Any]] = {
-    "auto": _load_checkpoint,
-    "dummy": _make_dummy,
-}
 
 
 def _fingerprint(module: torch.nn.Module) -> str:

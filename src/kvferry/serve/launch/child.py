@@ -9,7 +9,7 @@ import sys
 import msgspec
 
 from kvferry.errors import KVFerryError
-from kvferry.serve.launch.tasks import Budget, Outcome, Serve
+from kvferry.serve.launch.tasks import Outcome, Prepare, Serve
 from kvferry.serve.logs import configure_logging
 
 _PR_SET_PDEATHSIG = 1
@@ -22,11 +22,12 @@ def _die_with(parent_pid: int) -> None:
         sys.exit(1)
 
 
-def _run(task: Serve | Budget) -> Outcome:
-    if isinstance(task, Budget):
-        from kvferry.serve.launch.gpus import budget_workers
+def _run(task: Serve | Prepare) -> Outcome:
+    if isinstance(task, Prepare):
+        from kvferry.serve.launch.preparation import prepare
 
-        return Outcome(configs=budget_workers(task.configs))
+        configure_logging("loader")
+        return prepare(task)
 
     if task.cores:
         os.sched_setaffinity(0, task.cores)  # before any library starts threads, which inherit it
@@ -34,13 +35,15 @@ def _run(task: Serve | Budget) -> Outcome:
 
     configure_logging(task.config.role)
     os.set_inheritable(task.listener_fd, False)
-    run_worker(task.config, socket.socket(fileno=task.listener_fd))
+    if task.weights:
+        os.set_inheritable(task.weights.fd, False)
+    run_worker(task.config, socket.socket(fileno=task.listener_fd), task.weights)
     return Outcome()
 
 
 def main() -> None:
     _die_with(int(sys.argv[1]))
-    task = msgspec.json.decode(sys.stdin.buffer.read(), type=Serve | Budget)
+    task = msgspec.json.decode(sys.stdin.buffer.read(), type=Serve | Prepare)
     with open(os.dup(1), "wb") as to_parent:
         os.dup2(2, 1)
         try:

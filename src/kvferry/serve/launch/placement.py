@@ -4,9 +4,10 @@ from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
 from kvferry.memory import cuda
+from kvferry.memory.shared import SharedTensors
 from kvferry.serve.config import Role, WorkerConfig
 from kvferry.serve.launch.cores import share_cores
-from kvferry.serve.launch.process import WorkerProcess, budget_gpus
+from kvferry.serve.launch.process import WorkerProcess, prepare_devices
 
 _MAX_WORKERS = 1024
 
@@ -41,11 +42,18 @@ def _own_address(address: str | None, number: int) -> str | None:
 
 
 async def place_workers(
-    configs: list[WorkerConfig], host: str = "127.0.0.1"
+    configs: list[WorkerConfig], host: str = "127.0.0.1", *, share_on_cpu: bool = False
 ) -> list[WorkerProcess]:
-    """Share out this machine before any worker loads. The workers are not started."""
+    """Share out this machine, and load the weights of each GPU that has several workers.
+
+    The workers are not started. Those on the CPU share their weights only with `share_on_cpu`,
+    because it delays the start there, and each would still repack bfloat16 weights for itself.
+    """
     device = configs[0].device
-    if device.startswith("cuda") or (device == "auto" and cuda.may_have_gpu()):
-        configs = await budget_gpus(configs)
-    shares = share_cores(len(configs))
-    return [WorkerProcess(*pair, host) for pair in zip(configs, shares, strict=True)]
+    weights: dict[str, SharedTensors] = {}
+    if share_on_cpu or device.startswith("cuda") or (device == "auto" and cuda.may_have_gpu()):
+        configs, weights = await prepare_devices(configs, share_on_cpu)
+    return [
+        WorkerProcess(config, share, host, weights.get(config.device))
+        for config, share in zip(configs, share_cores(len(configs)), strict=True)
+    ]

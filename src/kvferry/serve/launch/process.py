@@ -4,35 +4,45 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
 import sys
 from asyncio.subprocess import PIPE, Process
 
 import msgspec
 
 from kvferry.errors import KVFerryError
+from kvferry.memory.shared import SharedTensors
 from kvferry.serve.api import listen, url_of
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.launch.cores import CoreShare
-from kvferry.serve.launch.tasks import Budget, Outcome, Serve
+from kvferry.serve.launch.tasks import Outcome, Prepare, Serve
 
 
 class WorkerProcess:
     """A worker on this machine. Each life listens on a new port."""
 
-    def __init__(self, config: WorkerConfig, share: CoreShare, host: str = "127.0.0.1") -> None:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        share: CoreShare,
+        host: str = "127.0.0.1",
+        weights: SharedTensors | None = None,
+    ) -> None:
         self.role = config.role
         self._config = msgspec.structs.replace(config, threads=config.threads or share.num_threads)
         is_pinned = (config.threads or 0) <= share.num_threads
         self._cores = share.cores if is_pinned else None
         self._host = host
+        self._weights = weights
         self._process: Process | None = None
 
     async def start(self) -> str:
         # The child gets the only copy of the socket, so that its death refuses connections.
         with listen(self._host, 0) as listener:
-            task = Serve(self._config, listener.fileno(), self._cores)
+            task = Serve(self._config, listener.fileno(), self._cores, self._weights)
+            fds = [listener.fileno(), *([self._weights.fd] if self._weights else [])]
             threads = {"OMP_NUM_THREADS": str(self._config.threads)}
-            self._process = await _spawn(task, threads, (listener.fileno(),))
+            self._process = await _spawn(task, threads, fds)
             return url_of(listener)
 
     async def wait(self) -> str:
@@ -45,19 +55,39 @@ class WorkerProcess:
             await _stop(self._process)
 
 
-async def budget_gpus(configs: list[WorkerConfig]) -> list[WorkerConfig]:
-    """Give each worker a GPU and a cache size, from a child: a CUDA context here would stay."""
-    process = await _spawn(Budget(configs), {}, ())
-    try:
-        outcome = await _outcome(process)
-    finally:
-        await _stop(process)
-    if not outcome.configs:
-        raise KVFerryError(outcome.error or f"the survey of GPUs {_describe_exit(process)}")
-    return outcome.configs
+async def prepare_devices(
+    configs: list[WorkerConfig], share_on_cpu: bool
+) -> tuple[list[WorkerConfig], dict[str, SharedTensors]]:
+    """Do a `Prepare` task in a child, because a CUDA context made here would stay.
+
+    Returns the workers' settings, and the shared weights by device. Their descriptors stay open
+    for this process's life, which keeps the weights loaded whichever workers die.
+    """
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        task = Prepare(configs, share_on_cpu, theirs.fileno())
+        process = await _spawn(task, {}, [theirs.fileno()])
+        try:
+            outcome = await _outcome(process)
+        finally:
+            await _stop(process)
+        if not outcome.configs:
+            cause = f"the process that prepares the GPUs {_describe_exit(process)}"
+            raise KVFerryError(outcome.error or cause)
+        weights = {str(each.device): _received(each, ours) for each in outcome.weights}
+    return outcome.configs, weights
 
 
-async def _spawn(task: Serve | Budget, env: dict[str, str], fds: tuple[int, ...]) -> Process:
+def _received(weights: SharedTensors, channel: socket.socket) -> SharedTensors:
+    """The same weights under this process's descriptor, which already waits in the socket."""
+    _, fds, _, _ = socket.recv_fds(channel, 1, 1)
+    if not fds:
+        raise KVFerryError("cannot keep the shared weights: too many files are open")
+    os.set_inheritable(fds[0], False)
+    return msgspec.structs.replace(weights, fd=fds[0])
+
+
+async def _spawn(task: Serve | Prepare, env: dict[str, str], fds: list[int]) -> Process:
     # A session of its own keeps the terminal's Ctrl-C away: the launcher decides the order.
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "kvferry.serve.launch.child", str(os.getpid())),

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from kvferry.memory.shared import SharedTensors
 from kvferry.serve.config import WorkerConfig
 
 
@@ -9,12 +10,19 @@ class Serve(Struct, frozen=True, tag=True):
     config: WorkerConfig
     listener_fd: int
     cores: tuple[int, ...] | None
+    weights: SharedTensors | None
 
 
-class Budget(Struct, frozen=True, tag=True):
+class Prepare(Struct, frozen=True, tag=True):
+    """Give each worker a device and a cache size, and load the weights that workers will share."""
+
     configs: list[WorkerConfig]
+    share_on_cpu: bool
+    reply_fd: int
+    """A Unix socket, through which the descriptors of the outcome's `weights` are sent."""
 
 
 class Outcome(Struct, frozen=True):
     error: str | None = None
     configs: list[WorkerConfig] = []
+    weights: list[SharedTensors] = []

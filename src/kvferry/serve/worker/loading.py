@@ -18,6 +18,7 @@ from kvferry.handoff import Transceiver
 from kvferry.memory import Device, KVMemory, LayerGroup
 from kvferry.memory.allocate import pick_device
 from kvferry.memory.host import free_host_bytes
+from kvferry.memory.shared import SharedTensors
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.tokenizer import Tokenizer
 from kvferry.transport import Address
@@ -54,17 +55,24 @@ def available_bytes(device: Device) -> int:
     return torch.cuda.mem_get_info(device.index)[0]
 
 
-def spare_bytes(config: WorkerConfig, facts: ModelFacts, free_bytes: int) -> int:
-    """What a worker's share of a GPU leaves for its cache. Negative if the model does not fit."""
+def running_bytes(config: WorkerConfig, facts: ModelFacts) -> int:
+    """What a worker needs on a GPU beside the weights and its cache."""
     activations = facts.activation_bytes(config.step_tokens(on_gpu=True), config.max_batch_size)
-    return free_bytes - facts.weight_bytes - activations - _GPU_MARGIN_BYTES
+    return activations + _GPU_MARGIN_BYTES
 
 
 @contextmanager
 def load(
-    config: WorkerConfig, host: str, key: bytes, report: Callable[[str], None]
+    config: WorkerConfig,
+    host: str,
+    key: bytes,
+    report: Callable[[str], None],
+    weights: SharedTensors | None = None,
 ) -> Iterator[Parts]:
-    """The transceiver listens on `host`. `report` is told each stage as it begins."""
+    """The transceiver listens on `host`. `report` is told each stage as it begins.
+
+    Without `weights` to share, the worker loads a copy of its own.
+    """
     report("importing torch")
     import torch
 
@@ -77,7 +85,7 @@ def load(
         torch.set_num_threads(config.threads)
     report("reading the model's config")
     facts = inspect_model(config.model, device, config.dtype)
-    limits = _limits(config, facts, device)
+    limits = scheduler_limits(config, facts, device)
 
     with ExitStack() as stack:
         report("allocating the cache")  # before the weights, so that a bad size fails quickly
@@ -86,7 +94,7 @@ def load(
         report("loading the tokenizer")
         tokenizer = Tokenizer(facts.name, limits.max_model_len)
         report(LOADING_WEIGHTS)
-        model = load_model(facts, device, config.load_format)
+        model = load_model(facts, device, config.load_format, weights)
         report("warming up")
         runner = ModelRunner(
             model,
@@ -139,7 +147,7 @@ def _transceiver(
     )
 
 
-def _limits(config: WorkerConfig, facts: ModelFacts, device: Device) -> SchedulerConfig:
+def scheduler_limits(config: WorkerConfig, facts: ModelFacts, device: Device) -> SchedulerConfig:
     if config.max_model_len and config.max_model_len > facts.max_length:
         raise KVFerryError(
             f"--max-model-len {config.max_model_len} is more than the {facts.max_length} tokens "
@@ -197,7 +205,7 @@ def _cache_bytes(config: WorkerConfig, facts: ModelFacts, device: Device) -> int
         sizes = [g.page_bytes(size) * (4 if g.state else length // size + 1) for g in facts.groups]
         return min(_CPU_CACHE_BYTES, num_sequences * sum(sizes))
     free_bytes = available_bytes(device)
-    spare = spare_bytes(config, facts, free_bytes)
+    spare = free_bytes - facts.weight_bytes - running_bytes(config, facts)
     if spare <= 0:
         raise KVFerryError(
             f"{config.model} needs {(free_bytes - spare) / _GIB:.1f} GiB before any cache, and "

@@ -13,6 +13,7 @@ from functools import partial
 
 from fastapi import FastAPI
 
+from kvferry.memory.shared import SharedTensors
 from kvferry.serve.api import serving, url_of
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.loading import load
@@ -40,7 +41,9 @@ class Shutdown:
         self.at_once = True
 
 
-def run_worker(config: WorkerConfig, listener: socket.socket) -> None:
+def run_worker(
+    config: WorkerConfig, listener: socket.socket, weights: SharedTensors | None = None
+) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of all requests and hand-offs.
 
     Call it on the main thread. A failure to start is raised as a `KVFerryError`.
@@ -59,7 +62,7 @@ def run_worker(config: WorkerConfig, listener: socket.socket) -> None:
         signal.signal(signal.SIGINT, lambda *_: shutdown.stop())
 
     try:
-        serve_worker(config, listener, shutdown, on_ready)
+        serve_worker(config, listener, shutdown, on_ready, weights)
     except KeyboardInterrupt:
         logger.info("stopped while starting")
     finally:
@@ -71,6 +74,7 @@ def serve_worker(
     listener: socket.socket,
     shutdown: Shutdown,
     on_ready: Callable[[], None],
+    weights: SharedTensors | None = None,
 ) -> None:
     """The model loads and runs on this thread, and HTTP is answered on another."""
     key = load_key(config.key_file)
@@ -79,7 +83,8 @@ def serve_worker(
     app = worker_app(worker, derive_token(key, "admin"))
     # HTTP starts first and yet stops first, so that no route finds the cache closed.
     with ExitStack() as resources, _http_thread(app, listener) as loop:
-        parts = resources.enter_context(load(config, listener.getsockname()[0], key, worker.report))
+        host = listener.getsockname()[0]
+        parts = resources.enter_context(load(config, host, key, worker.report, weights))
         worker.start_serving(parts)
         on_ready()
         logger.info("%s worker serves %s on %s", config.role, config.name, url)
