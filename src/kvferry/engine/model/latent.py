@@ -34,8 +34,10 @@ def absorb(module: Any, attender: Attender) -> None:
     key, value = module.expand_kv(latent, rope)
     num_heads, value_dim = value.shape[1], value.shape[3]
     heads = weight.view(num_heads, -1, rank)
-    # These are views, because processes may share the weight.
+    # These are views, because workers may share the weight.
     absorbed = Absorbed(heads[:, :-value_dim], heads[:, -value_dim:].mT)
+    if weight.is_cpu and weight.dtype == torch.bfloat16:  # oneDNN would copy a view at every call
+        absorbed = Absorbed(*(each.contiguous() for each in absorbed))
     found = [latent @ absorbed.to_latent.mT, rope.expand(-1, num_heads, -1, -1)]
     errors = torch.cat([*found, latent @ absorbed.to_value], -1) - torch.cat([key, value], -1)
     tolerance = max(4 * torch.finfo(weight.dtype).eps, 1e-5)

@@ -1,4 +1,4 @@
-"""Start a router and its workers, and keep them running. Only the workers import torch."""
+"""Start a router and its workers, and keep them running. Only child processes import torch."""
 
 from kvferry.serve.launch.placement import place_workers, worker_configs
 from kvferry.serve.launch.process import WorkerProcess
