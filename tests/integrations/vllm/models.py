@@ -94,7 +94,7 @@ def flags_for(kind, model):
         return ["--no-enable-prefix-caching"] if kind == "mamba-2" else []
     return {
         "plain": ["--gpu-memory-utilization", "0.3"],
-        "fp8": [*SIZED, "--kv-cache-dtype", "fp8"],
+        "fp8": [*SIZED, "--kv-cache-dtype", "fp8", "--attention-backend", "TRITON_ATTN"],
         "latent": [*SIZED, "--attention-backend", "TRITON_MLA"],
         "gated delta": [*SIZED, "--gdn-prefill-backend", "triton"],
     }.get(kind, SIZED)

@@ -3,7 +3,9 @@
 import base64
 import importlib.util
 import io
+import re
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.integrations.vllm.models import DTYPES, SIZED, save_model
 from tests.integrations.vllm.servers import Server, needs_vllm
@@ -46,6 +49,9 @@ def save_llava(folder):
         llava.model.language_model.load_state_dict(text.model.state_dict())
         llava.lm_head.load_state_dict(text.lm_head.state_dict())
     llava.save_pretrained(folder := folder / "llava")
+    weights = load_file(file := folder / "model.safetensors")  # vLLM knows only the older names
+    older = partial(re.sub, r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.")
+    save_file({older(name): weight.clone() for name, weight in weights.items()}, file)
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 112}, crop_size=112)
     transformers.LlavaProcessor(
         images, tokenizer, 8, "default", TEMPLATE, num_additional_image_tokens=1
