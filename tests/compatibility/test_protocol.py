@@ -10,7 +10,7 @@ from kvferry.handoff.network import DECODER
 from kvferry.transport.handshake import PROTOCOL_VERSION
 from kvferry.transport.messages import ON_STREAM
 
-SHAPES = {2: "039f9594ff96412c"}
+SHAPES = {3: "d5f90da8a412b6b5"}
 
 
 def without_prose(schema):

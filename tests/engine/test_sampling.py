@@ -9,10 +9,17 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from kvferry.engine.sampling import sample
+from kvferry.engine.sampling import Drawn
 from kvferry.engine.step import Draw, SamplingParams
+from kvferry.memory import record_event
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8])
+
+
+def sample(logits, draws, positions):
+    drawn = Drawn(logits, draws, positions)
+    record_event(str(logits.device)).synchronize()
+    return drawn.read()[0]
 
 
 def tokens(draws, device="cpu", logits=LOGITS, positions=None):

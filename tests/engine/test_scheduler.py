@@ -5,12 +5,15 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
-from kvferry.engine import Order, Request, SamplingParams
+from kvferry.cache import Sequence
+from kvferry.engine import Failed, Order, Request, SamplingParams, Token
 from tests.simulation.cluster import Cluster
 from tests.simulation.node import Settings
 
 BOTH_ORDERS = pytest.mark.parametrize("order", list(Order))
+BOTH_PACES = pytest.mark.parametrize("ahead", [False, True])
 SEEDED = SamplingParams(seed=0)
 
 
@@ -70,6 +73,50 @@ def test_short_prompts_overtake_a_long_one_only_while_it_is_young(cluster):
     assert shorts[15].ended_at < long.ended_at < shorts[25].ended_at
 
 
+@BOTH_PACES
+def test_a_prompt_that_needs_the_whole_cache_neither_holds_up_small_ones_nor_starves(
+    cluster, ahead
+):
+    node = cluster.start("w", Settings(cache_tokens=256, runs_ahead=ahead, step_s=0.1))
+    old, large = cluster.send(request(8, 120), "w"), cluster.send(request(250), "w", after_s=0.1)
+    small = cluster.send(request(4), "w", after_s=3)
+    lasting = cluster.send(request(5, 200), "w", after_s=4)
+    assert set(endings(cluster)) == {"served"}
+    assert small.ended_at < old.ended_at < large.ended_at < lasting.ended_at
+    assert node.scheduler.stats().preemptions == 1
+
+
+def test_running_ahead_computes_no_token_past_the_length_and_one_past_a_stop(cluster):
+    node = cluster.start("w", Settings(runs_ahead=True, has_state=True, cache_tokens=256))
+    first = cluster.send(request(6, 5), "w")
+    cluster.finish()
+    assert computed(node) == 6 + 4
+    assert [step.token_ids.tolist() for step in node.steps[-4:]] == [[~0]] * 4
+    node.cache.clear()
+    node.steps.clear()
+    answer = first.tokens[0][:3]
+    cluster.send(request(6, 5, stop_tokens=frozenset(answer[-1:])), "w")
+    cluster.finish()
+    assert computed(node) == 6 + 3
+    # The state after that token is kept, so the next turn of a conversation starts from it.
+    assert node.cache.probe(Sequence([*request(6).prompt, *answer, 1])) == 6 + 3
+
+
+@pytest.mark.parametrize("send", [None, *Order])
+def test_a_row_that_is_not_finite_fails_alone_and_leaves_nothing_cached(cluster, send):
+    node = cluster.start("w", Settings(cache_tokens=256, max_batch_tokens=64))
+    scheduler, broken, sound = node.scheduler, request(20, send=send), request(21, 1)
+    for each in (broken, sound):
+        scheduler.add(scheduler.accept(each))
+    result = node.cache.model.run(scheduler.schedule())
+    scheduler.complete(replace(result, broken_rows=frozenset({0})))
+    assert scheduler.schedule() is None
+    failed, token = (each for each in scheduler.take_outputs() if isinstance(each, Failed | Token))
+    assert (failed.request_id, failed.cause, token.request_id) == (0, "not_finite", 1)
+    assert [node.cache.probe(Sequence(each.prompt)) for each in (broken, sound)] == [0, 20]
+    assert scheduler.is_idle
+
+
 def test_a_request_that_does_not_fit_holds_nothing_and_keeps_its_lease(cluster):
     prefill = cluster.start("p", Settings(lease_s=0.5))
     decode = cluster.start("d", Settings(cache_tokens=64, step_s=0.5))
@@ -104,7 +151,7 @@ def test_generation_first_copies_while_prefill_runs(cluster):
     cluster.network.copier.copy_span = note_and_copy
     cluster.send(request(41), "d", "p", Order.GENERATION_FIRST)
     assert endings(cluster) == ["served"]
-    assert min(copies) <= 3 < len(prefill.steps) == 10
+    assert min(copies) <= 3 < len(prefill.steps) == 11
 
 
 @pytest.mark.parametrize("index_slots", [1, 4])
@@ -114,8 +161,8 @@ def test_n_choices_share_one_prefill_and_one_ticket(cluster, index_slots):
     client = cluster.send(request(18, n=4, sampling=SEEDED), "d", "p", Order.CONTEXT_FIRST)
     assert endings(cluster) == ["served"]
     assert len({tuple(tokens) for tokens in client.tokens}) == 4
-    assert (computed(prefill), cluster.counts["received"]) == (17, 1)
-    assert computed(decode) == 1 + 4 * 3
+    assert (computed(prefill), cluster.counts["received"]) == (18, 1)
+    assert computed(decode) == 4 * 3
 
 
 @BOTH_ORDERS
@@ -125,7 +172,7 @@ def test_a_cancel_at_any_moment_frees_both_workers_without_a_lease_expiring(orde
             for name in "pd":
                 cluster.start(name, Settings(max_batch_tokens=8, lease_s=100))
             client = cluster.send(request(30, n=2, sampling=SEEDED), "d", "p", order)
-            cluster.clock.after(moment / 200, client.disconnect)
+            cluster.clock.after(moment / 150, client.disconnect)
             cluster.finish()
             assert cluster.clock.now < 1
     assert client.ending == "served"
@@ -145,9 +192,9 @@ def test_a_prefill_runs_when_the_only_row_before_it_preempts_itself(cluster):
     cluster.start("p", Settings())
     cluster.start("d", Settings())
     node = cluster.start("w", Settings(max_batch_size=1, max_batch_tokens=1, step_s=0.1))
-    old = cluster.send(request(25, 20), "w", "p", Order.GENERATION_FIRST)
+    old = cluster.send(request(24, 20), "w", "p", Order.GENERATION_FIRST)
     cluster.run(lambda: node.scheduler.stats().open_handoffs)
-    cluster.send(request(37), "d", "w", Order.CONTEXT_FIRST)
+    cluster.send(request(38), "d", "w", Order.CONTEXT_FIRST)
     cluster.run(lambda: node.scheduler.stats().preemptions)
     assert (old.ending, node.scheduler.stats().requests) == (None, 2)
     assert endings(cluster) == ["served"] * 2
@@ -177,7 +224,7 @@ def test_a_shrink_fails_only_the_requests_that_can_no_longer_fit(cluster):
 
 def test_a_prompt_of_which_only_a_chunk_still_fits_fails_at_once(cluster):
     node = cluster.start("w", Settings(cache_tokens=160, window=6, max_batch_tokens=8))
-    node.scheduler.add(request(100))
+    node.scheduler.add(node.scheduler.accept(request(100)))
     node.cache.resize(32 * sum(group.token_bytes for group in node.cache.groups))
     assert node.scheduler.schedule() is None
     (failed,) = node.scheduler.take_outputs()

@@ -204,7 +204,7 @@ def test_a_listener_of_version_1_is_refused_with_both_versions_named(pair):
             sock.sendall(struct.pack("<BH16s", 1, 1, bytes(16)))
             return prefix  # like version 1, it hangs up with the rest of the greeting unread
 
-    receiver, words = pair[1], "peer speaks protocol version 1 and this side speaks version 2"
+    receiver, words = pair[1], "peer speaks protocol version 1 and this side speaks version 3"
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
         listener.settimeout(30)
         endpoint = str(Endpoint(*listener.getsockname(), os.urandom(16)))
@@ -222,5 +222,5 @@ def test_a_dialler_of_version_1_is_told_our_version_and_we_log_both(pair, caplog
     with socket.create_connection((endpoint.host, endpoint.port), 30) as sock:
         sock.sendall(b"KVFY\1\0" + endpoint.life + bytes(16))
         assert sock.recv(19, socket.MSG_WAITALL)[:3] == b"\1\2\0"  # the verdict, and our version
-    eventually(lambda: "protocol version 1 and this side speaks version 2" in caplog.text)
+    eventually(lambda: "protocol version 1 and this side speaks version 3" in caplog.text)
     hand_off([source], [receiver], 20)

@@ -68,7 +68,8 @@ class Client:
         tokens, expected = self.tokens[token.choice], self._expected[token.choice]
         tokens.append(token.token)
         assert tokens == expected[: len(tokens)], "a wrong token was generated"
-        assert (token.finish_reason is None) == (tokens != expected), "a choice ended wrongly"
+        is_over = tokens == expected or token.token in self.request.stop_tokens
+        assert (token.finish_reason is not None) == is_over, "a choice ended wrongly"
         if len(tokens) == self.stop_after.get(token.choice):
             self._at[0].cancel(token.request_id, token.choice)
         elif not token.finish_reason:

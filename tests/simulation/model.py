@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from kvferry.engine.step import Sample
+from kvferry.engine.step import Result, Sample
 from kvferry.memory import Buffer, LayerGroup
 from kvferry.memory.host import host_array
 
@@ -67,9 +67,12 @@ def _visible(group, num_tokens, with_next=False):
     return np.array(seen + [num_tokens] * with_next, int)
 
 
-def _draw(views, seed):
-    total = sum(int(rows.sum()) for rows in views) + (seed or 0)
-    return (total * 0xD6E8FEB86659FD93 >> 48) % VOCAB_SIZE
+def _total(views):
+    return sum(int(rows.sum()) for rows in views)
+
+
+def _draw(features, seed):
+    return ((features + (seed or 0)) * 0xD6E8FEB86659FD93 >> 48) % VOCAB_SIZE
 
 
 def reference(groups, prompt, max_tokens, seed=None):
@@ -77,14 +80,15 @@ def reference(groups, prompt, max_tokens, seed=None):
     tokens, hashes = [], np.append(_hashes(prompt), np.zeros(max_tokens, np.uint64))
     for last in range(len(prompt) - 1, len(prompt) + max_tokens - 1):
         views = [_rows(g, hashes[_visible(group, last, True)]) for g, group in enumerate(groups)]
-        tokens.append(_draw(views, seed))
+        tokens.append(_draw(_total(views), seed))
         [hashes[last + 1]] = _hashes(tokens[-1:], int(hashes[last]))
     return tokens
 
 
 class HashModel:
-    def __init__(self, cache):
-        self._cache = cache
+    def __init__(self, cache, runs_ahead=False):
+        self._cache, self._runs_ahead = cache, runs_ahead
+        self._drawn = []
         self._size = size = cache.tokens_per_page
         page_words = size * _WORDS
         self._groups = [group for group in cache.groups if not group.state]
@@ -100,6 +104,7 @@ class HashModel:
             self._pages.append(whole.reshape(-1, page_words))
 
     def run(self, step):
+        token_ids = [self._drawn[~id].token if id < 0 else id for id in step.token_ids.tolist()]
         spans, offset = list(zip(step.starts.tolist(), step.counts.tolist(), strict=True)), 0
         for row, (start, count) in enumerate(spans):
             tables = [table[row] for table in step.page_tables]
@@ -107,35 +112,37 @@ class HashModel:
             if self._states is not None:
                 recurrent = self._states[tables.pop()[0]]
                 assert (recurrent == _STATE_FACTORS * state).all(), "wrong KV: the state differs"
-            hashes = _hashes(step.token_ids[offset : offset + count].tolist(), state)
+            hashes = _hashes(token_ids[offset : offset + count], state)
             if self._states is not None:
                 recurrent[:] = _STATE_FACTORS * hashes[-1]
             offset += count
             for group, table in enumerate(tables):
                 where = self._locate(group, table, np.arange(start, start + count))
                 self._pages[group][where] = _rows(group, hashes)
-        return [self._sample(step, draw, sum(spans[draw.row]) - 1) for draw in step.draws]
+        features = [self._features(step, row, sum(span) - 1) for row, span in enumerate(spans)]
+        features += [int(each.features) for each in step.handed]
+        self._drawn = [Sample(_draw(features[d.row], d.params.seed)) for d in step.draws]
+        return Result(self._drawn, [b"%d" % features[row] for row in step.exports])
 
     def holds(self, sequence, tokens):
         """Whether the sequence's pages have all that the token after `tokens` would read."""
         hashes, tables = _hashes(tokens), self._cache.pages(sequence)
-        if self._states is not None:
-            [state] = self._states[tables.pop()]
+        if self._states is not None and not self._runs_ahead:  # else only `run` can check it
+            [state] = self._states[tables[-1]]
             if (state != _STATE_FACTORS * (hashes[-1] if tokens else 0)).any():
                 return False
-        for group, table in enumerate(tables):
+        for group, table in enumerate(tables[: len(self._groups)]):
             positions = _visible(self._cache.groups[group], len(tokens))
             found = self._read(group, table, positions)
             if found.tobytes() != _rows(group, hashes[positions]).tobytes():
                 return False
         return True
 
-    def _sample(self, step, draw, last):
-        views = [
-            self._read(g, step.page_tables[g][draw.row], _visible(group, last, True))
+    def _features(self, step, row, last):
+        return _total(
+            self._read(g, step.page_tables[g][row], _visible(group, last, True))
             for g, group in enumerate(self._groups)
-        ]
-        return Sample(_draw(views, draw.params.seed))
+        )
 
     def _read(self, group, table, positions):
         return self._pages[group][self._locate(group, table, positions)]

@@ -34,6 +34,8 @@ class Settings:
     timeout_s: float = 2.0
     checksum: bool = True
     step_s: float = 0.05
+    runs_ahead: bool = False
+    """Whether a step is launched before the last one's tokens are read, as on a GPU."""
     step_faults: float = 0.1
     """How often a step fails, as a share of how often a copy does."""
 
@@ -56,6 +58,7 @@ class Node:
         self.name, self.settings = name, settings
         self.process = process = Process(clock)
         self.steps = []
+        self._running = None
         self._network = network
         self._on_output = on_output
         self._between_steps = []
@@ -66,7 +69,7 @@ class Node:
             self.cache = _CheckedCache(
                 settings.groups, _cache_config(settings), HOST, clock=lambda: clock.now
             )
-        self.cache.model = HashModel(self.cache)
+        self.cache.model = HashModel(self.cache, settings.runs_ahead)
         self.fabric = fabric = SimulatedFabric(network, process, name)
         self.transceiver = HandoffCore(
             self.cache.memory,
@@ -87,9 +90,9 @@ class Node:
         return self.scheduler.is_idle and not self._is_awake
 
     def submit(self, request):
-        request_id = self.scheduler.add(request)
+        self.scheduler.add(choice := self.scheduler.accept(request))
         self._wake()
-        return request_id
+        return choice.request_id
 
     def later(self, action, *arguments):
         self._between_steps.append((action, arguments))
@@ -126,11 +129,18 @@ class Node:
         while self._between_steps:
             action, arguments = self._between_steps.pop(0)
             action(*arguments)
-        step = self.scheduler.schedule()
+        running, may_launch = self._running, self.settings.runs_ahead or not self._running
+        step = self.scheduler.schedule() if may_launch else None
         self._flush()
+        self._running = None
         if step is not None:
             self._check(step)
-            self.process.after(self._network.rng.uniform(0, self.settings.step_s), self._end, step)
+            self._running = self.cache.model.run(step)  # in stream order: before any later copy
+        if running:
+            delay_s = self._network.rng.uniform(0, self.settings.step_s)
+            self.process.after(delay_s, self._end, running)
+        elif self._running:
+            self.process.after(0, self._iterate)
         elif self._has_news or self.cache.busy:
             self.process.after(0.002, self._iterate)
         else:
@@ -141,12 +151,12 @@ class Node:
         assert len(step.counts) <= self.settings.max_batch_size, "a step has too many rows"
         assert step.counts.sum() <= self.settings.max_batch_tokens, "a step has too many tokens"
 
-    def _end(self, step):
-        samples = self.cache.model.run(step)
+    def _end(self, result):
         if self._network.happens(self._network.hazards.fail * self.settings.step_faults):
             self.scheduler.abort("simulated")
+            self._running = None
         else:
-            self.scheduler.complete(samples)
+            self.scheduler.complete(result)
         self._flush()
         self._iterate()
 

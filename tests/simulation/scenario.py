@@ -82,6 +82,7 @@ def _deploy(cluster, is_calm, fixed):
             on_handoff_failure=rng.choice(["recompute", "fail"]),
             lease_s=rng.choice([0.6, 1.5]),
             step_s=rng.choice([0.01, 0.1]),
+            runs_ahead=rng.random() < 0.6,
         )
         cluster.start(name, dataclasses.replace(settings, **fixed))
     cluster.network.max_delay_s = rng.choice([0.001, 0.05])

@@ -163,7 +163,7 @@ def test_an_unknown_protocol_version_is_refused_by_name(victim, monkeypatch, cap
     monkeypatch.setattr(handshake, "_PREFIX", Newer)
     with pytest.raises(KVFerryError, match="speaks protocol version"):
         victim.load("itself", victim.desc())
-    eventually(lambda: "speaks protocol version 99 and this side speaks version 2" in caplog.text)
+    eventually(lambda: "speaks protocol version 99 and this side speaks version 3" in caplog.text)
 
 
 def test_damaged_requests_never_harm_the_agent(victim):

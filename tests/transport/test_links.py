@@ -145,7 +145,7 @@ def test_a_listener_that_cannot_prove_the_key_is_never_believed():
 
 @pytest.mark.parametrize("backend", ["local", "tcp"])
 def test_peers_of_versions_1_and_2_refuse_each_other_by_name(backend, caplog):
-    named = "the peer speaks protocol version 1 and this side speaks version 2"
+    named = "the peer speaks protocol version 1 and this side speaks version 3"
     with make_transfer_agent(backend, "new") as agent:
         # Version 1 named its Unix socket otherwise, and only its AgentDesc says how.
         name = f"\0kvferry-old-{card_of(agent).life.hex()}" if backend == "local" else None

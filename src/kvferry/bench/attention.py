@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
@@ -21,7 +20,7 @@ from kvferry.memory import KVMemory, record_event
 
 def attention_seconds(model: Model, memory: KVMemory, step: Step, repeats: int) -> float:
     """It counts all layers, the writing of the new KV, and MLA's two extra products."""
-    packed = PackedBatch.of(step, np.arange(len(step.counts)), memory.layouts[0].tokens_per_page)
+    packed = PackedBatch.of(step, memory.layouts[0].tokens_per_page)
     batch = packed.view(packed.buffer.to(str(model.device)))
     places, attend = Places(model.facts.structure, memory), AttentionInterface()[ATTENTION_NAME]
     calls: list[Callable[[], object]] = []

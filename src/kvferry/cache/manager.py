@@ -120,6 +120,8 @@ class KVCacheManager(Unique):
         num_tokens: int | None = None,
         step_tokens: int | None = None,
         handoff: bool = False,
+        *,
+        with_last_token: bool = False,
     ) -> bool:
         """Admit a waiting sequence: match its prefix, and give it an index slot and pages.
 
@@ -128,7 +130,7 @@ class KVCacheManager(Unique):
 
         With `handoff`, all tokens from `num_cached` to the last but one will be written by a
         transceiver. Windowed groups get no pages for those that the last token cannot see, and the
-        sequence is pinned.
+        sequence is pinned. If the hand-off comes `with_last_token`, that may be matched or written.
 
         Recurrent state starts as a copy of the snapshot that was matched, or else as zeros.
         """
@@ -139,7 +141,7 @@ class KVCacheManager(Unique):
         length = len(sequence)
         end = length if num_tokens is None else as_int(num_tokens, "num_tokens")
         step_tokens = None if step_tokens is None else as_int(step_tokens, "step_tokens")
-        history = length - 1 if handoff else 0
+        history = length - (not with_last_token) if handoff else 0
         if end < history or (step_tokens is not None and (step_tokens < 1 or handoff)):
             raise ValueError(
                 f"num_tokens must be at least {history}, and step_tokens positive and not given "
@@ -147,7 +149,7 @@ class KVCacheManager(Unique):
             )
         if not self._roster.has_free_slot:
             return False
-        matches = self._matcher.match(sequence.chain, min(end, length - 1), history)
+        matches = self._matcher.match(sequence.chain, min(end, max(length - 1, history)), history)
         # Without room for a snapshot beside its copy, it is better to wait than to compute the
         # whole prompt again, unless no sequence is left to make room.
         if matches[-1].sources and not self._roster.holds_pages:
@@ -156,8 +158,8 @@ class KVCacheManager(Unique):
             capacity = end if step_tokens is None else min(end, match.num_tokens + step_tokens)
             if holding := self._hold(sequence, match, max(match.num_tokens, history), capacity):
                 if holding.snapshots:
-                    cached = max(history - 1, 0) if handoff else match.num_tokens
-                    holding.snapshots.wanted = self._matcher.plan_snapshots(sequence.chain, cached)
+                    plan = self._matcher.plan_snapshots(sequence.chain, match.num_tokens, history)
+                    holding.snapshots.wanted = plan
                 if handoff:
                     holding.await_handoff()
                 self._roster.start(sequence, holding, is_pinned=bool(handoff))

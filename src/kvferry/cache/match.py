@@ -53,15 +53,18 @@ class Matcher:
     def nothing(self) -> Match:
         return Match(0, [[] for _ in self._groups])
 
-    def plan_snapshots(self, chain: HashChain, num_cached: int) -> list[int]:
+    def plan_snapshots(self, chain: HashChain, num_cached: int, history: int) -> list[int]:
         """Where a prompt that is being admitted should leave snapshots of its state.
 
         One goes where it parts from an earlier prompt, as a third is likely to part there too.
-        The other goes before its last token, which a repeat of the prompt must run again.
+        The other goes before its last token, which a repeat of the prompt must run again. After a
+        hand-off there is only one state to keep, that at `history`.
         """
         size, last = self._tokens_per_page, len(chain.tokens) - 1
         if self._reuse == "off":
             return []
+        if history:
+            return [history] if self._reuse == "partial" or not history % size else []
         shared = self._whole_pages(chain, last, 0).num_tokens if self._paged else self._see(chain)
         end = last if self._reuse == "partial" else last - last % size
         positions = [shared] if num_cached + size <= shared < end else []

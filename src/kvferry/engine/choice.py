@@ -48,9 +48,18 @@ class Choice:
     """The prefix hit at its first admission."""
     target: int = field(init=False)
     """How many tokens must have KV before it can draw, or send."""
+    features: bytes | None = None
+    """From a hand-off: what its first tokens are drawn from."""
+    tokens_in_flight: int = 0
+    draws_in_flight: int = 0
+    """In the steps that have been scheduled and have not completed."""
+    last_draw: int = 0
+    """The index of its latest draw among those of that step."""
+    is_ending: bool = False
+    """It ends with the step in flight, so that its recurrent state stays that of its tokens."""
 
     def __post_init__(self) -> None:
-        self.target = len(self.request.prompt) - (self.request.send is not None)
+        self.target = len(self.request.prompt)
 
     @property
     def seniority(self) -> tuple[int, int]:
@@ -58,25 +67,40 @@ class Choice:
         return self.request_id, self.index
 
     @property
+    def position(self) -> int:
+        """Where its next step starts."""
+        return self.sequence.num_committed + self.tokens_in_flight
+
+    @property
     def missing(self) -> int:
-        return self.target - self.sequence.num_committed
+        return self.target + self.draws_in_flight - self.position
+
+    @property
+    def has_work(self) -> bool:
+        """Whether it needs a step after those in flight."""
+        if self.request.send:
+            return bool(self.missing) and not self.is_ending
+        return len(self.generated) + self.draws_in_flight < self.max_tokens and not self.is_ending
 
     @property
     def num_draws(self) -> int:
         """How many tokens it draws once nothing is missing."""
         if self.request.send:
             return 0
-        return 1 if self.generated else self.request.n
+        return 1 if self.generated or self.draws_in_flight else self.request.n
 
-    def tokens(self, start: int, count: int) -> list[int]:
-        prompt, end = self.request.prompt, start + count
-        generated = slice(max(start - len(prompt), 0), max(end - len(prompt), 0))
-        return prompt[start:end] + self.generated[generated]
+    def tokens(self, count: int) -> list[int]:
+        """Those of its next step."""
+        if self.draws_in_flight:
+            return [~self.last_draw]
+        prompt, start = self.request.prompt, self.position
+        generated = slice(max(start - len(prompt), 0), max(start + count - len(prompt), 0))
+        return prompt[start : start + count] + self.generated[generated]
 
     def draws(self, row: int) -> list[Draw]:
         """Its own draw first, then those of the choices that will fork from it."""
-        request = self.request
-        banned = tuple(request.stop_tokens) if len(self.generated) < request.min_tokens else ()
+        request, num_drawn = self.request, len(self.generated) + self.draws_in_flight
+        banned = tuple(request.stop_tokens) if num_drawn < request.min_tokens else ()
         return [
             Draw(row, self._sampling(offset), request.prompt, self.generated, banned)
             for offset in range(self.num_draws)

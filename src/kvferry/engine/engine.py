@@ -4,18 +4,20 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
 from kvferry.cache import KVCacheManager
+from kvferry.engine.choice import Choice
 from kvferry.engine.limits import SchedulerConfig
 from kvferry.engine.request import Output, Request, RequestId
 from kvferry.engine.scheduler import Scheduler, SchedulerStats
-from kvferry.engine.step import Sample, Step
+from kvferry.engine.step import Launched, Step
 from kvferry.handoff.core import HandoffCore
-from kvferry.memory import Event, record_event
+from kvferry.memory import record_event
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class Engine:
         self,
         config: SchedulerConfig,
         cache: KVCacheManager,
-        run_step: Callable[[Step], list[Sample]],
+        launch: Callable[[Step], Launched],
         transceiver: HandoffCore,
         wake: threading.Event,
     ) -> None:
@@ -44,23 +46,25 @@ class Engine:
         self._scheduler = Scheduler(config, cache, transceiver, time.monotonic, self._fence)
         self.source = self._scheduler.source
         """What a receiver needs, beside a request's label, to know its ticket ahead."""
-        self._run_step = run_step
+        self._run_step = launch
+        # On the CPU a launch runs the whole step, which would only delay the tokens before it.
+        self._runs_ahead = cache.memory.device.is_cuda
         self._wake = wake
         self._lock = threading.Lock()
         self._between_steps: deque[Callable[[], None]] = deque()
-        self._last_step: Event = self._fence()
+        self._accepted: deque[Choice] = deque()
 
     @property
     def is_idle(self) -> bool:
-        with self._lock:
+        with self._locked():
             return self._scheduler.is_idle
 
     def submit(self, request: Request) -> RequestId:
-        """A ticket is claimed here and now, so that no long step can outlast its lease."""
-        with self._lock:
-            request_id = self._scheduler.add(request)
-        self._wake.set()
-        return request_id
+        """Never waits. A ticket is claimed at once, so that no long step can outlast its lease."""
+        choice = self._scheduler.accept(request, len(self._accepted))
+        self._accepted.append(choice)
+        self._queue_if_unlocked()
+        return choice.request_id
 
     def cancel(self, request_id: RequestId, index: int | None = None) -> None:
         self._later(partial(self._scheduler.cancel, request_id, index))
@@ -80,46 +84,75 @@ class Engine:
         return future
 
     def stats(self) -> SchedulerStats:
-        with self._lock:
+        with self._locked():
             return self._scheduler.stats()
 
     def run(self, emit: Callable[[list[Output]], object], until: Callable[[], bool]) -> None:
         """Run steps and pass on their outputs. `until` is asked before each step or pause."""
+        running: Launched | None = None
         while not until():
             self._wake.clear()
-            with self._lock:
+            with self._locked():
                 # Later ones wait for the next turn, so that a chain of them cannot keep the lock.
                 for _ in range(len(self._between_steps)):
+                    self._queue_accepted()  # a cancel must find its request
                     self._between_steps.popleft()()
-                step = self._scheduler.schedule()
+                step = self._scheduler.schedule() if self._runs_ahead or not running else None
                 busy = self._scheduler.cache.busy
-            # Only now, or turning the last step's tokens into text would delay planning this one.
             self._flush(emit)
-            if step is None:
+            if step is None and running is None:
                 self._wake.wait(_BUSY_POLL_S if busy else _IDLE_POLL_S)
                 continue
-            self._execute(step)
-            if not step.draws:
-                # Nothing has waited for the GPU. Send the tickets, and stay one step ahead at most.
-                self._flush(emit)
-                previous, self._last_step = self._last_step, self._fence()
-                previous.synchronize()
+            running = self._advance(running, step)
+            self._flush(emit)
+        if running:
+            self._advance(running, None)
         self._flush(emit)
 
-    def _execute(self, step: Step) -> None:
+    def _advance(self, running: Launched | None, step: Step | None) -> Launched | None:
+        """Launch `step` behind the one that is running, and then complete that one."""
         try:
-            samples = self._run_step(step)
+            try:
+                launched = None if step is None else self._run_step(step)
+            finally:
+                if running:
+                    result = running.result()
+                    with self._locked():
+                        self._scheduler.complete(result)
+            if launched:
+                launched.draw()
         except Exception as error:
             logger.exception("a step failed, and its requests with it")
             self._fence().synchronize()  # raises, and ends the worker, if the device is lost
-            with self._lock:
+            with self._locked():
                 self._scheduler.abort(f"the model failed to run: {type(error).__name__}")
-        else:
+            return None
+        return launched
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Whoever has the lock queues the requests that were submitted meanwhile."""
+        try:
             with self._lock:
-                self._scheduler.complete(samples)
+                self._queue_accepted()
+                yield
+        finally:
+            self._queue_if_unlocked()
+
+    def _queue_if_unlocked(self) -> None:
+        while self._accepted and self._lock.acquire(blocking=False):
+            try:
+                self._queue_accepted()
+            finally:
+                self._lock.release()
+
+    def _queue_accepted(self) -> None:
+        while self._accepted:
+            self._scheduler.add(self._accepted.popleft())
+            self._wake.set()
 
     def _flush(self, emit: Callable[[list[Output]], object]) -> None:
-        with self._lock:
+        with self._locked():
             outputs = self._scheduler.take_outputs()
         if outputs:
             emit(outputs)

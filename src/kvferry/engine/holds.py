@@ -14,9 +14,17 @@ from dataclasses import dataclass, field
 from kvferry.cache import KVCacheManager, Sequence
 from kvferry.engine.choice import Choice
 from kvferry.engine.request import HandoffEnded, Output, Request, RequestId
-from kvferry.handoff import Failure, HandoffId, Prompt, Receipt
+from kvferry.handoff import Failure, HandoffId, Payload, Prompt, Receipt
 from kvferry.handoff.core import HandoffCore
 from kvferry.memory import Event
+
+_COUNT_BYTES = 4
+
+
+def read_payload(receipt: Receipt) -> tuple[int, bytes]:
+    """The source's prefix hit, and the features of the prompt's last token."""
+    data = receipt.payload.data if receipt.payload else b""
+    return int.from_bytes(data[:_COUNT_BYTES]), data[_COUNT_BYTES:]
 
 
 @dataclass
@@ -105,12 +113,15 @@ class Holds:
         self._open(handoff, choice)
         return ticket
 
-    def publish(self, choice: Choice) -> None:
+    def publish(self, choice: Choice, features: bytes | None) -> None:
+        """With the prompt's last token come its `features`, and this worker's prefix hit."""
+        cached = (choice.cached_tokens or 0).to_bytes(_COUNT_BYTES)
         self._transceiver.publish(
             self._by_request[choice.request_id].handoff,
             self._cache.pages(choice.sequence),
             choice.sequence.num_committed,
             after=self._fence(),
+            payload=None if features is None else Payload(data=cached + features),
         )
 
     def take_over(self, choice: Choice) -> None:
@@ -172,5 +183,4 @@ class Holds:
 
 
 def _prompt(request: Request) -> Prompt:
-    """The receiver runs the last token itself, so that all sampling happens in one place."""
-    return Prompt(request.prompt[:-1], salt=request.salt)
+    return Prompt(request.prompt, salt=request.salt)

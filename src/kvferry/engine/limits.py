@@ -16,7 +16,7 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     max_batch_tokens: int = 2048
     max_queue: int = 4096
     patience_s: float = 1.0
-    """A waiting request that does not fit may be overtaken until it is this old."""
+    """A request that has waited this long takes the room of those that overtook it."""
     on_handoff_failure: Literal["recompute", "fail"] = "recompute"
 
 
@@ -34,11 +34,11 @@ def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> i
             "min_tokens", f"min_tokens={request.min_tokens} exceeds max_tokens={request.max_tokens}"
         )
 
-    # The last token of a sequence is never run, and needs no room.
+    # The last token that is drawn is never run, and needs no room.
     room = cache.max_tokens(None if request.send else config.max_batch_tokens) + 1
     for needed, limit, what, flag in (
         (least, config.max_model_len, "the maximum context length is", "--max-model-len"),
-        (0 if request.send else least, room, "the cache can hold", "--cache-size"),
+        (1 if request.send else least, room, "the cache can hold", "--cache-size"),
     ):
         if length + needed > limit:
             raise RefusedError(

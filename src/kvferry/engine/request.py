@@ -39,7 +39,7 @@ class Request(Struct, frozen=True, kw_only=True):
     salt: str | None = None
     priorities: tuple[Priority, ...] = ()
     send: Order | None = None
-    """Compute the KV of all the prompt but its last token, and offer it under a ticket."""
+    """Compute the prompt's KV, and offer it under a ticket."""
     ticket: str | None = None
     """Fetch that KV instead of computing it."""
     label: str | None = None
@@ -49,7 +49,9 @@ class Request(Struct, frozen=True, kw_only=True):
 
     @property
     def receives(self) -> bool:
-        return self.ticket is not None or (self.source is not None and self.label is not None)
+        """A prompt of one token gets no ticket, so there is none to wait for under its label."""
+        is_foretold = self.source is not None and self.label is not None and len(self.prompt) > 1
+        return self.ticket is not None or is_foretold
 
 
 class RefusedError(KVFerryError):
@@ -71,11 +73,11 @@ class Token(Struct, frozen=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     cached_tokens: int
-    """How much of the prompt was found in this worker's cache."""
+    """How much of the prompt was found in this worker's cache, or in that of its prefill worker."""
 
 
 class Issued(Struct, frozen=True):
-    """The answer to a context-only request. A prompt of one token has no KV to send."""
+    """The answer to a context-only request. A prompt of one token is not worth a hand-off."""
 
     request_id: RequestId
     ticket: str | None
@@ -86,7 +88,7 @@ class Failed(Struct, frozen=True):
     """The request has ended, with all its choices."""
 
     request_id: RequestId
-    cause: Literal["handoff_failed", "cache_too_small", "step_failed"]
+    cause: Literal["handoff_failed", "cache_too_small", "step_failed", "not_finite"]
     message: str
 
 

@@ -1,6 +1,7 @@
 """Chooses tokens from logits, a whole batch at a time, on the device that holds them."""
 
 import hashlib
+import math
 import secrets
 from collections.abc import Sequence
 
@@ -14,16 +15,35 @@ from kvferry.engine.step import Draw, Logprobs, Sample, SamplingParams
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-5, 1e30
 
 
-def sample(logits: torch.Tensor, draws: Sequence[Draw], positions: Sequence[int]) -> list[Sample]:
-    """Answer each draw from its row of `logits`. `positions` are those of the tokens to draw."""
-    scores = _adjusted(logits, draws)
-    tokens = _argmax(scores)
-    if rows := [i for i, draw in enumerate(draws) if draw.params.temperature >= _MIN_TEMPERATURE]:
-        index = _upload(rows, logits, torch.int64)
-        params = [draws[row].params for row in rows]
-        tokens[index] = _draw(scores[index].float(), params, [positions[row] for row in rows])
-    logprobs = _logprobs(logits, tokens, draws)
-    return [Sample(token, logprobs.get(row)) for row, token in enumerate(tokens.tolist())]
+class Drawn:
+    """The answers to some draws, each from its row of `logits`. Nothing here waits for the device.
+
+    `positions` are those of the tokens to draw.
+    """
+
+    def __init__(
+        self, logits: torch.Tensor, draws: Sequence[Draw], positions: Sequence[int]
+    ) -> None:
+        scores = _adjusted(logits, draws)
+        self.tokens = tokens = _argmax(scores)
+        if rows := [i for i, d in enumerate(draws) if d.params.temperature >= _MIN_TEMPERATURE]:
+            index = _upload(rows, logits, torch.int64)
+            params = [draws[row].params for row in rows]
+            tokens[index] = _draw(scores[index].float(), params, [positions[row] for row in rows])
+        self._counts = {i: n for i, d in enumerate(draws) if (n := d.params.logprobs) is not None}
+        # A logit of minus infinity is how some models rule a token out.
+        found = tokens, logits.amax(1), *_logprobs(logits, tokens, self._counts)
+        self._on_host = [each.to("cpu", non_blocking=True) for each in found]
+
+    def read(self) -> tuple[list[Sample], list[int]]:
+        """Once the device has got this far: the samples, and the draws whose logits are broken."""
+        tokens, greatest, *found = (each.tolist() for each in self._on_host)
+        logprobs = {
+            row: Logprobs(chosen, tuple(zip(ids[:count], values[:count], strict=True)))
+            for (row, count), chosen, values, ids in zip(self._counts.items(), *found, strict=True)
+        }
+        samples = [Sample(token, logprobs.get(row)) for row, token in enumerate(tokens)]
+        return samples, [row for row, value in enumerate(greatest) if not math.isfinite(value)]
 
 
 def _upload(values: ArrayLike, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -122,19 +142,12 @@ def _least_kept(scores: torch.Tensor, params: list[SamplingParams]) -> torch.Ten
 
 
 def _logprobs(
-    logits: torch.Tensor, tokens: torch.Tensor, draws: Sequence[Draw]
-) -> dict[int, Logprobs]:
-    """By row, for the draws that ask."""
-    counts = {i: n for i, draw in enumerate(draws) if (n := draw.params.logprobs) is not None}
+    logits: torch.Tensor, tokens: torch.Tensor, counts: dict[int, int]
+) -> tuple[torch.Tensor, ...]:
+    """For the rows that ask: the chosen token's, and the values and the ids of the likeliest."""
     if not counts:
-        return {}
+        return ()
     index = _upload(list(counts), logits, torch.int64)
     logprobs = logits[index].float().log_softmax(1)
-    chosen = logprobs.gather(1, tokens[index, None]).flatten().tolist()
-    values, ids = (
-        part.tolist() for part in logprobs.topk(min(max(counts.values()), logits.shape[1]))
-    )
-    return {
-        row: Logprobs(chosen[i], tuple(zip(ids[i][:count], values[i][:count], strict=True)))
-        for i, (row, count) in enumerate(counts.items())
-    }
+    chosen = logprobs.gather(1, tokens[index, None]).flatten()
+    return chosen, *logprobs.topk(min(max(counts.values()), logits.shape[1]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -51,20 +52,31 @@ class Draw(Struct, frozen=True):
     """Asks for the token that follows one sequence's last token in the step."""
 
     row: int
-    """Which of the step's sequences. Several draws may name one."""
+    """Which of the step's sequences, after which come its `handed`. Several draws may name one."""
     params: SamplingParams
     prompt: Sequence[int] = ()
     generated: Sequence[int] = ()
-    """This and `prompt` are read only for penalties."""
+    """This and `prompt` are read only for penalties, and only once the step before has ended."""
     banned: Sequence[int] = ()
     """Tokens that must not be drawn, such as the end of text before `min_tokens`."""
+
+
+class Handed(Struct, frozen=True):
+    """A sequence whose prompt another worker has run, so that only its first draw is left."""
+
+    features: bytes
+    """The input of the output head at its last token."""
+    length: int
 
 
 class Step(Struct, frozen=True, kw_only=True):
     """One forward pass over the new tokens of some sequences, in any order of long and short."""
 
     token_ids: NDArray[np.int32]
-    """[num_tokens]: each sequence's new tokens, one sequence after another."""
+    """[num_tokens]: each sequence's new tokens, one sequence after another.
+
+    `~i` stands for the token of the previous step's draw `i`, which may still be on the device.
+    """
     starts: NDArray[np.int32]
     """[num_sequences]: the position of its first new token. The KV before that is in its pages."""
     counts: NDArray[np.int32]
@@ -76,6 +88,9 @@ class Step(Struct, frozen=True, kw_only=True):
     one page a sequence, which holds its state before `starts`, and afterwards that after the step.
     """
     draws: tuple[Draw, ...] = ()
+    handed: tuple[Handed, ...] = ()
+    exports: tuple[int, ...] = ()
+    """The sequences whose features another worker will draw from."""
 
 
 class Logprobs(Struct, frozen=True):
@@ -91,3 +106,21 @@ class Sample(Struct, frozen=True):
 
     token: int
     logprobs: Logprobs | None = None
+
+
+class Result(Struct, frozen=True):
+    samples: Sequence[Sample] = ()
+    features: Sequence[bytes] = ()
+    """For each of the step's `exports`."""
+    broken_rows: frozenset[int] = frozenset()
+    """Those whose features or logits have a NaN or an infinity."""
+
+
+class Launched(Protocol):
+    """A step whose forward pass is on its way. Call both methods, in order."""
+
+    def draw(self) -> None:
+        """Queue the sampling. It must come before the next step is launched."""
+
+    def result(self) -> Result:
+        """Wait for the step to end."""

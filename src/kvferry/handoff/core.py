@@ -7,7 +7,16 @@ from kvferry.handoff import messages
 from kvferry.handoff.fabric import Connection, Fabric
 from kvferry.handoff.ledger import Ledger, Side
 from kvferry.handoff.messages import Profile, Standing, ToReceiver, ToSource
-from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload, Progress
+from kvferry.handoff.outcome import (
+    MAX_SHARED_DATA_BYTES,
+    Cause,
+    Failure,
+    HandoffError,
+    HandoffId,
+    Link,
+    Payload,
+    Progress,
+)
 from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.source import Source
 from kvferry.handoff.ticket import (
@@ -174,6 +183,10 @@ class HandoffCore(Unique):
             raise ValueError(f"num_tokens must be at least 0, not {num_tokens}")
         if not isinstance(payload, Payload | None):
             raise wrong_type("payload", "a Payload or None", payload)
+        if payload and len(payload.data) > MAX_SHARED_DATA_BYTES and self._profile.num_ranks > 1:
+            raise ValueError(
+                f"with several source ranks, a payload holds at most {MAX_SHARED_DATA_BYTES} bytes"
+            )
         lists = self._ledger.pages.read_lists(pages)
         with self._ledger:
             self._source.publish(handoff, lists, num_tokens, after, payload)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
 from kvferry.errors import KVFerryError
-from kvferry.memory.arguments import as_int_array, set_int
+from kvferry.memory.arguments import as_int_array, set_int, wrong_type
 
 HandoffId = NewType("HandoffId", int)
 """Names one side of one hand-off within a transceiver, which mints it."""
@@ -43,17 +43,26 @@ class HandoffError(KVFerryError):
 
 
 MAX_DRAFT_TOKENS = 1024
+MAX_DATA_BYTES = 4 << 20
+MAX_SHARED_DATA_BYTES = 32 << 10
+"""The ranks of a source pass a payload to each other in one datagram."""
 
 
 class Payload(Struct, frozen=True):
-    """Rides along with the KV, for engines that sample on the prefill side."""
+    """Rides along with the KV, so that the receiver need not run the prompt's last token."""
 
     first_token: int | None = None
     draft_tokens: Annotated[tuple[int, ...], Meta(max_length=MAX_DRAFT_TOKENS)] = ()
+    data: bytes = b""
+    """Anything else that the engine needs, such as the last hidden state."""
 
     def __post_init__(self) -> None:
         if self.first_token is not None:
             set_int(self, "first_token", 0)
+        if not isinstance(self.data, bytes):
+            raise wrong_type("data", "bytes", self.data)
+        if len(self.data) > MAX_DATA_BYTES:
+            raise ValueError(f"a payload holds at most {MAX_DATA_BYTES} bytes of data")
         drafts = tuple(as_int_array(self.draft_tokens, "draft_tokens").tolist())
         force_setattr(self, "draft_tokens", drafts)
         if len(drafts) > MAX_DRAFT_TOKENS:

@@ -27,7 +27,7 @@ from kvferry.errors import KVFerryError
 from kvferry.transport.key import sign
 from kvferry.transport.loop import Loop
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 LIFE_BYTES = 16
 
 _MAGIC = b"KVFY"

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 import torch
 
-from kvferry.engine.model.batch import PackedBatch, locate_layers, pageless_step
+from kvferry.engine.model.batch import PackedBatch, Shape, locate_layers, pageless_step
 from kvferry.engine.model.hooks import Scores
 from kvferry.engine.model.paged import kernels_for
 from kvferry.memory import HOST, Buffer, Device, LayerGroup
@@ -89,7 +88,11 @@ def group_of(case):
 def attend(case, kernels, memory, step, inputs, sink_logits=None):
     """Run the middle layer."""
     device = str(memory.device)
-    packed = PackedBatch.of(step, np.arange(0), case.tokens_per_page)
+    # On a GPU most steps are padded to the shape of a graph.
+    extra = 0 if kernels.__name__ == "CpuKernels" or len(inputs) % 2 else 3
+    shape = Shape(len(inputs) + extra, extra, 2 * extra, 2 * extra)
+    packed = PackedBatch.of(step, case.tokens_per_page, shape)
+    inputs = torch.cat([inputs, torch.full((extra, *inputs.shape[1:]), torch.nan).to(inputs)])
     query, key, value = (x[None].transpose(1, 2) for x in case.split(inputs.to(device)))
     sinks = None if sink_logits is None else sink_logits.to(device)
     return kernels(packed.view(packed.buffer.to(device))).attend(
@@ -98,7 +101,7 @@ def attend(case, kernels, memory, step, inputs, sink_logits=None):
         key,
         value,
         Scores(case.head_dim**-0.5, case.softcap, sinks),
-    )[0]
+    )[0, : len(step.token_ids)]
 
 
 def check(case, device, kernels, steps=STEPS, first_page=0):

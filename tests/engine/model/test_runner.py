@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from kvferry.engine.model import ModelRunner, inspect_model, load_model
-from kvferry.engine.model.batch import PackedBatch, pageless_step
+from kvferry.engine.model.batch import PackedBatch, Shape, pageless_step
 from kvferry.engine.model.fusion import Trial
 from kvferry.engine.model.hooks import hook_mixer
-from kvferry.engine.step import Draw, SamplingParams
+from kvferry.engine.step import Draw, Handed, SamplingParams
 from kvferry.memory import HOST, Device, granularity
 from tests.engine.model.paging import ScatteredPages, in_the_interpreter
 from tests.sweep.reference import load_reference
@@ -100,13 +100,13 @@ def test_hybrid_and_latent_models_are_close_in_bfloat16(kind, tiny, device, capl
 
 def test_views_that_a_graph_keeps_serve_later_steps_with_more_pages(tiny):
     with running(tiny("qwen3_5"), HOST) as (runner, pages), torch.inference_mode():
-        captured = PackedBatch.of(pageless_step([1, 1], 2), np.arange(2), 7)
+        captured = PackedBatch.of(pageless_step([1], 2), 7, shape := Shape(2, 2, 2, 0))
         batch = captured.view(buffer := torch.zeros(99, dtype=torch.int64))
         runner.run(step_of(pages, {0: (0, 70), 1: (0, 70)}, []))
-        later = PackedBatch.of(step_of(pages, {0: (70, 71), 1: (70, 71)}, []), np.arange(2), 7)
+        later = PackedBatch.of(step_of(pages, {0: (70, 71), 1: (70, 71)}, []), 7, shape)
         buffer[: len(later.buffer)] = later.buffer
         expected = reference_logits(tiny("qwen3_5"), TEXTS[1])[70]
-        assert torch.allclose(runner._forward(batch)[1], expected, atol=1e-3)
+        assert torch.allclose(runner._model.head(runner._forward(batch))[1], expected, atol=1e-3)
 
 
 @in_the_interpreter
@@ -166,6 +166,53 @@ def test_greedy_tokens_equal_generate(tiny, device):
             step = pages.step({0: (start, start + 1)}, tokens[-1:], [Draw(0, GREEDY)])
             tokens.append(runner.run(step)[0].token)
     assert tokens[10:] == reference_tokens(folder, tokens[:10], 3 * WINDOW)
+
+
+def finish(launched):
+    launched.draw()
+    return launched.result()
+
+
+def test_a_step_may_be_launched_before_the_tokens_that_it_runs_have_been_read(tiny, device):
+    folder, both = tiny("llama"), [Draw(0, GREEDY), Draw(1, GREEDY)]
+    with running(folder, device) as (runner, pages):
+        launched = [runner.launch(step_of(pages, {0: (0, 9), 1: (0, 9)}, both))]
+        for start in range(9, 14):
+            launched[-1].draw()
+            spans = dict.fromkeys((start % 2, 1 - start % 2), (start, start + 1))  # rows swap
+            launched.append(runner.launch(pages.step(spans, [~1, ~0], both)))
+        launched[-1].draw()
+        tokens = [each.result().samples[n % 2].token for n, each in enumerate(launched)]
+    assert tokens == reference_tokens(folder, TEXTS[0][:9], 6)
+
+
+@pytest.mark.parametrize(("kind", "is_split"), [("llama", True), ("granite", False)])
+def test_features_give_the_same_draws_when_they_are_handed_over(kind, is_split, tmp_path, device):
+    """Granite scales its logits after the head, so they are what travels."""
+    folder = save_tiny_model(tmp_path, kind, **{} if is_split else {"logits_scaling": 4.0})
+    params = SamplingParams(temperature=2, seed=3, logprobs=2)
+    with running(folder, device) as (runner, pages):
+        step = replace(step_of(pages, {0: (0, 30)}, [Draw(0, params)]), exports=(0,))
+        (wanted,), (features,) = astuple(finish(runner.launch(step)))[:2]
+        for spans in ({1: (0, 5)}, {}):
+            step = step_of(pages, spans or {1: (0, 5)}, [Draw(len(spans), params)])
+            step = step if spans else replace(step, starts=step.starts[:0], counts=step.counts[:0])
+            (found,) = runner.run(replace(step, handed=(Handed(features, 30),)))
+            assert found.token == wanted.token
+            assert found.logprobs.chosen == pytest.approx(wanted.logprobs.chosen)
+        expected = reference_logits(folder, TEXTS[0])[29].log_softmax(0)[found.token].item()
+        assert found.logprobs.chosen == pytest.approx(expected, abs=1e-4)
+        assert (len(features) // 4 == runner._model.facts.vocab_size) != is_split
+        with pytest.raises(ValueError, match="bytes of features"):
+            runner.launch(replace(step, handed=(Handed(features[1:], 30),)))
+
+
+def test_a_row_that_is_not_finite_is_reported_alone_whether_it_draws_or_not(tiny, device):
+    with running(tiny("llama"), device) as (runner, pages), torch.inference_mode():
+        runner._model.module.get_input_embeddings().weight[7] = torch.nan
+        spans, tokens = dict.fromkeys(range(3), (0, 3)), [1, 7, 3, 1, 2, 3, 7, 2, 3]
+        step = pages.step(spans, tokens, [Draw(0, SamplingParams(top_p=0.5)), Draw(1, GREEDY)])
+        assert finish(runner.launch(step)).broken_rows == {0, 2}
 
 
 def test_a_seeded_draw_ignores_the_batch_and_the_chunking(tiny, device):

@@ -50,14 +50,14 @@ def check(model, prefill, decode, prompt, max_tokens=8, **params):
 
 @BOTH_ORDERS
 @pytest.mark.parametrize("transport", ["local", "tcp"])
-def test_all_but_the_last_token_travels(llama, device, transport, generation_first):
+def test_the_whole_prompt_travels(llama, device, transport, generation_first):
     options = {"device": str(device), "transport": transport, "max_batch_tokens": 32}
     with (
         running(llama, "prefill", **options) as prefill,
         running(llama, "decode", **STRICT, **options) as decode,
     ):
         moved = check(llama, prefill, decode, prompt_of(100), generation_first=generation_first)
-        assert moved == (99 * TOKEN_BYTES, 0)
+        assert moved == (100 * TOKEN_BYTES, 0)
         assert decode.status.transport == prefill.status.transport == transport
 
 
@@ -65,9 +65,9 @@ def test_all_but_the_last_token_travels(llama, device, transport, generation_fir
 def test_only_what_decode_lacks_travels_and_a_full_hit_frees_prefill(llama, pair, generation_first):
     prompt = prompt_of(64)
     for tokens, missing, cached in (
-        (prompt, 63, 0),
+        (prompt, 64, 0),
         (prompt, 0, 63),
-        (prompt[:32] + prompt_of(32, seed=1), 31, 32),
+        (prompt[:32] + prompt_of(32, seed=1), 32, 32),
     ):
         moved = check(llama, *pair, tokens, generation_first=generation_first)
         assert moved == (missing * TOKEN_BYTES, cached)
@@ -77,7 +77,7 @@ def test_only_what_decode_lacks_travels_and_a_full_hit_frees_prefill(llama, pair
 def test_cached_tokens_counts_the_prefill_workers_hit(llama, pair):
     check(llama, *pair, prompt_of(40))
     pair[1].admin("/cache/clear")
-    assert check(llama, *pair, prompt_of(40)) == (39 * TOKEN_BYTES, 39)
+    assert check(llama, *pair, prompt_of(40)) == (40 * TOKEN_BYTES, 39)
 
 
 def test_the_first_token_and_its_logprob_come_once_streamed_or_not(llama, pair):
@@ -180,7 +180,7 @@ def test_unequal_page_sizes_give_the_right_kv(llama, theirs, ours):
         running(llama, "decode", tokens_per_page=ours, **STRICT) as decode,
     ):
         for length in (15, 33, 97):
-            assert check(llama, prefill, decode, prompt_of(length))[0] == (length - 1) * TOKEN_BYTES
+            assert check(llama, prefill, decode, prompt_of(length))[0] == length * TOKEN_BYTES
 
 
 def test_only_the_window_travels_for_windowed_layers(gemma):
@@ -193,7 +193,7 @@ def test_only_the_window_travels_for_windowed_layers(gemma):
         for length in range(WINDOW - 1, WINDOW + 2 * page + 1):
             order = {"generation_first": bool(length % 2)}
             moved, _ = check(gemma, prefill, decode, prompt_of(length), WINDOW + 2, **order)
-            assert moved == (length - 1 + 2 * (min(length, WINDOW) - 1)) * layer_bytes
+            assert moved == (length + 2 * min(length, WINDOW - 1)) * layer_bytes
 
 
 def refusal(prefill, decode):
@@ -245,4 +245,4 @@ def test_peers_are_given_the_advertised_host(llama):
         assert prefill.status.url == prefill.url.replace("127.0.0.1", "localhost")
         assert "localhost" in prefill.status.endpoint
         decode.tokens(prefill.prefill(GREEDY | {"prompt": prompt_of(40)}))
-        assert decode.status.handoffs.tokens == 39
+        assert decode.status.handoffs.tokens == 40

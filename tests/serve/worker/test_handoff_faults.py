@@ -124,7 +124,7 @@ def test_a_prompt_larger_than_either_pool_is_refused_and_the_next_is_served(
     with running(llama, "prefill", cache_tokens=64) as small_prefill:
         reply = small_prefill.post(ask(100) | {"kv_transfer_params": {"do_remote_decode": True}})
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "prompt")
-        assert small_decode.tokens(small_prefill.prefill(ask(65))) == answer(ask(65))
+        assert small_decode.tokens(small_prefill.prefill(ask(64))) == answer(ask(64))
     prefill.wait_until_clean()
 
 

@@ -117,7 +117,7 @@ def test_a_draining_prefill_worker_stays_until_its_kv_is_fetched(llama):
         prefill.shutdown.drain()
         wait_until(lambda: prefill.status.stage == "draining")
         decode.tokens(request)
-        assert decode.status.handoffs.tokens == 39
+        assert decode.status.handoffs.tokens == 40
         prefill.ended.result(30)
 
 

@@ -1,5 +1,6 @@
 """A step as the kernels read it: index arrays that are made once and serve every layer."""
 
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -57,17 +58,27 @@ class Batch(NamedTuple):
 
     A token's page is `pages[table_start + position // tokens_per_page * num_groups + group]`.
     `NO_PAGE` there is neither written nor read, which is how padding and warm-up touch no KV.
-    A state group's one page stands at every position.
+    A state group's one page stands at every position. A tile that is padding has no tokens.
     """
 
     token_ids: torch.Tensor  # [num_tokens]
     positions: torch.Tensor  # [num_tokens]
     table_starts: torch.Tensor  # [num_tokens]
-    wanted: torch.Tensor  # the tokens whose logits are needed
+    wanted: torch.Tensor  # each sequence's last token
+    num_decoding: torch.Tensor  # [1]: the decode tiles that are not padding
     decode_tiles: torch.Tensor  # [n, 4]: first token, count (1), its position, its table start
     prefill_tiles: torch.Tensor  # [n, 4]: the same, for sequences with several new tokens
     pages: torch.Tensor  # last, so that the others stay in place as sequences grow
     prefill_spans: tuple[slice, ...]  # on the host: the tokens of each sequence that has several
+
+
+class Shape(NamedTuple):
+    """The sizes that a step is padded to, so that one CUDA graph can run many."""
+
+    num_tokens: int
+    num_sequences: int
+    num_decode_tiles: int
+    num_prefill_tiles: int
 
 
 class PackedBatch(NamedTuple):
@@ -79,14 +90,18 @@ class PackedBatch(NamedTuple):
     prefill_spans: tuple[slice, ...]
 
     @classmethod
-    def of(cls, step: Step, wanted_rows: NDArray[np.int64], tokens_per_page: int) -> Self:
-        arrays = _index_arrays(step, wanted_rows, tokens_per_page)
+    def of(cls, step: Step, tokens_per_page: int, shape: Shape | None = None) -> Self:
+        arrays = _index_arrays(step, tokens_per_page)
+        tokens, rows, decoding, prefilling = shape or (0, 0, 0, 0)
+        lengths = tokens, tokens, tokens, rows, 0, decoding, prefilling, 0
+        shapes = [(max(n, len(a)), *a.shape[1:]) for n, a in zip(lengths, arrays, strict=True)]
         # Sections start at multiples of 16 bytes, or Triton would compile for each alignment.
-        offsets = np.cumsum([0] + [array.size + array.size % 2 for array in arrays]).tolist()
+        offsets = np.cumsum(
+            [0] + [math.prod(each) + math.prod(each) % 2 for each in shapes]
+        ).tolist()
         buffer = np.zeros(offsets.pop(), np.int64)
         for offset, array in zip(offsets, arrays, strict=True):
             buffer[offset : offset + array.size] = array.ravel()
-        shapes = (array.shape for array in arrays)
         long = step.counts > 1
         ends = step.counts.cumsum()[long]
         spans = tuple(map(slice, (ends - step.counts[long]).tolist(), ends.tolist()))
@@ -95,7 +110,7 @@ class PackedBatch(NamedTuple):
     def view(self, buffer: torch.Tensor) -> Batch:
         """The batch, in a buffer that holds or will hold a copy of this one."""
         *fixed, (pages_at, _) = self.sections
-        tensors = (buffer[at:][: np.prod(shape)].view(shape) for at, shape in fixed)
+        tensors = (buffer[at:][: math.prod(shape)].view(shape) for at, shape in fixed)
         # A CUDA graph keeps these views, and later steps have more pages.
         return Batch._make([*tensors, buffer[pages_at:], self.prefill_spans])
 
@@ -111,27 +126,8 @@ def pageless_step(counts: list[int], num_groups: int) -> Step:
     )
 
 
-def pad_step(step: Step, num_sequences: int) -> Step:
-    """Fill a step up with one-token sequences that have no pages."""
-    extra = num_sequences - len(step.counts)
-    if not extra:
-        return step
-
-    def padded(array: NDArray[np.int32], value: int) -> NDArray[np.int32]:
-        return np.concatenate([array, np.full((extra, *array.shape[1:]), value, np.int32)])
-
-    return Step(
-        token_ids=padded(step.token_ids, 0),
-        starts=padded(step.starts, 0),
-        counts=padded(step.counts, 1),
-        page_tables=tuple(padded(table, NO_PAGE) for table in step.page_tables),
-    )
-
-
-def _index_arrays(
-    step: Step, wanted_rows: NDArray[np.int64], tokens_per_page: int
-) -> list[NDArray[np.integer]]:
-    """`Batch`'s tensors, in its order."""
+def _index_arrays(step: Step, tokens_per_page: int) -> list[NDArray[np.integer]]:
+    """`Batch`'s tensors, in its order. Padding is zeros, so the pages start with `NO_PAGE`."""
     counts = step.counts
     ends = counts.cumsum()
     rows = np.arange(len(counts)).repeat(counts)
@@ -143,7 +139,7 @@ def _index_arrays(
     used = np.arange(width) < num_pages[:, None]
     tables = (np.broadcast_to(table[:, :width], used.shape) for table in step.page_tables)
     pages = np.stack([table[used] for table in tables], axis=1)
-    table_starts = ((num_pages.cumsum() - num_pages) * len(step.page_tables))[rows]
+    table_starts = ((num_pages.cumsum() - num_pages + 1) * len(step.page_tables))[rows]
 
     # Late tiles read the most, and a launch ends sooner if they start first.
     firsts = np.flatnonzero(offsets % TILE_TOKENS == 0)[::-1]
@@ -154,8 +150,9 @@ def _index_arrays(
         step.token_ids,
         positions,
         table_starts,
-        ends[wanted_rows] - 1,
+        ends - 1,
+        decoding.sum(keepdims=True),
         tiles[decoding],
         tiles[~decoding],
-        pages.ravel(),
+        np.concatenate([np.full(len(step.page_tables), NO_PAGE), pages.ravel()]),
     ]

@@ -1,5 +1,6 @@
 """Trials of a loaded model, for what only its real arithmetic can show."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,20 +16,30 @@ _TWINS = ((0, 7), (2, 5))
 """Places that have the same token at the same position, after different neighbours."""
 
 
+def run_alone(
+    module: Any,
+    facts: ModelFacts,
+    device: torch.device,
+    positions: Tensor | None = None,
+    tries_mixers: bool = False,
+) -> Tensor:
+    """The logits of a few tokens, each of which sees only itself."""
+    tokens = torch.tensor([_TOKENS], device=device) % facts.vocab_size
+    every = torch.arange(len(_TOKENS), device=device)
+    with using(context := _Alone(facts, tries_mixers)):
+        output = module(
+            input_ids=tokens, position_ids=positions, logits_to_keep=every, use_cache=False
+        )
+    context.finish()
+    found: Tensor = output.logits[0]
+    return found
+
+
 def check_model(module: Any, facts: ModelFacts, device: torch.device) -> None:
     """Refuse a model whose sequences cannot be packed into one step, or cut into several."""
     tokens = torch.tensor([_TOKENS], device=device) % facts.vocab_size
     in_order = torch.arange(len(_TOKENS), device=device)
-
-    def logits(positions: Tensor | None, tries_mixers: bool = False) -> Tensor:
-        with using(context := _Alone(facts, tries_mixers)):
-            output = module(
-                input_ids=tokens, position_ids=positions, logits_to_keep=in_order, use_cache=False
-            )
-        context.finish()
-        found: Tensor = output.logits[0]
-        return found
-
+    logits = partial(run_alone, module, facts, device)
     packed = logits(tokens - tokens.min(), tries_mixers=True)
     if not all(_are_close(packed[first], packed[second], facts.dtype) for first, second in _TWINS):
         raise Refusal(

@@ -12,6 +12,7 @@ from msgspec import Struct
 from kvferry.engine.model.checks import check_model
 from kvferry.engine.model.facts import ModelFacts, failing_as, refusing
 from kvferry.engine.model.fusion import Trial, fuse_operations, fused_kernels_for
+from kvferry.engine.model.head import Head, detach_head
 from kvferry.engine.model.hooks import Context, hook_mixer, using
 from kvferry.engine.model.latent import absorb
 from kvferry.engine.model.linears import replace_linears
@@ -37,12 +38,14 @@ class Model(Struct, frozen=True):
     device: Device
     model_id: str
     """Equal wherever the config, the dtype and the weights are, whatever the path or the device."""
+    head: Head
+    """Turns the features that `forward` returns into logits."""
 
     def forward(
         self,
         token_ids: torch.Tensor,  # [num_tokens], sequences packed end to end
         positions: torch.Tensor,  # [num_tokens]
-        wanted: torch.Tensor,  # indices of the tokens whose logits are returned
+        wanted: torch.Tensor,  # indices of the tokens whose features are returned
         context: Context,
     ) -> torch.Tensor:
         with using(context):
@@ -52,8 +55,8 @@ class Model(Struct, frozen=True):
                 logits_to_keep=wanted,
                 use_cache=False,
             )
-        logits: torch.Tensor = output.logits[0]
-        return logits
+        features: torch.Tensor = output.logits[0]
+        return features
 
 
 @contextlib.contextmanager
@@ -98,9 +101,10 @@ def load_model(
         with refusing(facts.name, facts.model_type):
             _adapt(module, facts, device)
             check_model(module, facts, torch.device(str(device)))
+            head = detach_head(module, facts, torch.device(str(device)))
     if device.is_cuda:
         torch.cuda.empty_cache()  # the pools take their memory from the driver, not from torch
-    return Model(module, facts, device, "/".join(identity))
+    return Model(module, facts, device, "/".join(identity), head)
 
 
 def _adapt(module: torch.nn.Module, facts: ModelFacts, device: Device) -> None:

@@ -3,15 +3,14 @@
 import ctypes
 import logging
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
-from kvferry.engine.model.batch import Batch, PackedBatch, pageless_step
-from kvferry.engine.model.cuda.graphs import DecodeGraphs
+from kvferry.engine.model.batch import Batch, PackedBatch, Shape, pageless_step
+from kvferry.engine.model.cuda.graphs import Graphs, decode_shapes, prefill_shapes
+from kvferry.engine.model.launched import LaunchedStep, rows_of
 from kvferry.engine.model.loading import Model, running_on
 from kvferry.engine.model.paged import PagedContext, Places
-from kvferry.engine.sampling import sample
 from kvferry.engine.step import Draw, Sample, SamplingParams, Step
 from kvferry.memory import KVMemory
 
@@ -42,61 +41,95 @@ class ModelRunner:
         self._tokens_per_page = memory.layouts[0].tokens_per_page
         self._num_groups = len(memory.layouts)
         self._places = Places(model.facts.structure, memory)
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: list[Graphs] = []
+        self._num_drawn = 0
         with running_on(self._model.device):
-            if model.device.is_cuda:
-                self._warm_up(min(max_step_tokens, self._max_model_len))
-                self._capture_graphs(memory, max_batch_size)
-            else:
-                self._warm_up(2)
+            self._drawn = torch.zeros(max_batch_size, dtype=torch.int64, device=str(model.device))
+            if not model.device.is_cuda:
+                self._warm_up(2, 1)
                 _keep_freed_memory()
+                return
+            self._warm_up(min(max_step_tokens, self._max_model_len), max_batch_size)
+            has_graphs = self._capture(memory, decode_shapes(max_batch_size), "decoding")
+            # A recurrent mixer is called once for each prompt, which no one graph could do.
+            if has_graphs and not model.facts.structure.mixers:
+                self._capture(memory, prefill_shapes(max_batch_size, max_step_tokens), "prefilling")
+
+    def launch(self, step: Step) -> LaunchedStep:
+        """Begin to write the step's KV. On a GPU the work goes to the current stream."""
+        with running_on(self._model.device):
+            features = self._features(step)
+        return LaunchedStep(step, features, self._model, self._keep_drawn)
 
     def run(self, step: Step) -> list[Sample]:
-        """Write the step's KV and answer its draws.
-
-        On a GPU the work goes to the current stream, and is waited for only if there are draws.
-        """
-        logits = self.logits(step)
-        if not step.draws:
-            return []
-        positions = (step.starts + step.counts)[[draw.row for draw in step.draws]]
-        with running_on(self._model.device):
-            return sample(logits, step.draws, positions.tolist())
+        """Write the step's KV and answer its draws."""
+        (launched := self.launch(step)).draw()
+        return list(launched.result().samples)
 
     def logits(self, step: Step) -> torch.Tensor:
         """Write the step's KV. Returns [num_draws, vocab_size], valid until the next step."""
-        self._check_step(step)
-        rows = [draw.row for draw in step.draws]
         with running_on(self._model.device):
-            if self._graphs is None or not self._graphs.can_run(step):
-                return self._run_eagerly(step, rows)
-            logits = self._graphs.run(step)
-            if rows == list(range(len(rows))):
-                return logits[: len(rows)]
-            return logits[torch.tensor(rows).to(logits.device, non_blocking=True)]
+            features = self._features(step)
+            return self._model.head(rows_of(features, [draw.row for draw in step.draws]))
 
-    def _run_eagerly(self, step: Step, rows: list[int]) -> torch.Tensor:
-        packed = PackedBatch.of(step, np.array(rows, np.int64), self._tokens_per_page)
-        buffer = packed.buffer.to(str(self._model.device), non_blocking=True)
-        return self._forward(packed.view(buffer))
+    def _features(self, step: Step) -> torch.Tensor:
+        """Those of each sequence, and then those that were handed over."""
+        parts = []
+        if len(step.counts) or not step.handed:
+            self._check_step(step)
+            graphs = next((each for each in self._graphs if each.can_run(step)), None)
+            parts.append(graphs.run(step) if graphs else self._run_eagerly(step))
+        if step.handed:
+            like = self._sample_features
+            if any(len(each.features) != like.nbytes for each in step.handed):
+                raise ValueError(f"a hand-off must bring {like.nbytes} bytes of features")
+            data = bytearray().join(each.features for each in step.handed)
+            rows = torch.frombuffer(data, dtype=like.dtype).view(len(step.handed), -1)
+            parts.append(rows.to(like.device, non_blocking=True))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _run_eagerly(self, step: Step) -> torch.Tensor:
+        packed = PackedBatch.of(step, self._tokens_per_page)
+        buffer = packed.buffer.pin_memory() if self._model.device.is_cuda else packed.buffer
+        return self._forward(packed.view(buffer.to(str(self._model.device), non_blocking=True)))
 
     def _forward(self, batch: Batch) -> torch.Tensor:
+        ids = batch.token_ids
+        ids = torch.where(ids < 0, self._drawn[(~ids).clamp_(min=0)], ids)
         context = PagedContext(self._places, batch)
-        return self._model.forward(batch.token_ids, batch.positions, batch.wanted, context)
+        return self._model.forward(ids, batch.positions, batch.wanted, context)
 
-    def _warm_up(self, num_tokens: int) -> None:
+    def _keep_drawn(self, tokens: torch.Tensor) -> None:
+        """The next step reads them from here, before they have reached the host.
+
+        A step with more draws than rows has forks, and no step is launched behind one of those.
+        """
+        self._num_drawn = min(len(tokens), len(self._drawn))
+        self._drawn[: self._num_drawn] = tokens[: self._num_drawn]
+
+    def _warm_up(self, num_tokens: int, num_rows: int) -> None:
         """Kernels are compiled or loaded when first used, and cuBLAS has some for each size."""
         for halvings in range(num_tokens.bit_length()):
-            step = pageless_step([num_tokens >> halvings, 1], self._num_groups)
-            logits = self._run_eagerly(step, [0])
-        sample(logits, [Draw(0, SamplingParams(top_p=0.5, logprobs=1), banned=[0])], [0])
+            features = self._run_eagerly(
+                pageless_step([num_tokens >> halvings, 1], self._num_groups)
+            )
+        self._sample_features = features[0].clone()
+        for halvings in range(num_rows.bit_length()):
+            self._model.head(features[:1].repeat(num_rows >> halvings, 1))
+        draws = (
+            Draw(0, SamplingParams(top_p=0.5, logprobs=1), banned=[0]),
+            Draw(0, SamplingParams()),
+        )
+        self.run(replace(pageless_step([1, 1], self._num_groups), draws=draws, exports=(1,)))
 
-    def _capture_graphs(self, memory: KVMemory, max_batch_size: int) -> None:
+    def _capture(self, memory: KVMemory, shapes: list[Shape], work: str) -> bool:
         try:
-            self._graphs = DecodeGraphs(self._forward, memory, max_batch_size, self._max_model_len)
+            self._graphs.append(Graphs(self._forward, memory, shapes, self._max_model_len))
         except RuntimeError as error:  # the model's own code waits for the GPU, as some experts do
             reason = str(error.__context__ or error).partition("\n")[0]
-            _log.warning("decoding without CUDA graphs, which is slower: %s", reason)
+            _log.warning("%s without CUDA graphs, which is slower: %s", work, reason)
+            return False
+        return True
 
     def _check_step(self, step: Step) -> None:
         """On a GPU, an index out of range would end every request, and not say why."""
@@ -105,7 +138,7 @@ class ModelRunner:
         if step.counts.sum() != len(step.token_ids):
             raise ValueError(f"counts add up to {step.counts.sum()}, not {len(step.token_ids)}")
         vocab_size = self._model.facts.vocab_size
-        if step.token_ids.min() < 0 or step.token_ids.max() >= vocab_size:
+        if step.token_ids.min() < -self._num_drawn or step.token_ids.max() >= vocab_size:
             raise ValueError(f"token ids must be from 0 to {vocab_size - 1}")
         length = (step.starts + step.counts).max()
         if length > self._max_model_len:

@@ -110,7 +110,7 @@ def load(
         )
         eos = {*facts.eos_token_ids, *tokenizer.eos_tokens}
         yield Parts(
-            engine=Engine(limits, cache, runner.run, transceiver, wake),
+            engine=Engine(limits, cache, runner.launch, transceiver, wake),
             transceiver=transceiver,
             tokenizer=tokenizer,
             eos_tokens=frozenset(token for token in eos if token < facts.vocab_size),

@@ -5,6 +5,7 @@
 One kernel serves prefill and decode. Its rows are (token, query head) pairs that share a KV head,
 so each page is read once for all of them. A prefill tile has rows enough for several programs. A
 decode tile has few, so its keys are split between programs instead, and a second kernel joins them.
+How many ways is worked out on the device, as one CUDA graph serves batches of many sizes.
 
 A latent is read once too: its first `V_DIM` elements serve as both key and value, and the rest,
 its tail, only as key.
@@ -24,7 +25,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 # Decode aims for this many programs: a few for each multiprocessor of a large GPU. Only half as
 # many with wide heads fit there at once.
 _DECODE_PROGRAMS = 512
-_MIN_SPLITS, _MAX_SPLITS = 2, 32
+_MIN_SPLITS, _MAX_SPLITS = 2, tl.constexpr(32)
 
 
 class _Blocks(NamedTuple):
@@ -37,7 +38,7 @@ class _Blocks(NamedTuple):
 def _prefill_blocks(token_bytes: int) -> _Blocks:
     """`token_bytes` is one head's padded KV. Wide heads get small blocks, to fit shared memory."""
     if token_bytes <= 512:
-        return _Blocks(64, 64, 4, 2)
+        return _Blocks(128, 64, 8, 3)
     return _Blocks(32, 32, 4, 2) if token_bytes <= 1280 else _Blocks(16, 16, 4, 1)
 
 
@@ -101,9 +102,10 @@ class CudaKernels:
             paging |= {"K_DIM": value_dim, "K_PADDED": padded_value}
         token_bytes = item_bytes * (padded_value + _padded(tail_dim if is_latent else key_dim))
 
-        def launch(tiles: torch.Tensor, parts: int, blocks: _Blocks, out: Any, sums: Any) -> None:
-            _attend[(parts, num_heads, len(tiles))](
-                query, *query.stride()[1:3], out, sums, tiles, scores.sink_logits, scores.scale,
+        def launch(tiles: torch.Tensor, grid: Any, blocks: _Blocks, out: Any, sums: Any) -> None:
+            _attend[grid](
+                query, *query.stride()[1:3], out, sums, tiles, batch.num_decoding,
+                scores.sink_logits, scores.scale,
                 SOFTCAP=scores.softcap, WINDOW=layer.window if layer.window < NO_WINDOW else 0,
                 SINK_TOKENS=layer.sink_tokens, SHARE=share, ROWS=blocks.rows, KEYS=blocks.keys,
                 TAIL_DIM=tail_dim, TAIL_PADDED=_padded(tail_dim),
@@ -113,21 +115,23 @@ class CudaKernels:
         output = query.new_empty((1, num_tokens, num_query_heads, value_dim))
         if len(batch.prefill_tiles):
             blocks = _prefill_blocks(token_bytes)
-            row_blocks = math.ceil(TILE_TOKENS * share / blocks.rows)
-            launch(batch.prefill_tiles, row_blocks, blocks, output, None)
+            grid = math.ceil(TILE_TOKENS * share / blocks.rows), num_heads, len(batch.prefill_tiles)
+            launch(batch.prefill_tiles, grid, blocks, output, None)
         if num_tiles := len(batch.decode_tiles):
             blocks = _decode_blocks(token_bytes, share)
             row_blocks = math.ceil(share / blocks.rows)
             programs = _DECODE_PROGRAMS if token_bytes <= 512 else _DECODE_PROGRAMS // 2
-            splits = programs // (num_tiles * num_heads * row_blocks)
-            splits = min(max(splits, _MIN_SPLITS), _MAX_SPLITS)
-            shape = (num_tiles, num_query_heads, splits)
+            num_parts = programs // (num_heads * row_blocks)
+            num_parts = min(max(num_parts, _MIN_SPLITS * num_tiles), _MAX_SPLITS.value * num_tiles)
+            shape = (num_parts, num_query_heads)
             partials = query.new_empty((*shape, value_dim), dtype=torch.float32)
             log_sums = query.new_empty(shape, dtype=torch.float32)
-            launch(batch.decode_tiles, splits * row_blocks, blocks, partials, log_sums)
+            launch(
+                batch.decode_tiles, (row_blocks, num_heads, num_parts), blocks, partials, log_sums
+            )
             _join_splits[(num_query_heads, num_tiles)](
-                output, partials, log_sums, batch.decode_tiles, splits,
-                MAX_SPLITS=_MAX_SPLITS, HEAD_DIM=value_dim, PADDED_DIM=padded_value,
+                output, partials, log_sums, batch.decode_tiles, batch.num_decoding, num_parts,
+                HEAD_DIM=value_dim, PADDED_DIM=padded_value,
             )  # fmt: skip
         return output
 
@@ -176,9 +180,14 @@ def _load_rows(rows, is_row, DIM: tl.constexpr, PADDED: tl.constexpr):
 
 
 @triton.jit
+def _num_splits(num_parts, num_tiles):
+    return tl.minimum(num_parts // tl.maximum(num_tiles, 1), _MAX_SPLITS)
+
+
+@triton.jit
 def _attend(
-    query, query_head_stride, query_token_stride, output, log_sums, tiles, sink_logits, scale,
-    pages, key_base, value_base,
+    query, query_head_stride, query_token_stride, output, log_sums, tiles, num_decoding,
+    sink_logits, scale, pages, key_base, value_base,
     GROUP: tl.constexpr, NUM_GROUPS: tl.constexpr, TOKENS_PER_PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, IS_LATENT: tl.constexpr,
     K_HEAD_STRIDE: tl.constexpr, K_TOKEN_STRIDE: tl.constexpr,
@@ -189,17 +198,18 @@ def _attend(
     TAIL_DIM: tl.constexpr, TAIL_PADDED: tl.constexpr,
 ):  # fmt: skip
     """SHARE query heads use each KV head. With `log_sums`, `output` takes one result per split."""
-    part, head, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_row, head, part = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    tile, split, splits = part, 0, 1
+    if log_sums is not None:
+        num_tiles = tl.load(num_decoding).to(tl.int32)
+        splits = _num_splits(tl.num_programs(2), num_tiles)
+        tile, split = part // splits, part % splits
+        if tile >= num_tiles:
+            return
     first_token = tl.load(tiles + 4 * tile)
     count = tl.load(tiles + 4 * tile + 1).to(tl.int32)
     first_position = tl.load(tiles + 4 * tile + 2).to(tl.int32)
     table = pages + tl.load(tiles + 4 * tile + 3) + GROUP
-    if log_sums is None:
-        first_row, split, splits = part * ROWS, 0, 1
-    else:
-        row_blocks: tl.constexpr = (SHARE + ROWS - 1) // ROWS
-        first_row, split = part % row_blocks * ROWS, part // row_blocks
-        splits = tl.num_programs(0) // row_blocks
     if first_row >= count * SHARE:
         return
 
@@ -223,6 +233,7 @@ def _attend(
     split_blocks = tl.cdiv(num_blocks, splits)
 
     # Online softmax, in base 2. The maximum starts finite, so that no infinities are subtracted.
+    factor = (SOFTCAP if SOFTCAP > 0 else scale) * _LOG2_E
     maximum = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     weighted = tl.zeros((ROWS, V_PADDED), tl.float32)
@@ -232,62 +243,75 @@ def _attend(
     head_keys = _pointer(key_base, query) + head.to(tl.int64) * K_HEAD_STRIDE
     head_values = _pointer(value_base, query) + head.to(tl.int64) * V_HEAD_STRIDE
 
-    for block in range(split * split_blocks, tl.minimum((split + 1) * split_blocks, num_blocks)):
-        keys = (block + tl.where(block < sink_blocks, 0, skipped_blocks)) * KEYS + tl.arange(
-            0, KEYS
-        )
-        # Rows outside these were never written, and one NaN there would spoil the products.
-        needed = keys < end
-        visible = keys[None, :] <= positions[:, None]
-        if WINDOW:
-            needed &= (keys >= start) | (keys < SINK_TOKENS)
-            visible &= (keys[None, :] > positions[:, None] - WINDOW) | (keys[None, :] < SINK_TOKENS)
-        page = tl.load(table + keys // TOKENS_PER_PAGE * NUM_GROUPS, needed, other=-1)
-        present, within = (page >= 0)[:, None], keys % TOKENS_PER_PAGE
-        key_rows = head_keys + (page * PAGE_STRIDE + within * K_TOKEN_STRIDE)[:, None]
-        k = _load_rows(key_rows, present, K_DIM, K_PADDED)
-        if IS_LATENT:
-            v, k_tail = k, _load_rows(key_rows + K_DIM, present, TAIL_DIM, TAIL_PADDED)
-        else:
-            value_rows = head_values + (page * PAGE_STRIDE + within * V_TOKEN_STRIDE)[:, None]
-            v = _load_rows(value_rows, present, V_DIM, V_PADDED)
+    # A prefill's first pass is over the blocks that all its rows see whole, which need no mask.
+    first_block, end_block = (
+        split * split_blocks,
+        tl.minimum((split + 1) * split_blocks, num_blocks),
+    )
+    has_whole_blocks: tl.constexpr = log_sums is None and not WINDOW
+    if has_whole_blocks:
+        first_block = (first_position + first_row // SHARE + 1) // KEYS
+    for is_masked in tl.static_range(0 if has_whole_blocks else 1, 2):
+        for block in range(first_block * is_masked, end_block if is_masked else first_block):
+            first_key = (block + tl.where(block < sink_blocks, 0, skipped_blocks)) * KEYS
+            keys = first_key + tl.arange(0, KEYS)
+            # Rows outside these were never written, and one NaN there would spoil the products.
+            needed = keys < end
+            if WINDOW:
+                needed &= (keys >= start) | (keys < SINK_TOKENS)
+            page = tl.load(table + keys // TOKENS_PER_PAGE * NUM_GROUPS, needed, other=-1)
+            present, within = (page >= 0)[:, None], keys % TOKENS_PER_PAGE
+            key_rows = head_keys + (page * PAGE_STRIDE + within * K_TOKEN_STRIDE)[:, None]
+            k = _load_rows(key_rows, present, K_DIM, K_PADDED)
+            if IS_LATENT:
+                v, k_tail = k, _load_rows(key_rows + K_DIM, present, TAIL_DIM, TAIL_PADDED)
+            else:
+                value_rows = head_values + (page * PAGE_STRIDE + within * V_TOKEN_STRIDE)[:, None]
+                v = _load_rows(value_rows, present, V_DIM, V_PADDED)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if IS_LATENT:
-            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
-        if SOFTCAP > 0:
-            scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
-        else:
-            scores *= scale * _LOG2_E
-        scores = tl.where(visible, scores, float("-inf"))
-        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_maximum[:, None])
-        decay = tl.exp2(maximum - new_maximum)
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-        maximum = new_maximum
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if IS_LATENT:
+                scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+            if SOFTCAP > 0:
+                scores = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
+            if is_masked:
+                ago = positions[:, None] - keys[None, :]
+                visible = ago >= 0
+                if WINDOW:
+                    visible &= (ago < WINDOW) | (keys[None, :] < SINK_TOKENS)
+                scores = tl.where(visible, scores, float("-inf"))
+            new_maximum = tl.maximum(maximum, tl.max(scores, 1) * factor)
+            weights = tl.exp2(scores * factor - new_maximum[:, None])
+            decay = tl.exp2(maximum - new_maximum)
+            total = total * decay + tl.sum(weights, 1)
+            weighted *= decay[:, None]
+            weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
+            maximum = new_maximum
 
     total = tl.maximum(total, 1e-30)  # a split may have had no keys
     num_query_heads = tl.num_programs(1) * SHARE
     if log_sums is None:
         slots = tokens * num_query_heads + query_heads
     else:
-        slots = (tile * num_query_heads + query_heads) * splits + split
+        slots = part * num_query_heads + query_heads
         tl.store(log_sums + slots, maximum + tl.log2(total), real_rows)
     dims = tl.arange(0, V_PADDED)[None, :]
     real = real_rows[:, None] & (dims < V_DIM)
     tl.store(output + slots[:, None] * V_DIM + dims, weighted / total[:, None], real)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["num_parts"])
 def _join_splits(
-    output, partials, log_sums, tiles, splits,
-    MAX_SPLITS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    output, partials, log_sums, tiles, num_decoding, num_parts,
+    HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
 ):  # fmt: skip
     query_head, tile, num_query_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
-    dims = tl.arange(0, PADDED_DIM)
-    real = tl.arange(0, MAX_SPLITS) < splits
-    slots = (tile * num_query_heads + query_head) * splits + tl.arange(0, MAX_SPLITS)
+    num_tiles = tl.load(num_decoding).to(tl.int32)
+    if tile >= num_tiles:
+        return
+    dims, splits = tl.arange(0, PADDED_DIM), _num_splits(num_parts, num_tiles)
+    real = tl.arange(0, _MAX_SPLITS) < splits
+    slots = (tile * splits + tl.arange(0, _MAX_SPLITS)) * num_query_heads + query_head
     logs = tl.load(log_sums + slots, real, other=float("-inf"))
     at = slots[:, None] * HEAD_DIM + dims[None, :]
     results = tl.load(partials + at, real[:, None] & (dims[None, :] < HEAD_DIM), other=0.0)

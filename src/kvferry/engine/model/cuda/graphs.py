@@ -1,20 +1,39 @@
-"""CUDA graphs of the decode step, which would otherwise wait on Python to launch its kernels."""
+"""CUDA graphs of all but the largest steps, which would wait on Python to launch their kernels."""
 
 import bisect
 from collections.abc import Callable
 
-import numpy as np
 import torch
 
-from kvferry.engine.model.batch import Batch, PackedBatch, pad_step, pageless_step
+from kvferry.engine.model.batch import TILE_TOKENS, Batch, PackedBatch, Shape, pageless_step
 from kvferry.engine.step import Step
 from kvferry.memory import KVMemory
 
-_MAX_GRAPH_BATCH = 512
+_MAX_DECODE_BATCH = 512
+_DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, _MAX_DECODE_BATCH, 16))
+# Past these, the GPU takes longer over a step than Python does, for all but small models.
+_PREFILL_SIZES = (16, 32, *range(64, 1280, 64), *range(1280, 2305, 128))
 
 
-class DecodeGraphs:
-    """One graph for each of some batch sizes; a step is padded to the next of them.
+def decode_shapes(max_batch_size: int) -> list[Shape]:
+    """Of steps in which each sequence has one new token."""
+    largest = min(max_batch_size, _MAX_DECODE_BATCH)
+    sizes = [size for size in _DECODE_SIZES if size < largest] + [largest]
+    return [Shape(size, size, size, 0) for size in sizes]
+
+
+def prefill_shapes(max_batch_size: int, max_step_tokens: int) -> list[Shape]:
+    """Of any other steps."""
+    sizes = _PREFILL_SIZES[: bisect.bisect_left(_PREFILL_SIZES, max_step_tokens) + 1]
+    shapes = []
+    for size in sizes:
+        rows = min(size, max_batch_size)
+        shapes.append(Shape(size, rows, rows, size // TILE_TOKENS + min(rows, size // 2)))
+    return shapes
+
+
+class Graphs:
+    """One graph for each of some shapes, in ascending order. A step is padded to the next of them.
 
     All read one input buffer and write one output buffer. Pools never move, so the graphs stay
     valid as those grow and shrink.
@@ -24,52 +43,53 @@ class DecodeGraphs:
         self,
         forward: Callable[[Batch], torch.Tensor],
         memory: KVMemory,
-        max_batch_size: int,
+        shapes: list[Shape],
         max_model_len: int,
     ) -> None:
-        largest = min(max_batch_size, _MAX_GRAPH_BATCH)
-        steps = (1, 2, 4, *range(8, 64, 8), *range(64, largest, 32))
-        self._sizes = [size for size in steps if size < largest] + [largest]
+        self._shapes, largest = shapes, shapes[-1]
         self._tokens_per_page = memory.layouts[0].tokens_per_page
         num_groups, device = len(memory.layouts), str(memory.device)
-        batches = {size: self._pack(pageless_step([1] * size, num_groups)) for size in self._sizes}
-        max_pages = largest * num_groups * -(-max_model_len // self._tokens_per_page)
+        step = pageless_step([1], num_groups)
+        batches = {shape: PackedBatch.of(step, self._tokens_per_page, shape) for shape in shapes}
+        max_pages = largest.num_sequences * num_groups * -(-max_model_len // self._tokens_per_page)
         self._input = batches[largest].buffer.new_empty(
-            len(batches[largest].buffer) + max_pages, device=device
+            len(batches[largest].buffer) + max_pages + 1, device=device
         )
 
         # Largest first, so that the others fit in the memory that it leaves in the shared pool.
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            for size, packed in reversed(batches.items()):
+            for shape, packed in reversed(batches.items()):
                 self._upload(packed)
                 batch = packed.view(self._input)
-                logits = forward(batch)  # compiling and allocating workspaces cannot be captured
-                if size == largest:
-                    self._logits = torch.empty_like(logits)
-                graph = self._graphs[size] = torch.cuda.CUDAGraph()
+                features = forward(batch)  # compiling and allocating workspaces cannot be captured
+                if shape == largest:
+                    self._features = torch.empty_like(features)
+                graph = self._graphs[shape] = torch.cuda.CUDAGraph()
                 # In the default mode, another thread's allocation or wait would end the capture.
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    self._logits[:size] = forward(batch)
+                    self._features[: shape.num_sequences] = forward(batch)
                 finally:
                     graph.capture_end()
+                graph.replay()  # the first replay uploads the graph, which takes milliseconds
         stream.synchronize()
 
     def can_run(self, step: Step) -> bool:
-        return len(step.token_ids) == len(step.counts) <= self._sizes[-1]
+        largest, num_tokens = self._shapes[-1], len(step.token_ids)
+        has_tiles = largest.num_prefill_tiles > 0 or num_tokens == len(step.counts)
+        fits = num_tokens <= largest.num_tokens and len(step.counts) <= largest.num_sequences
+        return has_tiles and fits
 
     def run(self, step: Step) -> torch.Tensor:
-        """Every sequence's logits, valid until the next call."""
-        size = self._sizes[bisect.bisect_left(self._sizes, len(step.counts))]
-        self._upload(self._pack(pad_step(step, size)))
-        self._graphs[size].replay()
-        return self._logits[: len(step.counts)]
-
-    def _pack(self, step: Step) -> PackedBatch:
-        return PackedBatch.of(step, np.arange(len(step.counts)), self._tokens_per_page)
+        """Every sequence's features, valid until the next call."""
+        shape = self._shapes[bisect.bisect_left(self._shapes, (len(step.token_ids),))]
+        self._upload(PackedBatch.of(step, self._tokens_per_page, shape))
+        self._graphs[shape].replay()
+        return self._features[: len(step.counts)]
 
     def _upload(self, packed: PackedBatch) -> None:
-        self._input[: len(packed.buffer)].copy_(packed.buffer, non_blocking=True)
+        """From pinned memory, since a large copy from any other waits for the step before."""
+        self._input[: len(packed.buffer)].copy_(packed.buffer.pin_memory(), non_blocking=True)

@@ -1,0 +1,58 @@
+"""The second half of a step: from its features to what the scheduler is told."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kvferry.engine.model.loading import Model, running_on
+from kvferry.engine.sampling import Drawn
+from kvferry.engine.step import Result, Step
+from kvferry.memory import record_event
+
+
+def rows_of(features: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+    if list(rows) == list(range(len(rows))):
+        return features[: len(rows)]
+    return features[torch.tensor(rows).to(features.device, non_blocking=True)]
+
+
+class LaunchedStep:
+    """Implements `Launched`. `keep_drawn` is given the tokens while they are on the device."""
+
+    def __init__(
+        self,
+        step: Step,
+        features: torch.Tensor,
+        model: Model,
+        keep_drawn: Callable[[torch.Tensor], None],
+    ) -> None:
+        self._step, self._features, self._model = step, features, model
+        self._keep_drawn = keep_drawn
+        self._drawn: Drawn | None = None
+        self._is_finite: torch.Tensor | None = None
+        self._exported: torch.Tensor | None = None
+
+    def draw(self) -> None:
+        step, features = self._step, self._features
+        rows = [draw.row for draw in step.draws]
+        with running_on(self._model.device):
+            if rows:
+                lengths = (step.starts + step.counts).tolist() + [h.length for h in step.handed]
+                logits = self._model.head(rows_of(features, rows))
+                self._drawn = Drawn(logits, step.draws, [lengths[row] for row in rows])
+                self._keep_drawn(self._drawn.tokens)
+            # A prompt's earlier chunks draw nothing, and their KV must not be cached if it is NaN.
+            if len(set(rows)) < len(features):
+                self._is_finite = features.amax(1).isfinite().to("cpu", non_blocking=True)
+            if step.exports:
+                self._exported = rows_of(features, step.exports).to("cpu", non_blocking=True)
+            self._ended = record_event(self._model.device)
+
+    def result(self) -> Result:
+        self._ended.synchronize()
+        samples, broken_draws = self._drawn.read() if self._drawn else ([], [])
+        broken = {self._step.draws[draw].row for draw in broken_draws}
+        if self._is_finite is not None:
+            broken |= {row for row, is_ok in enumerate(self._is_finite.tolist()) if not is_ok}
+        exported = () if self._exported is None else self._exported.contiguous().view(torch.uint8)
+        return Result(samples, [row.numpy().tobytes() for row in exported], frozenset(broken))
