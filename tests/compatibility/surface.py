@@ -82,14 +82,9 @@ def _routes():
 
     apps = {"router": asyncio.run(router_app()), "worker": worker_app(mock.Mock(), "token")}
     for name, served in apps.items():
-        for route in _flattened(served.routes):
-            yield from (f"{name} {verb} {route.path}" for verb in sorted(route.methods - {"HEAD"}))
-
-
-def _flattened(routes):
-    for route in routes:
-        included = getattr(route, "original_router", None)
-        yield from _flattened(included.routes) if included else [route]
+        for route in served.router.routes():
+            if route.method != "HEAD":
+                yield f"{name} {route.method} {route.resource.canonical}"
 
 
 if __name__ == "__main__":

@@ -208,7 +208,7 @@ def test_an_authorization_header_that_cannot_be_forwarded_is_left_out(router):
     body = json.dumps(greedy([1, 2, 3]))
     for method, path in (("POST", "/v1/completions"), ("GET", "/v1/models")):
         with closing(HTTPConnection("127.0.0.1", router.port)) as connection:
-            connection.request(method, path, body, {"authorization": "Bearer a\x01b"})
+            connection.request(method, path, body, {"authorization": "Bearer a\xffb"})
             assert connection.getresponse().status == 200
 
 

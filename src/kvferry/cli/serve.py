@@ -1,6 +1,5 @@
 """The commands that run servers."""
 
-import asyncio
 import contextlib
 import functools
 import logging
@@ -8,6 +7,7 @@ import socket
 import sys
 from typing import Annotated
 
+import uvloop
 from msgspec import Meta, Struct
 
 from kvferry.cli.progress import StartProgress
@@ -63,7 +63,7 @@ def serve(address: Address, shape: Shape, config: WorkerConfig, routing: RouterC
             message = f"Serving {config.name} at {url_of(listener)} after {progress.seconds:.1f} s"
             print(message, file=sys.stderr)
 
-        asyncio.run(launch.serve(place, routing, listener, progress.update, announce))
+        uvloop.run(launch.serve(place, routing, listener, progress.update, announce))
 
 
 @with_settings()
@@ -83,7 +83,7 @@ def router(address: Address, members: Members, config: RouterConfig) -> None:
 
     configure_logging("router")
     with _listen(address, config.api_key) as listener:
-        asyncio.run(run_router(config, listener, members.prefill, members.decode))
+        uvloop.run(run_router(config, listener, members.prefill, members.decode))
 
 
 def _listen(address: Address, api_key: str | None) -> socket.socket:

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
-from fastapi import Request
+from aiohttp import web
 
 from kvferry.errors import KVFerryError
 from kvferry.serve import api
@@ -15,29 +15,34 @@ from kvferry.serve.api.limits import MAX_BODY_BYTES, MAX_NESTING
 @asynccontextmanager
 async def client_of(events=None, api_key=None):
     app = api.make_app(api_key)
+    routes = web.RouteTableDef()
 
-    @app.post("/v1/echo")
-    async def echo(request: Request):
-        return api.json_response(await api.read_json(request))
+    @routes.post("/v1/echo")
+    async def echo(request):
+        return api.json_response(dict(await api.read_json(request)))
 
-    @app.post("/v1/hang")
-    async def hang(request: Request, stream: bool):
+    @routes.post("/v1/hang")
+    async def hang(request):
         async def forever():
-            yield api.event("first")
-            events.put_nowait("started")
-            await asyncio.Event().wait()
+            try:
+                yield api.event("first")
+                events.put_nowait("started")
+                await asyncio.Event().wait()
+            finally:
+                events.put_nowait("cleaned up")
 
-        api.exit_stack(request).callback(events.put_nowait, "cleaned up")
-        return api.event_stream(request, forever()) if stream else [x async for x in forever()]
+        send = api.send_events if request.query["stream"] == "True" else api.send_json
+        return await send(request, forever())
 
-    @app.post("/v1/break")
-    async def break_midway(request: Request):
+    @routes.post("/v1/break")
+    async def break_midway(request):
         async def broken():
             yield api.event("first")
             raise api.ApiError(502, "it broke")
 
-        return api.event_stream(request, broken())
+        return await api.send_events(request, broken())
 
+    app.add_routes(routes)
     listener = api.listen("127.0.0.1", 0)
     async with api.serving(app, listener), aiohttp.ClientSession(api.url_of(listener)) as client:
         yield client
@@ -94,7 +99,7 @@ def test_an_error_in_a_stream_is_its_last_event():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_cancels_the_route_and_unwinds_its_stack(stream):
+def test_a_disconnect_cancels_the_route(stream):
     async def run():
         events = asyncio.Queue()
         async with client_of(events) as client, asyncio.timeout(30):

@@ -1,8 +1,9 @@
 import asyncio
 
-from kvferry.serve.api import json_response, listen, make_app, serving, url_of
+from kvferry.serve.api import listen, make_app, serving, url_of
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.launch import launch
+from tests.serve.router.harness import answering
 
 
 class Flaky:
@@ -32,7 +33,7 @@ class Flaky:
 def test_a_restart_that_fails_is_logged_and_tried_again(caplog):
     async def main():
         app, listener = make_app(), listen("127.0.0.1", 0)
-        app.add_route("/health", lambda request: json_response({}))
+        app.router.add_get("/health", answering({}))
         worker = Flaky(url_of(listener))
 
         async def place():

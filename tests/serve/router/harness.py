@@ -5,9 +5,16 @@ import contextlib
 
 import httpx
 
-from kvferry.serve.api import listen, serving, url_of
+from kvferry.serve.api import json_response, listen, serving, url_of
 from kvferry.serve.router.app import Router
 from kvferry.serve.router.config import RouterConfig
+
+
+def answering(body):
+    async def route(request):
+        return json_response(body)
+
+    return route
 
 
 @contextlib.asynccontextmanager

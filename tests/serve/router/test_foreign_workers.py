@@ -3,7 +3,6 @@
 import asyncio
 
 import pytest
-from fastapi.responses import StreamingResponse
 
 from kvferry.errors import KVFerryError
 from kvferry.serve.api import (
@@ -12,9 +11,10 @@ from kvferry.serve.api import (
     event,
     json_response,
     make_app,
+    send_events,
 )
 from kvferry.serve.router.worker import normalize_url
-from tests.serve.router.harness import client_of
+from tests.serve.router.harness import answering, client_of
 
 CHAT = "/v1/chat/completions"
 HANDLE = {"do_remote_prefill": True, "remote_block_ids": [3, 4], "remote_engine_id": "e"}
@@ -35,8 +35,8 @@ class StandIn:
     def __init__(self, events=(ROLE, WORD, DONE), error=None, params=HANDLE):
         self.bodies, self.request_ids = [], []
         self.app = make_app(api_key="secret")
-        self.app.add_route("/health", lambda request: json_response({}))
-        self.app.add_route(CHAT, self._chat, ["POST"])
+        self.app.router.add_get("/health", answering({}))
+        self.app.router.add_post(CHAT, self._chat)
         self._events, self.error, self.params = events, error, params
         self.work = lambda: asyncio.sleep(0)
 
@@ -48,7 +48,7 @@ class StandIn:
             raise self.error
         if not body["stream"]:
             return json_response({"choices": [], "kv_transfer_params": self.params})
-        return StreamingResponse(self._stream(), media_type="text/event-stream")
+        return await send_events(request, self._stream())
 
     async def _stream(self):
         for data in self._events:

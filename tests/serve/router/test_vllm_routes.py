@@ -3,7 +3,6 @@
 import asyncio
 
 import pytest
-from fastapi.responses import StreamingResponse
 
 from kvferry.serve.api import (
     MESSAGES,
@@ -15,8 +14,9 @@ from kvferry.serve.api import (
     json_response,
     make_app,
     parse_events,
+    send_events,
 )
-from tests.serve.router.harness import client_of
+from tests.serve.router.harness import answering, client_of
 
 BEARER = {"authorization": "Bearer secret"}
 HANDLE = {"do_remote_prefill": True, "remote_engine_id": "e"}
@@ -49,18 +49,18 @@ class StandIn:
         self.calls, self.is_healthy = [], True
         self._events, self._stored, self._error = events, stored, error
         self.app = make_app()
-        self.app.add_route("/health", self._health)
-        self.app.add_route("/{path:path}", self._answer, ["GET", "POST"])
+        self.app.router.add_get("/health", self._health)
+        self.app.router.add_route("*", "/{path:.*}", self._answer)
 
     @property
     def bodies(self):
         return [body for _, body in self.calls]
 
-    def _health(self, request):
+    async def _health(self, request):
         return json_response({}, 200 if self.is_healthy else 503)
 
     async def _answer(self, request):
-        path, query = request.url.path, dict(request.query_params)
+        path, query = request.path, dict(request.query)
         if request.headers.get("authorization") != BEARER["authorization"]:
             raise ApiError(401, "vLLM reads no other header")
         if request.method == "GET" and path.rpartition("/")[2] not in self._stored:
@@ -71,7 +71,7 @@ class StandIn:
         if self._error:
             return json_response(self._error, 400)
         if body.get("stream") and self._events:
-            return StreamingResponse(self._stream(), media_type="text/event-stream")
+            return await send_events(request, self._stream())
         return json_response({"path": path, "kv_transfer_params": HANDLE})
 
     async def _stream(self):
@@ -88,7 +88,7 @@ class OwnWorker:
     def __init__(self):
         status = WorkerStatus(role="both", url="", pid=1, ready=True, max_request_tokens=4096)
         self.app = make_app()
-        self.app.add_route("/status", lambda request: json_response(Status(workers=[status])))
+        self.app.router.add_get("/status", answering(Status(workers=[status])))
 
 
 def ask(prefills, decodes, path, *bodies, method="POST", headers=BEARER, **settings):

@@ -1,20 +1,19 @@
 import asyncio
+import json
 
 import pytest
 
 from kvferry.serve.api import IndexSlots, WorkerStatus
+from kvferry.serve.api.body import decode_body
+from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.formats import COMPLETIONS
 from kvferry.serve.router.jobs import split_request
-from kvferry.serve.router.worker import Worker, WorkerLost
+from kvferry.serve.router.worker import Worker
 
 
 def closed_worker(**status):
-    async def make():
-        worker = Worker("decode", "http://127.0.0.1:0", 0)
-        await worker.close()
-        return worker
-
-    worker = asyncio.run(make())
+    worker = Worker("decode", "http://127.0.0.1:0", 0)
+    worker.calls.close()
     worker.update(WorkerStatus(role="decode", url=worker.url, pid=1, **status))
     return worker
 
@@ -40,7 +39,8 @@ def test_a_worker_that_reports_no_handoff_protocol_speaks_the_first():
 )
 def test_a_job_takes_room_for_its_state_and_none_for_what_a_window_hides(shape, cost):
     worker = closed_worker(capacity_tokens=2000, index_slots=IndexSlots(total=8), **shape)
-    (job,) = split_request(COMPLETIONS, {"prompt": [1] * 990, "max_tokens": 10}, None)
+    body = decode_body(json.dumps({"prompt": [1] * 990, "max_tokens": 10}).encode())
+    (job,) = split_request(COMPLETIONS, body, None)
     worker.load.num_sequences, worker.load.num_tokens = 1, 2000 - cost
     assert worker.has_room(job)
     worker.load.num_tokens += 1

@@ -19,7 +19,7 @@ def sentencepiece(tmp_path_factory):
 
 def test_a_continuation_keeps_its_leading_space_and_its_characters(sentencepiece):
     first, *rest = sentencepiece.encode("a a ⛴é a", add_special_tokens=False)
-    detokenizer = Detokenizer(sentencepiece.decode, [first])
+    detokenizer = Detokenizer(sentencepiece.decoder(), [first])
     assert list(filter(None, map(detokenizer.push, rest))) == [" a", " ", "⛴", "é", " a"]
 
 

@@ -2,13 +2,13 @@
 
 from kvferry.serve.api.app import (
     authorization_of,
-    event_stream,
-    exit_stack,
     json_response,
     make_app,
-    read_json,
     require_bearer,
+    send_events,
+    send_json,
 )
+from kvferry.serve.api.body import Body, off_loop, read_json
 from kvferry.serve.api.dialects import MESSAGES, RESPONSES
 from kvferry.serve.api.errors import ApiError
 from kvferry.serve.api.events import DONE, event, parse_events
@@ -28,6 +28,7 @@ __all__ = [
     "MESSAGES",
     "RESPONSES",
     "ApiError",
+    "Body",
     "ChatRequest",
     "CompletionRequest",
     "GenerationRequest",
@@ -39,15 +40,16 @@ __all__ = [
     "WorkerStatus",
     "authorization_of",
     "event",
-    "event_stream",
-    "exit_stack",
     "json_response",
     "listen",
     "make_app",
+    "off_loop",
     "parse",
     "parse_events",
     "read_json",
     "require_bearer",
+    "send_events",
+    "send_json",
     "serving",
     "split_prompts",
     "until_stopped",

@@ -1,6 +1,9 @@
 """The most that one request may hold."""
 
 MAX_BODY_BYTES = 16 * 2**20
+PROXY_BYTES = 256 * 2**10
+"""What a worker allows beyond that for the `kv_transfer_params` that a router adds."""
+MAX_FIELDS = 1024
 MAX_NESTING = 64
 MAX_N = 128
 MAX_CHOICES = 2048

@@ -1,6 +1,7 @@
 """The bodies of completion and chat requests. Unknown fields are ignored; null is the default."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -9,7 +10,7 @@ from msgspec import Meta, Struct
 from kvferry.serve.api import limits
 from kvferry.serve.api.errors import ApiError
 
-_T = TypeVar("_T")
+_T = TypeVar("_T", bound=Struct)
 
 _Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _Length = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -59,10 +60,22 @@ class KVTransferParams(Struct, frozen=True, kw_only=True):
     generation_first: bool | None = None
     label: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
     """Lets a router that never saw the reply decline the ticket in it."""
+    source: str | None = None
+    """The prefill worker's. Both workers make the ticket from this and `label`, if given both."""
     do_remote_prefill: bool | None = None
     ticket: str | None = None
     cached_tokens: _Count | None = None
     """The prefill worker's prefix hit, for `usage`."""
+
+    @property
+    def is_labelled(self) -> bool:
+        """Whether the ticket is the one that is made from the label."""
+        return self.source is not None and self.label is not None
+
+    @property
+    def names_kv(self) -> bool:
+        """Whether the worker is to fetch the prompt's KV."""
+        return self.ticket is not None or (self.is_labelled and not self.do_remote_decode)
 
 
 class StreamOptions(Struct, frozen=True):
@@ -156,12 +169,13 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     chat_template_kwargs: dict[str, bool | int | float | str | None] = {}
 
 
-def parse(body: dict[str, Any], kind: type[_T]) -> _T:
+def parse(body: Mapping[str, Any], kind: type[_T]) -> _T:
     """Convert a body to a struct, or raise a 400 that names the field."""
-    given = {name: value for name, value in body.items() if value is not None}
+    known = filter(kind.__struct_fields__.__contains__, body)
+    given = {name: value for name in known if (value := body[name]) is not None}
     if issubclass(kind, GenerationRequest):
-        for name, harmless in _UNSUPPORTED.items():
-            if name in given and given[name] not in harmless:
+        for name in filter(_UNSUPPORTED.__contains__, body):
+            if body[name] not in (None, *_UNSUPPORTED[name]):
                 raise ApiError(
                     400, f"{name} is not supported", param=name, code="unsupported_parameter"
                 )
@@ -173,21 +187,22 @@ def parse(body: dict[str, Any], kind: type[_T]) -> _T:
         raise ApiError(400, str(error).replace("`$.", "`"), param=param) from None
 
 
+def is_prompt_list(prompt: object) -> bool:
+    """Whether a `prompt` field is a list of prompts, as opposed to one text or its token ids."""
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+
+
 def split_prompts(prompt: object, n: int = 1) -> list[str | list[int]]:
     """The prompts in a `prompt` field, which is a text, token ids, or a list of either."""
-    prompts: list[Any] = [prompt]
-    if isinstance(prompt, list) and not _is_token_ids(prompt):
-        prompts = prompt
-    if not all(isinstance(one, str) or _is_token_ids(one) for one in prompts):
-        raise ApiError(400, "prompt must be a text, token ids, or a list of either", param="prompt")
+    prompts: Any = prompt if is_prompt_list(prompt) else [prompt]
     if len(prompts) * n > limits.MAX_CHOICES:
         raise ApiError(
             400,
             f"{len(prompts)} prompts with n={n} exceed the limit of {limits.MAX_CHOICES} choices",
             param="prompt",
         )
-    return prompts
-
-
-def _is_token_ids(value: object) -> bool:
-    return isinstance(value, list) and set(map(type, value)) <= {int}
+    try:
+        return msgspec.convert(prompts, list[str | list[int]])
+    except msgspec.ValidationError:
+        message = "prompt must be a text, token ids, or a list of either"
+        raise ApiError(400, message, param="prompt") from None

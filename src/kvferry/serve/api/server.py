@@ -2,16 +2,21 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
-import uvicorn
-from fastapi import FastAPI
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from kvferry.errors import KVFerryError
 
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_MAX_HEADER_BYTES = 64 * 2**10
 # Longer than clients keep an idle connection, so that the client is the one to close it.
 _KEEP_ALIVE_S = 120
 
@@ -25,7 +30,7 @@ def listen(host: str, port: int) -> socket.socket:
     except (socket.gaierror, UnicodeError) as error:
         raise KVFerryError(f"cannot listen on host {host!r}: {error}") from None
     try:
-        listener = socket.create_server(address[:2], family=family, backlog=2048)
+        listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise KVFerryError(
@@ -42,38 +47,37 @@ def url_of(listener: socket.socket, advertised_host: str | None = None) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's, who drains before the socket closes."""
-        yield
-
-
 @contextlib.asynccontextmanager
-async def serving(app: FastAPI, listener: socket.socket) -> AsyncIterator[None]:
-    """Serve in the background. Leaving closes the listener and disconnects remaining clients."""
-    server = _Server(
-        uvicorn.Config(
-            app,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            backlog=2048,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=5,
-        )
+async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    """Serve in the background. Leaving closes the listener and disconnects remaining clients.
+
+    A route is cancelled when its client leaves.
+    """
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        logger=logger,
+        access_log=None,
+        auto_decompress=False,
+        keepalive_timeout=_KEEP_ALIVE_S,
+        max_line_size=_MAX_HEADER_BYTES,
+        max_field_size=_MAX_HEADER_BYTES,
+        shutdown_timeout=0.5,
     )
-    task = asyncio.create_task(server.serve([listener]))
+    await runner.setup()
     try:
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         yield
     finally:
-        server.should_exit = True
-        await asyncio.wait([task], timeout=1)
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
-        await task
+        await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers what is not HTTP with a 400, and would also log a traceback for it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+logger.addFilter(_is_our_fault)
 
 
 async def until_stopped(drain: Callable[[], Awaitable[None]]) -> None:

@@ -49,6 +49,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     transport_reason: str | None = None
     endpoint: str | None = None
     """Where its transceiver listens."""
+    source: str | None = None
+    """With a label, this names the KV of a prompt that the worker is yet to compute."""
     handoff_protocol: int | None = None
     """The version of its messages to other workers. A worker that leaves it out speaks 1."""
     local_prefill_reason: str | None = None

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import Literal, Self
 from urllib.parse import urlencode
 
-from fastapi import FastAPI, Request, Response
+from aiohttp import web
 from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -17,21 +17,24 @@ from kvferry.errors import KVFerryError
 from kvferry.serve.api import (
     RESPONSES,
     ApiError,
+    Body,
     ChatRequest,
     CompletionRequest,
     authorization_of,
-    event_stream,
-    exit_stack,
     json_response,
     make_app,
+    off_loop,
     parse,
     read_json,
     require_bearer,
+    send_events,
+    send_json,
     serving,
     until_stopped,
     url_of,
 )
 from kvferry.serve.router.admission import Admission, no_worker_ready
+from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS, TOKENIZER_PATHS
@@ -40,7 +43,7 @@ from kvferry.serve.router.metrics import RouterMetrics
 from kvferry.serve.router.relay import Relay
 from kvferry.serve.router.replies import join_bodies, join_streams
 from kvferry.serve.router.stored import response_path
-from kvferry.serve.router.worker import CHECK_TIMEOUT_S, WorkerLost, normalize_url
+from kvferry.serve.router.worker import CHECK_TIMEOUT_S, normalize_url
 from kvferry.transport.key import derive_token, load_key
 
 log = logging.getLogger(__name__)
@@ -84,71 +87,77 @@ class Router:
     def _on_fleet_change(self) -> None:
         self._admission.advance()
 
-    def _make_app(self) -> FastAPI:
+    def _make_app(self) -> web.Application:
         app = make_app(self._config.api_key)
-        for path in (*FORMATS, *TOKENIZER_PATHS):
-            app.add_route(path, functools.partial(self._carry, self._read_jobs), ["POST"])
+        fresh = functools.partial(self._carry, self._read_jobs)
         stored = functools.partial(self._carry, self._read_stored_job)
-        app.add_route(RESPONSES + "/{response_id}", stored)
-        app.add_route(RESPONSES + "/{response_id}/cancel", stored, ["POST"])
-        app.add_route("/v1/models", self._models)
-        app.add_route("/health", self._health)
-        app.add_route("/status", self._status)
-        app.add_route("/metrics", self._render_metrics)
-        app.add_route("/workers/add", self._add_worker, ["POST"])
-        app.add_route("/workers/remove", self._remove_worker, ["POST"])
+        app.add_routes(
+            [
+                *(web.post(path, fresh) for path in (*FORMATS, *TOKENIZER_PATHS)),
+                web.get(RESPONSES + "/{response_id}", stored),
+                web.post(RESPONSES + "/{response_id}/cancel", stored),
+                web.get("/v1/models", self._models),
+                web.get("/health", self._health),
+                web.get("/status", self._status),
+                web.get("/metrics", self._render_metrics),
+                web.post("/workers/add", self._add_worker),
+                web.post("/workers/remove", self._remove_worker),
+            ]
+        )
         return app
 
     async def _carry(
-        self, read_jobs: Callable[[Request], Awaitable[list[Job]]], request: Request
-    ) -> Response:
-        stack = exit_stack(request)
-        stack.enter_context(self._counting_request())
-        with self._counting_errors():
-            self._require_open()
-            jobs = await read_jobs(request)
-        parts = await stack.enter_async_context(contextlib.aclosing(self._answer(jobs)))
-        if not jobs[0].is_streamed:
-            return Response(b"".join([part async for part in parts]), media_type="application/json")
-        # The status line waits for the first token, so that an earlier error keeps its own code.
-        return event_stream(request, _prepend(await anext(parts, b""), parts))
+        self, read_jobs: Callable[[web.Request], Awaitable[list[Job]]], request: web.Request
+    ) -> web.StreamResponse:
+        with self._counting_request():
+            with self._counting_errors():
+                self._require_open()
+                jobs = await read_jobs(request)
+            send = send_events if jobs[0].is_streamed else send_json
+            return await send(request, self._answer(jobs))
 
-    async def _read_jobs(self, request: Request) -> list[Job]:
-        path, body = request.url.path, await read_json(request)
+    async def _read_jobs(self, request: web.Request) -> list[Job]:
+        path, body = request.path, await read_json(request)
         if path not in (COMPLETIONS, CHAT):
             self._require_foreign_worker(request)
-        elif self.fleet.workers and not any(worker.is_foreign for worker in self.fleet.workers):
-            parse(body, ChatRequest if path == CHAT else CompletionRequest)  # before any queueing
-        jobs = split_request(path, body, self._authorization(request))
+        authorization, workers = self._authorization(request), self.fleet.workers
+        is_ours = bool(workers) and not any(worker.is_foreign for worker in workers)
+
+        def split() -> list[Job]:
+            if is_ours and path in (COMPLETIONS, CHAT):  # Refuse a bad field before any queueing.
+                parse(body, ChatRequest if path == CHAT else CompletionRequest)
+            return split_request(path, body, authorization)
+
+        jobs = await off_loop(body.size_bytes, split)
         if jobs[0].generates:
             self._admission.check_room(len(jobs))
         return jobs
 
-    async def _read_stored_job(self, request: Request) -> list[Job]:
+    async def _read_stored_job(self, request: web.Request) -> list[Job]:
         """A request to cancel a stored response, or to retrieve it, perhaps as a stream."""
         self._require_foreign_worker(request)
-        response_id = request.path_params["response_id"]
+        response_id = request.match_info["response_id"]
         path = response_path(response_id)
         job = functools.partial(
-            Job, body={}, authorization=self._authorization(request), response_id=response_id
+            Job, body=Body({}), authorization=self._authorization(request), response_id=response_id
         )
         if request.method == "POST":
             return [job(f"{path}/cancel")]
-        is_streamed = request.query_params.get("stream", "").lower() in _TRUE_WORDS
-        query = urlencode(request.query_params.multi_items())
+        is_streamed = request.query.get("stream", "").lower() in _TRUE_WORDS
+        query = urlencode(list(request.query.items()))
         return [job(f"{path}?{query}", is_streamed=is_streamed, method="GET")]
 
-    def _require_foreign_worker(self, request: Request) -> None:
+    def _require_foreign_worker(self, request: web.Request) -> None:
         has_decode_worker = any(worker.role != "prefill" for worker in self.fleet.workers)
         if has_decode_worker and not self.fleet.foreign_decode_workers():
             raise ApiError(
                 404,
-                f"{request.method} {request.url.path} needs vLLM workers: kvferry's own workers "
+                f"{request.method} {request.path} needs vLLM workers: kvferry's own workers "
                 f"serve {COMPLETIONS} and {CHAT}",
                 code="unsupported_route",
             )
 
-    def _authorization(self, request: Request) -> str | None:
+    def _authorization(self, request: web.Request) -> str | None:
         return authorization_of(request, self._config.api_key)
 
     async def _answer(self, jobs: list[Job]) -> AsyncGenerator[bytes, None]:
@@ -180,7 +189,7 @@ class Router:
         if not self.is_open:
             raise ApiError(503, "the server is starting or stopping", code="not_ready")
 
-    async def _models(self, request: Request) -> Response:
+    async def _models(self, request: web.Request) -> web.Response:
         for worker in self.fleet.decode_workers():
             with contextlib.suppress(WorkerLost):
                 body = await worker.read(
@@ -188,16 +197,16 @@ class Router:
                     authorization=self._authorization(request),
                     timeout_s=CHECK_TIMEOUT_S,
                 )
-                return Response(body, media_type="application/json")
+                return web.Response(body=body, content_type="application/json")
         raise no_worker_ready()
 
-    async def _health(self, request: Request) -> Response:
+    async def _health(self, request: web.Request) -> web.Response:
         self._require_open()
         if not self.fleet.decode_workers():
             raise no_worker_ready()
         return json_response({"status": "ok"})
 
-    async def _status(self, request: Request) -> Response:
+    async def _status(self, request: web.Request) -> web.Response:
         workers = await self.fleet.statuses()
         own = {
             "policy": self._config.policy,
@@ -207,10 +216,11 @@ class Router:
         }
         return json_response({"router": own, "workers": workers})
 
-    async def _render_metrics(self, request: Request) -> Response:
-        return Response(await self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    async def _render_metrics(self, request: web.Request) -> web.Response:
+        text = await self._metrics.render()
+        return web.Response(body=text, headers={"content-type": CONTENT_TYPE_LATEST})
 
-    async def _add_worker(self, request: Request) -> Response:
+    async def _add_worker(self, request: web.Request) -> web.Response:
         member = await self._read_member(request)
         if member.role is None:
             raise ApiError(400, "role must be prefill or decode", param="role")
@@ -220,7 +230,7 @@ class Router:
             raise ApiError(409, str(error), param="url") from None
         return json_response(member)
 
-    async def _remove_worker(self, request: Request) -> Response:
+    async def _remove_worker(self, request: web.Request) -> web.Response:
         member = await self._read_member(request)
         for worker in self.fleet.workers:
             if worker.url == member.url:
@@ -228,19 +238,13 @@ class Router:
                 return json_response({"url": worker.url, "role": worker.role})
         raise ApiError(404, f"there is no worker {member.url}: see /status", param="url")
 
-    async def _read_member(self, request: Request) -> _Member:
+    async def _read_member(self, request: web.Request) -> _Member:
         require_bearer(request, self._admin_token)
         member = parse(await read_json(request), _Member)
         try:
             return _Member(normalize_url(member.url), member.role)
         except KVFerryError as error:
             raise ApiError(400, str(error), param="url") from None
-
-
-async def _prepend(first: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-    yield first
-    async for part in rest:
-        yield part
 
 
 async def run_router(

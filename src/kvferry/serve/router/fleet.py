@@ -14,13 +14,8 @@ import msgspec
 from kvferry.errors import KVFerryError
 from kvferry.serve.api import WorkerStatus
 from kvferry.serve.config import Role
-from kvferry.serve.router.worker import (
-    CHECK_TIMEOUT_S,
-    Worker,
-    WorkerLost,
-    WorkerRefusal,
-    normalize_url,
-)
+from kvferry.serve.router.calls import WorkerLost
+from kvferry.serve.router.worker import CHECK_TIMEOUT_S, Worker, WorkerRefusal, normalize_url
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +149,8 @@ class Fleet:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(worker.close() for worker in self.workers))
+        for worker in self.workers:
+            worker.calls.close()
 
     def _changed(self) -> None:
         """Note and log which decode workers begin or cease to prefill for themselves."""
@@ -181,18 +177,18 @@ class Fleet:
     async def _watch(self, worker: Worker) -> None:
         heard_at = time.monotonic()
         try:
-            while not worker.is_leaving or worker.load.num_sequences:
+            while not worker.is_leaving or worker.load.num_sequences or worker.calls.open:
                 if await self._check(worker):
                     heard_at = time.monotonic()
                 elif time.monotonic() - heard_at > self._timeout_s:
-                    await worker.abandon_calls()
+                    worker.calls.abandon()
                 for _ in range(round(_CHECK_UP_S / _CHECK_DOWN_S)):
                     await asyncio.sleep(_CHECK_DOWN_S)
                     if not worker.is_up:
                         break
             await asyncio.sleep(CHECK_TIMEOUT_S)  # for declines that are on their way
         finally:
-            await worker.close()
+            worker.calls.close()
 
     async def _check(self, worker: Worker) -> bool:
         """Refresh what we know of a worker, and return whether it showed any sign of life.

@@ -12,7 +12,7 @@ CHAT = "/v1/chat/completions"
 TOKENIZER_PATHS = ("/tokenize", "/detokenize", f"{MESSAGES}/count_tokens")
 """These generate nothing, and so have no format."""
 
-_Json = dict[str, Any]
+_Json = Mapping[str, Any]
 
 _SERVER_TOOLS = ("web_search_preview", "code_interpreter", "container", "mcp")
 _BILLING_LINE = "x-anthropic-billing-header"

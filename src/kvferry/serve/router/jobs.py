@@ -1,14 +1,16 @@
 """A client's request as jobs of one prompt each, and the bodies that workers get for them.
 
-Bodies are edited, never rebuilt, so that fields which only a worker understands reach it.
+Fields are passed on as the client wrote them, so those that only a worker understands reach it.
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
-from kvferry.serve.api import RESPONSES, ApiError, split_prompts
+from kvferry.serve.api import RESPONSES, ApiError, Body, split_prompts
+from kvferry.serve.api.requests import is_prompt_list
 from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS
 from kvferry.serve.router.prefixes import Sketch
 
@@ -18,10 +20,12 @@ _EXPECTED_OUTPUT_TOKENS = 256
 
 class Job(Struct, frozen=True):
     path: str
-    body: dict[str, Any]
+    body: Body
     authorization: str | None
     prompt: Sketch = Sketch(0, ())
     is_streamed: bool = False
+    own_prompt: Raw | None = None
+    """Its part of the list in the body's `prompt`. The jobs of a list share one body."""
     method: Literal["GET", "POST"] = "POST"
     response_id: str | None = None
     """A stored response that the job reads, cancels or continues. Only one worker has it."""
@@ -58,9 +62,17 @@ class Job(Struct, frozen=True):
         output = min(self.max_tokens or _EXPECTED_OUTPUT_TOKENS, _EXPECTED_OUTPUT_TOKENS)
         return self.prompt.num_tokens + self.num_sequences * output
 
-    def for_prefill(self, label: str, generation_first: bool) -> dict[str, Any]:
-        """A kvferry worker sees the real lengths, and so refuses early what could never finish."""
-        params = {"do_remote_decode": True, "generation_first": generation_first, "label": label}
+    def for_prefill(self, label: str, generation_first: bool, source: str | None) -> dict[str, Any]:
+        """A kvferry worker sees the real lengths, and so refuses early what could never finish.
+
+        It gets its own `source` only if decode has that and the label too, and is waiting already.
+        """
+        params = {
+            "do_remote_decode": True,
+            "generation_first": generation_first,
+            "label": label,
+            "source": source,
+        }
         return self._unstreamed() | {"kv_transfer_params": params}
 
     def for_foreign_prefill(self, label: str | None) -> dict[str, Any]:
@@ -69,7 +81,7 @@ class Job(Struct, frozen=True):
         It gets the `label` only if decode has it too, and is waiting already.
         """
         body = self._unstreamed() | dict(FORMATS[self.path].one_token)
-        for field in ("max_completion_tokens", "min_tokens", "n", "return_token_ids"):
+        for field in ("max_completion_tokens", "min_tokens", "n"):
             body.pop(field, None)
         unset = dict.fromkeys(
             ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
@@ -80,25 +92,32 @@ class Job(Struct, frozen=True):
     def for_decode(self, params: dict[str, Any] | None) -> dict[str, Any] | None:
         if self.method == "GET":
             return None
-        return self.body | {"kv_transfer_params": params} if params else self.body
+        return self._fields() | {"kv_transfer_params": params} if params else self._fields()
 
     def _unstreamed(self) -> dict[str, Any]:
-        return _without(self.body, "stream_options") | {"stream": False}
+        """Each of the `n` choices in prefill's reply would repeat the prompt's token ids."""
+        return _without(self._fields(), "stream_options", "return_token_ids") | {"stream": False}
+
+    def _fields(self) -> dict[str, Any]:
+        fields = _without(self.body.raw, "kv_transfer_params")
+        return fields if self.own_prompt is None else fields | {"prompt": self.own_prompt}
 
 
-def split_request(path: str, body: dict[str, Any], authorization: str | None) -> list[Job]:
+def split_request(path: str, body: Body, authorization: str | None) -> list[Job]:
     """Prompts travel apart: together, they could need more than a prefill worker has."""
-    body = _without(body, "kv_transfer_params")
     if path not in FORMATS:
         return [Job(path, body, authorization)]
     salt, is_streamed = str(body.get("cache_salt")), body.get("stream") is True
-    if path != COMPLETIONS or not isinstance(body.get("prompt"), str | list):
+    prompt = body.get("prompt") if path == COMPLETIONS else None
+    if not isinstance(prompt, str | list):
         sketch = Sketch.of_text(msgspec.json.encode(FORMATS[path].prompt_parts(body)), salt)
         previous = _previous_response_id(body) if path == RESPONSES else None
         return [Job(path, body, authorization, sketch, is_streamed, response_id=previous)]
+    prompts, written = split_prompts(prompt, _count(body, "n") or 1), body.raw["prompt"]
+    parts = msgspec.json.decode(written, type=list[Raw]) if is_prompt_list(prompt) else [None]
     return [
-        Job(path, body | {"prompt": prompt}, authorization, _sketch(prompt, salt), is_streamed)
-        for prompt in split_prompts(body["prompt"], _count(body, "n") or 1)
+        Job(path, body, authorization, _sketch(one, salt), is_streamed, part)
+        for one, part in zip(prompts, parts, strict=True)
     ]
 
 
@@ -117,7 +136,7 @@ def name_ticket_version(params: dict[str, Any]) -> dict[str, Any]:
     return _without(params, "ticket") | {"versioned_ticket": params["ticket"]}
 
 
-def _previous_response_id(body: dict[str, Any]) -> str | None:
+def _previous_response_id(body: Body) -> str | None:
     value = body.get("previous_response_id")
     if value is None or isinstance(value, str):
         return value
@@ -130,11 +149,11 @@ def _sketch(prompt: str | list[int], salt: str) -> Sketch:
     return Sketch.of_tokens(prompt, salt)
 
 
-def _count(body: dict[str, Any], field: str) -> int | None:
+def _count(body: Body, field: str) -> int | None:
     """Any other value is the worker's to refuse."""
     value = body.get(field)
     return value if type(value) is int and value > 0 else None
 
 
-def _without(body: dict[str, Any], field: str) -> dict[str, Any]:
-    return {name: value for name, value in body.items() if name != field}
+def _without(body: Mapping[str, Any], *fields: str) -> dict[str, Any]:
+    return {name: value for name, value in body.items() if name not in fields}

@@ -8,8 +8,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.fleet import Fleet
-from kvferry.serve.router.worker import CHECK_TIMEOUT_S, Worker, WorkerLost, WorkerRefusal
+from kvferry.serve.router.worker import CHECK_TIMEOUT_S, Worker, WorkerRefusal
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 

@@ -31,6 +31,9 @@ def from_first_token(data: AsyncIterable[bytes]) -> AsyncGenerator[bytes, None]:
 async def _regroup(data: AsyncIterable[bytes], *, has_begun: bool) -> AsyncGenerator[bytes, None]:
     pending = b""
     async for piece in data:
+        if has_begun and not pending and piece.endswith(_END_OF_EVENT):
+            yield piece
+            continue
         whole, end, rest = (pending + piece).rpartition(_END_OF_EVENT)
         has_begun = has_begun or any(map(_has_output, parse_events(whole)))
         if has_begun and end:
@@ -112,11 +115,16 @@ async def _interleave(
             task.cancel()
 
 
+async def _in_one_part(answer: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(answer):
+        yield b"".join([part async for part in answer])
+
+
 async def join_bodies(
     answers: Sequence[AsyncGenerator[bytes, None]], choices_per_prompt: int
 ) -> AsyncGenerator[bytes, None]:
     joiner, choices, last = _Joiner(choices_per_prompt), [], {}
-    async with aclosing(_interleave(answers)) as bodies:
+    async with aclosing(_interleave(list(map(_in_one_part, answers)))) as bodies:
         async for position, body in bodies:
             last = joiner.adopt(position, msgspec.json.decode(body, type=_Json))
             choices += last["choices"]

@@ -1,4 +1,7 @@
-"""What a prefill worker's replies say of where its KV is, so that decode can be told ahead."""
+"""Where a prefill worker keeps its KV, so that decode can be told ahead.
+
+A kvferry worker says so in its status, and a vLLM server in its replies.
+"""
 
 from typing import Any
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from kvferry.serve.api import RESPONSES, ApiError
-from kvferry.serve.router.worker import Worker, WorkerLost, WorkerRefusal
+from kvferry.serve.router.calls import WorkerLost
+from kvferry.serve.router.worker import Worker, WorkerRefusal
 
 _MAX_ID_CHARS = 256
 

@@ -1,17 +1,15 @@
 """One worker as the router knows it, and the HTTP calls to it."""
 
 import contextlib
-import errno
-from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlsplit
 
-import aiohttp
 import msgspec
 
 from kvferry.errors import KVFerryError
 from kvferry.serve.api import ApiError, Status, WorkerStatus
 from kvferry.serve.config import Role
+from kvferry.serve.router.calls import Call, Calls, WorkerLost
 from kvferry.serve.router.jobs import Job
 from kvferry.serve.router.policy import Load
 from kvferry.serve.router.prefixes import PrefixIndex
@@ -20,18 +18,6 @@ from kvferry.serve.router.source import Source
 CHECK_TIMEOUT_S = 2.0
 
 _FOREIGN_CAPACITY_TOKENS = 2**20
-# Below the 5 s after which vLLM closes an idle connection.
-_KEEP_ALIVE_S = 3.0
-
-
-class WorkerLost(Exception):
-    """A worker did not take a call, or did not finish it. Another one might."""
-
-    @property
-    def is_silent(self) -> bool:
-        """Whether nothing came back at all, as from a stopped process or across a partition."""
-        cause = self.__cause__
-        return isinstance(cause, OSError) and cause.errno != errno.ECONNREFUSED
 
 
 class WorkerRefusal(ApiError):
@@ -88,8 +74,7 @@ class Worker:
         """Whether this decode worker takes the router's admin token. None until it is asked."""
         self.is_falling_back = False
         """Whether it has had to prefill for itself, and has not had a prefill worker since."""
-        self._session = _new_session()
-        self._replies: set[aiohttp.ClientResponse] = set()
+        self.calls = Calls(url)
 
     @property
     def is_up(self) -> bool:
@@ -143,6 +128,8 @@ class Worker:
     def update(self, status: WorkerStatus) -> None:
         if not self.is_up or status.endpoint != self.status.endpoint:
             self.source = Source()  # it may have been restarted
+        if status.source:
+            self.source.learn({"source": status.source})
         if (status.pid, status.endpoint) != (self.status.pid, self.status.endpoint):
             self.meetings, self.has_our_key, self.is_falling_back = {}, None, False
             self.load.prefixes = PrefixIndex(status.capacity_tokens or _FOREIGN_CAPACITY_TOKENS)
@@ -162,15 +149,12 @@ class Worker:
         *,
         authorization: str | None = None,
         timeout_s: float | None = None,
-        request_id: str | None = None,
     ) -> bytes:
-        async with self.call(
-            path, body, authorization=authorization, timeout_s=timeout_s, request_id=request_id
-        ) as reply:
-            return await reply.read()
+        with self.call(path, body, authorization=authorization, timeout_s=timeout_s) as call:
+            await self.require_success(call)
+            return await call.read()
 
-    @contextlib.asynccontextmanager
-    async def call(
+    def call(
         self,
         path: str,
         body: object = None,
@@ -178,61 +162,18 @@ class Worker:
         authorization: str | None = None,
         timeout_s: float | None = None,
         request_id: str | None = None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """GET, or POST a body. Leaving early closes the connection, which cancels the work."""
-        headers = {"content-type": "application/json"}
-        # vLLM would prefer the header to an id that the client has put in the body.
-        if request_id and not (isinstance(body, dict) and body.get("request_id")):
-            headers["x-request-id"] = request_id
-        # No key has other characters, and aiohttp would refuse or alter them.
+    ) -> Call:
+        """GET, or POST a body, without waiting for the reply."""
+        headers = {"x-request-id": request_id} if request_id else {}
+        # No key has other characters, and a header cannot carry them all.
         if authorization and authorization.isascii() and authorization.isprintable():
             headers["authorization"] = authorization
-        session = self._session
-        if session.closed:
-            raise WorkerLost(f"{self.url} has left")
-        try:
-            async with session.request(
-                "GET" if body is None else "POST",
-                self.url + path,
-                data=None if body is None else msgspec.json.encode(body),
-                headers=headers,
-                timeout=aiohttp.ClientTimeout(total=timeout_s),
-                allow_redirects=False,
-            ) as reply:
-                self._replies.add(reply)
-                try:
-                    await self._require_success(reply)
-                    yield reply
-                finally:
-                    self._replies.discard(reply)
-        except TimeoutError as error:
-            raise WorkerLost(f"{self.url} does not answer") from error
-        except aiohttp.ClientError as error:
-            cause = "it stopped answering" if session.closed else error
-            raise WorkerLost(f"lost {self.url}: {cause}") from error
+        data = None if body is None else msgspec.json.encode(body)
+        return self.calls.start(path, headers, data, timeout_s)
 
-    async def abandon_calls(self) -> None:
-        """Make every call in flight raise WorkerLost."""
-        session, self._session = self._session, _new_session()
-        await self._close(session)
-
-    async def close(self) -> None:
-        await self._close(self._session)
-
-    async def _close(self, session: aiohttp.ClientSession) -> None:
-        # Closing a session does not wake those who wait for more of a reply's body.
-        for reply in self._replies:
-            reply.close()
-        await session.close()
-
-    async def _require_success(self, reply: aiohttp.ClientResponse) -> None:
-        if reply.status != 200:
-            refusal = WorkerRefusal(reply.status, await reply.read())
-            if reply.status == 503:
+    async def require_success(self, call: Call) -> None:
+        if (status := await call.wait_for_status()) != 200:
+            refusal = WorkerRefusal(status, await call.read())
+            if status == 503:
                 raise WorkerLost(f"{self.url} is unavailable: {refusal.message}")
             raise refusal
-
-
-def _new_session() -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())

@@ -1,24 +1,26 @@
 """The way of a completion or chat request through a worker, in any role."""
 
-import asyncio
 import logging
 import time
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 
-from fastapi import Request, Response
+from aiohttp import web
 
 from kvferry.engine import Order
 from kvferry.serve.api import (
     ApiError,
     ChatRequest,
     CompletionRequest,
-    event_stream,
-    exit_stack,
-    json_response,
+    off_loop,
     parse,
     read_json,
+    send_events,
+    send_json,
     split_prompts,
 )
+from kvferry.serve.api.body import QUICK_BYTES
+from kvferry.serve.api.limits import PROXY_BYTES
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.generation import Generation
 from kvferry.serve.worker.replies import Reply
@@ -29,36 +31,53 @@ logger = logging.getLogger(__name__)
 
 _Body = CompletionRequest | ChatRequest
 
+# Text of this size is tokenized in about a millisecond.
+_QUICK_TEXT_BYTES = 2048
 
-async def complete(worker: Worker, request: Request, kind: type[_Body]) -> Response:
+
+async def complete(worker: Worker, request: web.Request, kind: type[_Body]) -> web.StreamResponse:
+    with ExitStack() as stack:
+        generation = await _start(worker, request, kind, stack)
+        reply = Reply(generation, worker.config.name, worker.parts.tokenizer)
+        if generation.body.kv_transfer_params.do_remote_decode:
+            return await send_json(request, await _prefill(worker, generation, reply))
+        if generation.body.stream:
+            return await send_events(request, reply.stream())
+        await reply.collect()
+        return await send_json(request, reply.whole())
+
+
+async def _start(
+    worker: Worker, request: web.Request, kind: type[_Body], stack: ExitStack
+) -> Generation:
+    """Read a request, and submit it unless it is for prefill alone. Its bytes are not kept."""
     arrived_s = time.monotonic()
-    fields = await read_json(request)
-    stack = exit_stack(request)
+    fields = await read_json(request, PROXY_BYTES)
     with ExitStack() as unclaimed:
         # Until the engine has the ticket, every way out must tell its source to let go.
         params = fields.get("kv_transfer_params")
-        if isinstance(params, dict) and isinstance(params.get("ticket"), str):
-            unclaimed.callback(worker.decline, params["ticket"])
+        if isinstance(params, dict):
+            unclaimed.callback(worker.decline, params)
         stack.enter_context(worker.open_request())
-        body = parse(fields, kind)
+        size_bytes = fields.size_bytes
+        body = await off_loop(size_bytes, lambda: parse(fields, kind))
         _check(body, worker.config)
-        prompts = await asyncio.to_thread(_tokenize, body, worker.parts.tokenizer)
-        generation = Generation(worker, body, prompts)
-        reply = Reply(generation, worker.config.name, worker.parts.tokenizer)
+        prompts = await off_loop(
+            size_bytes,
+            lambda: _tokenize(body, worker.parts.tokenizer),
+            QUICK_BYTES if _is_token_ids(body) else _QUICK_TEXT_BYTES,
+        )
+        generation = Generation(worker, body, prompts, arrived_s)
         stack.callback(generation.close)
-        if body.kv_transfer_params.do_remote_decode:
-            return await _prefill(worker, generation, reply)
-        generation.submit()
+        if not body.kv_transfer_params.do_remote_decode:
+            await generation.submit()
         unclaimed.pop_all()
-
-    deltas = generation.deltas(arrived_s)
-    if not body.stream:
-        return json_response(reply.whole([delta async for delta in deltas]))
-    # Headers wait for the first token, so that a router sees any failure before it as a status.
-    return event_stream(request, reply.stream(await anext(deltas), deltas))
+    return generation
 
 
-async def _prefill(worker: Worker, generation: Generation, reply: Reply) -> Response:
+async def _prefill(
+    worker: Worker, generation: Generation, reply: Reply
+) -> AsyncGenerator[bytes, None]:
     params = generation.body.kv_transfer_params
     ticket = None
     if len(generation.prompts) > 1:
@@ -66,7 +85,7 @@ async def _prefill(worker: Worker, generation: Generation, reply: Reply) -> Resp
         logger.warning("a list of prompts gets no ticket, and the decode worker will prefill it")
     else:
         order = Order.GENERATION_FIRST if params.generation_first else Order.CONTEXT_FIRST
-        generation.submit(order)
+        await generation.submit(order)
         issued = await generation.issued()
         ticket = issued.ticket
         if params.label:
@@ -76,7 +95,9 @@ async def _prefill(worker: Worker, generation: Generation, reply: Reply) -> Resp
         "ticket": ticket,
         "cached_tokens": generation.cached_tokens,
     }
-    return json_response(reply.whole([]) | {"kv_transfer_params": transfer})
+    if ticket is not None:
+        transfer["source"] = worker.parts.engine.source
+    return reply.whole(kv_transfer_params=transfer)
 
 
 def _check(body: _Body, config: WorkerConfig) -> None:
@@ -88,7 +109,7 @@ def _check(body: _Body, config: WorkerConfig) -> None:
     if params.do_remote_decode and (config.role == "decode" or body.stream):
         message = "do_remote_decode needs a prefill worker, and stream=false"
         raise ApiError(400, message, param="kv_transfer_params")
-    if params.ticket is not None and config.role == "prefill":
+    if params.names_kv and (config.role == "prefill" or params.do_remote_decode):
         raise ApiError(400, "a prefill worker takes no ticket", param="kv_transfer_params")
     if body.echo and (isinstance(body, ChatRequest) or body.logprobs is not None):
         message = "echo is supported only in completions without logprobs"
@@ -97,13 +118,19 @@ def _check(body: _Body, config: WorkerConfig) -> None:
         raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
 
 
+def _is_token_ids(body: _Body) -> bool:
+    if isinstance(body, ChatRequest) or not body.prompt:
+        return False
+    return isinstance(body.prompt[0], int)
+
+
 def _tokenize(body: _Body, tokenizer: Tokenizer) -> list[list[int]]:
     if body.stops:
         tokenizer.require("stop")
     if isinstance(body, ChatRequest):
         return [tokenizer.encode_chat(body)]
     prompts = split_prompts(body.prompt, body.n)
-    if len(prompts) > 1 and body.kv_transfer_params.ticket is not None:
+    if len(prompts) > 1 and body.kv_transfer_params.names_kv:
         raise ApiError(400, "a ticket is for one prompt, not a list", param="kv_transfer_params")
     return [
         tokenizer.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from functools import partial
+from collections import deque
+from collections.abc import Awaitable, Iterator
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from kvferry.cache import Priority
 from kvferry.engine import (
@@ -28,8 +28,12 @@ from kvferry.serve.api import ApiError, ChatRequest, CompletionRequest
 from kvferry.serve.worker.text import Detokenizer, StopFilter
 from kvferry.serve.worker.worker import Worker
 
-_STATUS = {"handoff_failed": 502, "cache_too_small": 503, "step_failed": 500}
+_STATUS = {"handoff_failed": 502, "cache_too_small": 503}
+"""By a failure's cause. Any other is a 500, which no router of ours tries again."""
 _DEFAULT_COMPLETION_TOKENS = 16
+_FULL_QUEUE_PAUSE_S = 0.02
+_TURN_S = 0.001
+"""How long one request may keep the event loop while it has a backlog of tokens."""
 
 
 class Delta(Struct, frozen=True):
@@ -47,6 +51,8 @@ class Delta(Struct, frozen=True):
 class _Transcript:
     def __init__(self, detokenizer: Detokenizer, body: CompletionRequest | ChatRequest) -> None:
         self.finished = False
+        self.last_s = 0.0
+        """When its last token was taken."""
         self._detokenizer = detokenizer
         self._filter = StopFilter(body.stops, body.include_stop_str_in_output)
         self._body = body
@@ -69,17 +75,30 @@ class _Transcript:
 
 
 class Generation:
-    """Choice `i` of prompt `p` has the index `p * n + i`. `close` cancels what is still running."""
+    """Choice `i` of prompt `p` has the index `p * n + i`. `close` cancels what is still running.
+
+    The engine never waits for the reader. Its outputs pile up here until they are asked for.
+    """
 
     def __init__(
-        self, worker: Worker, body: CompletionRequest | ChatRequest, prompts: list[list[int]]
+        self,
+        worker: Worker,
+        body: CompletionRequest | ChatRequest,
+        prompts: list[list[int]],
+        arrived_s: float,
     ) -> None:
         self.body = body
         self.prompts = prompts
         self.completion_tokens = 0
+        self.num_unfinished = len(prompts) * body.n
+        """Choices whose last token has not been taken."""
         self._worker = worker
-        self._outputs: asyncio.Queue[Output] = asyncio.Queue()
+        self._arrived_s = arrived_s
+        self._outputs: deque[Output] = deque()
+        self._news: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
         self._positions: dict[RequestId, int] = {}
+        self._transcripts: dict[int, _Transcript] = {}
         self._cached = [0] * len(prompts)
         self._handed_over = False
 
@@ -87,83 +106,101 @@ class Generation:
     def cached_tokens(self) -> int:
         return sum(self._cached)
 
-    def submit(self, send: Order | None = None) -> None:
-        for position, prompt in enumerate(self.prompts):
+    async def submit(self, send: Order | None = None) -> None:
+        """Once a list's first prompt is in, the others wait for room in the engine's queue."""
+        request = self._request(send)
+        while (position := len(self._positions)) < len(self.prompts):
+            if position:
+                await asyncio.sleep(0)
+                request = replace(request, prompt=self.prompts[position])
             try:
-                request_id = self._worker.submit(self._request(prompt, send), self._outputs)
+                self._positions[self._worker.submit(request, self._hear)] = position
             except RefusedError as error:
                 raise ApiError(400, str(error), param=error.field) from None
             except QueueFullError as error:
-                raise ApiError(429, f"{error}: retry later", code="queue_full") from None
-            self._positions[request_id] = position
+                if not position:
+                    raise ApiError(429, f"{error}: retry later", code="queue_full") from None
+                await asyncio.sleep(_FULL_QUEUE_PAUSE_S)
 
     def close(self) -> None:
+        is_running = self.num_unfinished > 0 and not self._handed_over
         for request_id in self._positions:
-            self._worker.forget(request_id, cancel=not self._handed_over)
+            self._worker.forget(request_id, cancel=is_running)
 
     async def issued(self) -> Issued:
         """Wait for a context-only request's ticket. Its hand-off then outlives this request."""
-        while not isinstance(output := await self._next(), Issued):
-            pass
-        self._handed_over = True
-        self._cached[0] = output.cached_tokens
-        return output
+        while True:
+            await self.wait()
+            output = self._outputs.popleft()
+            if isinstance(output, Issued):
+                self._handed_over = True
+                self._cached[0] = output.cached_tokens
+                return output
+            self._note(output)
 
-    async def deltas(self, arrived_s: float) -> AsyncIterator[Delta]:
-        metrics, n = self._worker.metrics, self.body.n
-        transcripts: dict[int, _Transcript] = {}
-        last_s: dict[int, float] = {}
-        unfinished = len(self.prompts) * n
-        while unfinished:
-            token = await self._next()
+    def wait(self) -> Awaitable[None]:
+        """Wait for an output. With a backlog, this still lets other requests have a turn."""
+        if self._outputs:
+            return asyncio.sleep(0)
+        self._news = self._loop.create_future()
+        return self._news
+
+    def take(self) -> Iterator[Delta]:
+        """The tokens that have come, but no more than can be written without holding others up."""
+        outputs, metrics = self._outputs, self._worker.metrics
+        started_s = time.monotonic()
+        while outputs and (now_s := time.monotonic()) - started_s < _TURN_S:
+            token = outputs.popleft()
             if not isinstance(token, Token):
+                self._note(token)
                 continue
             position = self._positions[token.request_id]
-            index = position * n + token.choice
-            if index not in transcripts:
-                transcripts[index] = self._transcript(position)
+            index = position * self.body.n + token.choice
+            transcript = self._transcripts.get(index)
+            if transcript is None:
+                transcript = self._transcripts[index] = self._transcript(position)
                 self._cached[position] = max(self._cached[position], token.cached_tokens)
-            elif transcripts[index].finished:
+                metrics.first_token.observe(now_s - self._arrived_s)
+            elif transcript.finished:
                 continue  # drawn before the engine heard of the stop string
-            delta = transcripts[index].push(index, token)
+            else:
+                metrics.inter_token.observe(now_s - transcript.last_s)
+            transcript.last_s = now_s
+            delta = transcript.push(index, token)
             self.completion_tokens += 1
-
-            now_s = time.monotonic()
-            latency = metrics.inter_token if index in last_s else metrics.first_token
-            latency.observe(now_s - last_s.get(index, arrived_s))
-            last_s[index] = now_s
-            metrics.generated_tokens.inc()
-
             if delta.finish_reason:
-                unfinished -= 1
+                self.num_unfinished -= 1
                 if not token.finish_reason:
                     self._worker.parts.engine.cancel(token.request_id, token.choice)
             yield delta
 
-    async def _next(self) -> Output:
-        output = await self._outputs.get()
+    def _hear(self, output: Output) -> None:
+        self._outputs.append(output)
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
+
+    def _note(self, output: Output) -> None:
         if isinstance(output, Failed):
-            raise ApiError(_STATUS[output.cause], output.message, code=output.cause)
+            raise ApiError(_STATUS.get(output.cause, 500), output.message, code=output.cause)
         if isinstance(output, HandoffEnded) and isinstance(output.outcome, Receipt):
             # Of the KV that arrived, only the prefill worker's own hit was served from a cache.
             claimed = self.body.kv_transfer_params.cached_tokens or 0
             self._cached[0] = min(claimed, len(self.prompts[0]) - 1)
-        return output
 
     def _transcript(self, position: int) -> _Transcript:
-        decode = partial(
-            self._worker.parts.tokenizer.decode, skip_special_tokens=self.body.skip_special_tokens
-        )
+        decode = self._worker.parts.tokenizer.decoder(self.body.skip_special_tokens)
         context = [] if isinstance(self.body, ChatRequest) else self.prompts[position]
         return _Transcript(Detokenizer(decode, context), self.body)
 
-    def _request(self, prompt: list[int], send: Order | None) -> Request:
-        body = self.body
+    def _request(self, send: Order | None) -> Request:
+        """The first prompt's. The others share all its fields but `prompt`."""
+        body, params = self.body, self.body.kv_transfer_params
         default = None if isinstance(body, ChatRequest) else _DEFAULT_COMPLETION_TOKENS
         max_tokens = body.max_completion_tokens or body.max_tokens or default
         eos = frozenset() if body.ignore_eos else self._worker.parts.eos_tokens
+        is_labelled = params.is_labelled and params.ticket is None
         return Request(
-            prompt=prompt,
+            prompt=self.prompts[0],
             max_tokens=max_tokens,
             # Proxies ask prefill for one token, whatever else the request says.
             min_tokens=0 if send and max_tokens == 1 else body.min_tokens,
@@ -173,7 +210,9 @@ class Generation:
             salt=body.cache_salt,
             priorities=_priorities(body),
             send=send,
-            ticket=body.kv_transfer_params.ticket,
+            ticket=params.ticket,
+            label=params.label if is_labelled else None,
+            source=params.source if is_labelled and not send else None,
         )
 
 

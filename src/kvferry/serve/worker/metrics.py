@@ -1,10 +1,13 @@
 """Prometheus metrics. No label ever holds what a client sent."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from kvferry.engine import HandoffEnded
 from kvferry.handoff import Failure
@@ -19,12 +22,9 @@ class Metrics:
     def __init__(self, status: Callable[[], WorkerStatus]) -> None:
         self._registry = CollectorRegistry()
         self._registry.register(_StatusCollector(status))
-        self.first_token = self._histogram(
-            "time_to_first_token", "From a request's arrival here to a choice's first token"
-        )
-        self.inter_token = self._histogram("inter_token_latency", "Between a choice's tokens")
+        self.first_token, self.inter_token = _Latencies(), _Latencies()
+        self._registry.register(_TokenCollector(self.first_token, self.inter_token))
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts")
-        self.generated_tokens = self._counter("generated_tokens", "Tokens given to clients")
         link = ("direction", "transport")
         self._handoff_time = self._histogram("handoff", "Duration of completed hand-offs", *link)
         self._handoff_bytes = self._counter("handoff_bytes", "KV moved", *link)
@@ -53,6 +53,36 @@ class Metrics:
         return Histogram(
             name, text, labels, "kvferry", unit="seconds", buckets=_SECONDS, registry=self._registry
         )
+
+
+class _Latencies:
+    """A histogram for every token. Only the event loop writes it, so it needs no locks."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_SECONDS) + 1)
+        self._sum_s = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_SECONDS, seconds)] += 1
+        self._sum_s += seconds
+
+    def family(self, name: str, text: str) -> Metric:
+        bounds = [*map(floatToGoString, _SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self.counts), strict=True))
+        return HistogramMetricFamily(f"kvferry_{name}", text, buckets, self._sum_s, unit="seconds")
+
+
+class _TokenCollector(Collector):
+    def __init__(self, first: _Latencies, later: _Latencies) -> None:
+        self._first, self._later = first, later
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._first.family(
+            "time_to_first_token", "From a request's arrival here to a choice's first token"
+        )
+        yield self._later.family("inter_token_latency", "Between a choice's tokens")
+        total = sum(self._first.counts) + sum(self._later.counts)
+        yield CounterMetricFamily("kvferry_generated_tokens", "Tokens given to clients", total)
 
 
 class _StatusCollector(Collector):

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from fastapi import FastAPI
+import uvloop
+from aiohttp import web
 
 from kvferry.memory.shared import SharedTensors
 from kvferry.serve.api import serving, url_of
@@ -106,8 +107,10 @@ def _should_stop(worker: Worker, shutdown: Shutdown) -> bool:
 
 
 @contextmanager
-def _http_thread(app: FastAPI, listener: socket.socket) -> Iterator[asyncio.AbstractEventLoop]:
-    loop, stop = asyncio.new_event_loop(), asyncio.Event()
+def _http_thread(
+    app: web.Application, listener: socket.socket
+) -> Iterator[asyncio.AbstractEventLoop]:
+    loop, stop = uvloop.new_event_loop(), asyncio.Event()
 
     async def serve() -> None:
         async with serving(app, listener):

@@ -1,11 +1,16 @@
 """A generation in OpenAI's shapes: whole, or as a stream of chunks."""
 
+import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncGenerator
 from typing import Any
 
-from kvferry.serve.api import DONE, ChatRequest, event
+from msgspec import Raw
+from msgspec.json import encode
+
+from kvferry.serve.api import DONE, ApiError, ChatRequest
 from kvferry.serve.worker.generation import Delta, Generation
 from kvferry.serve.worker.tokenizer import Tokenizer
 
@@ -13,6 +18,17 @@ _Json = dict[str, Any]
 
 # JSON has no -inf. This is what OpenAI writes.
 _LEAST_LOGPROB = -9999.0
+
+
+class _Draft:
+    """One choice of a reply that is not streamed."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.tokens: list[int] = []
+        self.logprobs: defaultdict[str, bytearray] = defaultdict(bytearray)
+        """By column: the encoded entries, each followed by a comma."""
+        self.finish_reason: str | None = "length"
 
 
 class Reply:
@@ -23,75 +39,124 @@ class Reply:
         self._is_chat = isinstance(body, ChatRequest)
         self._with_ids = body.return_token_ids or not tokenizer.has_text
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {
+        head = {
             "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(16),
             "object": chat_object if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
+        self._opening = encode(head)[:-1] + b',"choices":['
+        """The JSON before the choices, which is the same in every event."""
+        self._drafts: defaultdict[int, _Draft] = defaultdict(_Draft)
+        self._prompt_texts: dict[int, str] = {}
 
-    def whole(self, deltas: list[Delta]) -> _Json:
-        choices: list[list[Delta]] = [[] for _ in self._generation.prompts * self._body.n]
-        for delta in deltas:
-            choices[delta.index].append(delta)
-        return self._head | {
-            "choices": [self._choice(index, each, True) for index, each in enumerate(choices)],
-            "usage": self._usage(),
-        }
+    async def collect(self) -> None:
+        """Wait for every token. Their logprobs are encoded as they come, as that is slow work."""
+        generation = self._generation
+        while generation.num_unfinished:
+            await generation.wait()
+            for delta in generation.take():
+                draft = self._drafts[delta.index]
+                draft.texts.append(delta.text)
+                draft.tokens.append(delta.token)
+                draft.finish_reason = delta.finish_reason
+                for name, column in (self._logprobs(delta) or {}).items():
+                    draft.logprobs[name] += encode(column[0]) + b","
 
-    async def stream(self, first: Delta, rest: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
-        """One chunk per token, so that clients can time tokens and align logprobs."""
-        options = self._body.stream_options
+    async def whole(self, **extra: object) -> AsyncGenerator[bytes, None]:
+        """What `collect` has gathered, one choice at a time, since each may repeat the prompt."""
+        yield self._opening
+        for index in range(len(self._generation.prompts) * self._body.n):
+            if index:
+                await asyncio.sleep(0)
+                yield b","
+            draft = self._drafts.pop(index, None) or _Draft()
+            columns = {name: Raw(b"[" + data[:-1] + b"]") for name, data in draft.logprobs.items()}
+            text = "".join(draft.texts)
+            yield self._choice(index, text, draft.tokens, columns, draft.finish_reason, True)
+        yield b"]," + encode({"usage": self._usage()} | extra)[1:]
+
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        """One event per token, so that clients can time tokens and align logprobs.
+
+        The events of all the tokens that are waiting go out together.
+        """
+        generation, options = self._generation, self._body.stream_options
+        opening = b"data: " + self._opening
+        closing = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+        has_running_usage = options.include_usage and options.continuous_usage_stats
         started: set[int] = set()
-        delta: Delta | None = first
-        while delta:
-            choice = self._choice(delta.index, [delta], delta.index not in started)
-            started.add(delta.index)
-            chunk = self._head | {"choices": [choice]}
-            if options.include_usage:
-                chunk |= {"usage": self._usage() if options.continuous_usage_stats else None}
-            yield event(chunk)
-            delta = await anext(rest, None)
-        if options.include_usage:
-            yield event(self._head | {"choices": [], "usage": self._usage()})
-        yield DONE
+        while generation.num_unfinished:
+            await generation.wait()
+            parts: list[bytes] = []
+            try:
+                for delta in generation.take():
+                    index, logprobs = delta.index, self._logprobs(delta)
+                    is_start = index not in started
+                    started.add(index)
+                    choice = self._choice(
+                        index, delta.text, [delta.token], logprobs, delta.finish_reason, is_start
+                    )
+                    if has_running_usage:
+                        closing = b'],"usage":%b}\n\n' % encode(self._usage())
+                    parts += opening, choice, closing
+            except ApiError:
+                if parts:
+                    yield b"".join(parts)
+                raise
+            if not generation.num_unfinished:
+                if options.include_usage:
+                    parts += opening, b'],"usage":%b}\n\n' % encode(self._usage())
+                parts.append(DONE)
+            if parts:
+                yield b"".join(parts)
 
-    def _choice(self, index: int, deltas: list[Delta], is_start: bool) -> _Json:
-        prompt = self._generation.prompts[index // self._body.n]
-        text = "".join(delta.text for delta in deltas)
-        if is_start and deltas and self._body.echo:
-            text = self._tokenizer.decode(prompt, self._body.skip_special_tokens) + text
+    def _choice(
+        self,
+        index: int,
+        text: str,
+        tokens: list[int],
+        logprobs: _Json | None,
+        finish_reason: str | None,
+        is_start: bool,
+    ) -> bytes:
+        body = self._body
+        if is_start and tokens and body.echo:
+            text = self._prompt_text(index // body.n) + text
         choice: _Json = {"index": index}
         if self._is_chat:
-            role = {"role": "assistant"} if is_start else {}
-            choice["delta" if self._body.stream else "message"] = role | {"content": text}
+            message = {"role": "assistant", "content": text} if is_start else {"content": text}
+            choice["delta" if body.stream else "message"] = message
+            logprobs = logprobs and logprobs | {"refusal": None}
         else:
             choice["text"] = text
-        choice["logprobs"] = self._logprobs(deltas) if deltas and deltas[0].logprobs else None
-        choice["finish_reason"] = deltas[-1].finish_reason if deltas else "length"
+        choice["logprobs"] = logprobs or None
+        choice["finish_reason"] = finish_reason
         if self._with_ids:
-            choice["token_ids"] = [delta.token for delta in deltas]
-        if is_start and self._body.return_token_ids:
-            choice["prompt_token_ids"] = prompt
-        return choice
+            choice["token_ids"] = tokens
+        if is_start and body.return_token_ids:
+            choice["prompt_token_ids"] = self._generation.prompts[index // body.n]
+        return encode(choice)
 
-    def _logprobs(self, deltas: list[Delta]) -> _Json:
-        entries = [
-            self._entry(delta.token, delta.logprobs.chosen)
-            | {"top_logprobs": [self._entry(*each) for each in delta.logprobs.top]}
-            for delta in deltas
-            if delta.logprobs
-        ]
+    def _prompt_text(self, position: int) -> str:
+        if position not in self._prompt_texts:
+            decode = self._tokenizer.decoder(self._body.skip_special_tokens)
+            self._prompt_texts[position] = decode(self._generation.prompts[position])
+        return self._prompt_texts[position]
+
+    def _logprobs(self, delta: Delta) -> _Json | None:
+        """The columns of a choice's `logprobs`, each with this token's entry alone."""
+        if delta.logprobs is None:
+            return None
+        entry = self._entry(delta.token, delta.logprobs.chosen)
+        top = [self._entry(*each) for each in delta.logprobs.top]
         if self._is_chat:
-            return {"content": entries, "refusal": None}
+            return {"content": [entry | {"top_logprobs": top}]}
         return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {each["token"]: each["logprob"] for each in (*entry["top_logprobs"], entry)}
-                for entry in entries
-            ],
-            "text_offset": [delta.offset for delta in deltas],
+            "tokens": [entry["token"]],
+            "token_logprobs": [entry["logprob"]],
+            "top_logprobs": [{each["token"]: each["logprob"] for each in (*top, entry)}],
+            "text_offset": [delta.offset],
         }
 
     def _entry(self, token: int, logprob: float) -> _Json:

@@ -2,9 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from aiohttp import web
+from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -26,6 +29,8 @@ from kvferry.serve.config import parse_size
 from kvferry.serve.worker.completions import complete
 from kvferry.serve.worker.worker import Worker
 
+_MAX_MEETINGS = 32
+
 
 class _Decline(Struct, frozen=True):
     ticket: str | None = None
@@ -45,29 +50,26 @@ class _Resize(Struct, frozen=True):
     tier: Tier = Tier.DEVICE
 
 
-def worker_app(worker: Worker, admin_token: str) -> FastAPI:
-    async def guard(request: Request) -> None:
-        require_bearer(request, admin_token)
-
+def worker_app(worker: Worker, admin_token: str) -> web.Application:
     app = make_app(worker.config.api_key)
-    app.include_router(_public(worker))
-    app.include_router(_admin(worker), dependencies=[Depends(guard)])
+    app.add_routes(_public(worker))
+    app.add_routes(_admin(worker, admin_token))
     return app
 
 
-def _public(worker: Worker) -> APIRouter:
-    routes, created = APIRouter(), int(time.time())
+def _public(worker: Worker) -> web.RouteTableDef:
+    routes, created = web.RouteTableDef(), int(time.time())
 
     @routes.post("/v1/completions")
-    async def completions(request: Request) -> Response:
+    async def completions(request: web.Request) -> web.StreamResponse:
         return await complete(worker, request, CompletionRequest)
 
     @routes.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
+    async def chat(request: web.Request) -> web.StreamResponse:
         return await complete(worker, request, ChatRequest)
 
     @routes.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: web.Request) -> web.Response:
         model = {
             "id": worker.config.name,
             "object": "model",
@@ -78,54 +80,67 @@ def _public(worker: Worker) -> APIRouter:
         return json_response({"object": "list", "data": [model]})
 
     @routes.get("/health")
-    async def health() -> Response:
+    async def health(request: web.Request) -> web.Response:
         worker.require_serving()
         return json_response({})
 
     @routes.get("/status")
-    async def status() -> Response:
+    async def status(request: web.Request) -> web.Response:
         return json_response(Status([await asyncio.to_thread(worker.status)]))
 
     @routes.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: web.Request) -> web.Response:
         text = await asyncio.to_thread(worker.metrics.render)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return web.Response(body=text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     return routes
 
 
-def _admin(worker: Worker) -> APIRouter:
-    routes = APIRouter()
+def _admin(worker: Worker, admin_token: str) -> web.RouteTableDef:
+    routes = web.RouteTableDef()
+    # Meetings have threads of their own, so that silent peers cannot delay /status.
+    meetings = ThreadPoolExecutor(_MAX_MEETINGS, "kvferry-meet")
 
-    @routes.post("/handoffs/decline")
-    async def decline(request: Request) -> Response:
+    def admin(path: str) -> Callable[[Handler], Handler]:
+        def add(handler: Handler) -> Handler:
+            @routes.post(path)
+            async def guarded(request: web.Request) -> web.StreamResponse:
+                require_bearer(request, admin_token)
+                return await handler(request)
+
+            return guarded
+
+        return add
+
+    @admin("/handoffs/decline")
+    async def decline(request: web.Request) -> web.Response:
         body = parse(await read_json(request), _Decline)
         if body.ticket is not None:
-            worker.decline(body.ticket)
+            worker.decline({"ticket": body.ticket})
         elif body.label is not None:
             worker.decline_label(body.label)
         else:
             raise ApiError(400, "give a ticket or a label", param="ticket")
         return json_response({})
 
-    @routes.post("/handoffs/wait")
-    async def wait(request: Request) -> Response:
+    @admin("/handoffs/wait")
+    async def wait(request: web.Request) -> web.Response:
         await worker.wait_for_label(parse(await read_json(request), _Wait).label)
         return json_response({})
 
-    # Not async: FastAPI runs it on a pool of its own, so a silent peer cannot delay tokenizing.
-    def meet(body: Annotated[_Meet, Depends(_read_meet)]) -> Response:
+    @admin("/peers/meet")
+    async def meet(request: web.Request) -> web.Response:
+        body = parse(await read_json(request), _Meet)
+        meeting = meetings.submit(worker.parts.transceiver.meet, body.endpoint)
         try:
-            return json_response(worker.parts.transceiver.meet(body.endpoint))
+            return json_response(await asyncio.wrap_future(meeting))
         except KVFerryError as error:
             raise ApiError(409, str(error), code="cannot_meet") from None
         except ValueError as error:
             raise ApiError(400, str(error), param="endpoint") from None
 
-    routes.add_api_route("/peers/meet", meet, methods=["POST"])
-
-    @routes.post("/cache/resize")
-    async def resize(request: Request) -> Response:
+    @admin("/cache/resize")
+    async def resize(request: web.Request) -> web.Response:
         body = parse(await read_json(request), _Resize)
         try:
             size_bytes = parse_size(body.size) if isinstance(body.size, str) else body.size
@@ -134,17 +149,13 @@ def _admin(worker: Worker) -> APIRouter:
             raise ApiError(400, str(error)) from None
         return await _cache_stats(worker)
 
-    @routes.post("/cache/clear")
-    async def clear() -> Response:
+    @admin("/cache/clear")
+    async def clear(request: web.Request) -> web.Response:
         await worker.with_cache(KVCacheManager.clear)
         return await _cache_stats(worker)
 
     return routes
 
 
-async def _read_meet(request: Request) -> _Meet:
-    return parse(await read_json(request), _Meet)
-
-
-async def _cache_stats(worker: Worker) -> Response:
+async def _cache_stats(worker: Worker) -> web.Response:
     return json_response((await asyncio.to_thread(worker.status)).cache)

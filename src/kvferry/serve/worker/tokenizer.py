@@ -81,8 +81,8 @@ class Tokenizer:
             raise ApiError(400, message, param="messages") from None
         return self.encode(text, request.add_special_tokens)
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
-        return self._decode(tokens, skip_special_tokens=skip_special_tokens)
+    def decoder(self, skip_special_tokens: bool = True) -> Callable[[list[int]], str]:
+        return functools.partial(self._decode, skip_special_tokens=skip_special_tokens)
 
     def _token_bytes(self, token: int) -> bytes:
         """What one token spells, which may be part of a character."""
@@ -91,7 +91,7 @@ class Tokenizer:
             return b"token_id:%d" % token
         if fallback := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(fallback[1])
-        text = self.decode([token], skip_special_tokens=False)
+        text = self._decode([token], skip_special_tokens=False)
         if REPLACEMENT in text and set(piece) <= _BYTE_OF.keys():
             return bytes(_BYTE_OF[character] for character in piece)
         # Decoding drops SentencePiece's leading space.

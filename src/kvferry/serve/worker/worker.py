@@ -5,14 +5,14 @@ import contextlib
 import logging
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
 
 from kvferry.cache import KVCacheManager, Tier
 from kvferry.engine import HandoffEnded, Issued, Output, Request, RequestId
-from kvferry.handoff import Failure
+from kvferry.handoff import Failure, Prompt
 from kvferry.memory import HOST, LayerGroup, OutOfMemoryError
 from kvferry.serve.api import ApiError, Handoffs, IndexSlots, Pages, WorkerStatus
 from kvferry.serve.config import WorkerConfig
@@ -41,7 +41,7 @@ class Worker:
         self._is_quiet = True
         self._parts: Parts | None = None
         self._open_requests = 0
-        self._queues: dict[RequestId, asyncio.Queue[Output]] = {}
+        self._listeners: dict[RequestId, Callable[[Output], None]] = {}
         self._labels: OrderedDict[str, RequestId | None] = OrderedDict()
         """None once declined."""
         self._offers: dict[RequestId, asyncio.Event] = {}
@@ -81,14 +81,14 @@ class Worker:
         finally:
             self._open_requests -= 1
 
-    def submit(self, request: Request, outputs: asyncio.Queue[Output]) -> RequestId:
+    def submit(self, request: Request, listener: Callable[[Output], None]) -> RequestId:
         request_id = self.parts.engine.submit(request)
-        self._queues[request_id] = outputs
+        self._listeners[request_id] = listener
         self.metrics.prompt_tokens.inc(len(request.prompt))
         return request_id
 
     def forget(self, request_id: RequestId, cancel: bool) -> None:
-        del self._queues[request_id]
+        del self._listeners[request_id]
         if cancel:
             self.parts.engine.cancel(request_id)
 
@@ -102,12 +102,19 @@ class Worker:
                 self.metrics.observe_handoff(output)
                 if isinstance(output.outcome, Failure):
                     logger.info("KV was not %s: %r", output.direction, str(output.outcome))
-            if queue := self._queues.get(output.request_id):
-                queue.put_nowait(output)
+            if listener := self._listeners.get(output.request_id):
+                listener(output)
 
-    def decline(self, ticket: str) -> None:
-        if self._parts:
-            self._parts.transceiver.decline(ticket)
+    def decline(self, params: Mapping[str, object]) -> None:
+        """Tell the source that these `kv_transfer_params` name that nobody will fetch the KV."""
+        if self._parts is None:
+            return
+        transceiver = self._parts.transceiver
+        match params:
+            case {"ticket": str(ticket)}:
+                transceiver.decline(ticket)
+            case {"source": str(source), "label": str(label)}:
+                transceiver.decline(transceiver.labelled(source, label, Prompt(())))
 
     def label(self, label: str, request_id: RequestId) -> None:
         if label in self._labels and self._labels[label] is None:
@@ -179,6 +186,7 @@ class Worker:
             transport=",".join(sorted({link.transport for link in links})) or named,
             transport_reason="; ".join(sorted({link.reason for link in links})) or None,
             endpoint=parts.transceiver.endpoint,
+            source=parts.engine.source,
             pages=msgspec.convert(stats.cache.pages, Pages, from_attributes=True),
             index_slots=msgspec.convert(stats.cache.index_slots, IndexSlots, from_attributes=True),
             handoffs=Handoffs(

@@ -1,0 +1,284 @@
+"""HTTP/1.1 calls to one worker, over connections that are kept open.
+
+Every request and every token passes through here. A general client costs several times as much
+for a call, and cannot say that a reply has arrived before its reader has taken it.
+"""
+
+import asyncio
+import errno
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Self, cast
+from urllib.parse import quote, urlsplit
+
+import httptools
+
+from kvferry.serve.api.app import WHOLE_REPLY_BYTES
+from kvferry.serve.router.countdown import Countdown
+
+# Below the 5 s after which vLLM closes an idle connection.
+_KEEP_ALIVE_S = 3.0
+_MAX_BACKLOG_BYTES = WHOLE_REPLY_BYTES
+"""With this much of a reply unread, the rest waits in the worker."""
+
+
+class WorkerLost(Exception):
+    """A worker did not take a call, or did not finish it. Another one might."""
+
+    def __init__(self, message: str, *, is_silent: bool = False) -> None:
+        super().__init__(message)
+        self.is_silent = is_silent
+        """Whether nothing came back at all, as from a stopped process or across a partition."""
+
+
+class Call:
+    """A request that is on its way, and its reply. Closing it early cancels the worker's work."""
+
+    def __init__(self, calls: "Calls", request: list[bytes], timeout_s: float | None) -> None:
+        self.status = 0
+        """0 until the reply's headers have come."""
+        self.is_event_stream = False
+        self.on_settled: Callable[[], object] = lambda: None
+        """Called when the whole reply has come, or when its reader has fallen far behind."""
+        self._calls = calls
+        self._loop = asyncio.get_running_loop()
+        self._pieces: list[bytes] = []
+        self._size_bytes = 0
+        self._has_ended = False
+        self._error: Exception | None = None
+        self._news: asyncio.Future[None] | None = None
+        self._connection: _Connection | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._countdown = Countdown(timeout_s, self._time_out) if timeout_s else None
+        if connection := calls.take_idle():
+            self._send(connection, request)
+        else:
+            self._connecting = self._loop.create_task(self._connect(request))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        """All of the body that has come since the last piece."""
+        while not self._pieces:
+            if self._has_ended:
+                raise self._error or StopAsyncIteration
+            self._news = self._loop.create_future()
+            await self._news
+        data = b"".join(self._pieces)
+        if self._size_bytes >= _MAX_BACKLOG_BYTES and self._connection:
+            self._connection.transport.resume_reading()
+        self._pieces.clear()
+        self._size_bytes = 0
+        return data
+
+    async def wait_for_status(self) -> int:
+        while not self.status:
+            if self._error:
+                raise self._error
+            self._news = self._loop.create_future()
+            await self._news
+        return self.status
+
+    async def read(self, enough_bytes: float = float("inf")) -> bytes:
+        """The rest of the body, or as much as has come once that is enough."""
+        data = bytearray()
+        while len(data) < enough_bytes and (piece := await anext(self, None)):
+            data += piece
+        return bytes(data)
+
+    def close(self) -> None:
+        if not self._has_ended:
+            self.end(WorkerLost(f"the call to {self._calls.url} was closed"))
+
+    def begin(self, status: int, is_event_stream: bool) -> None:
+        self.status, self.is_event_stream = status, is_event_stream
+        self._wake()
+
+    def feed(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self._size_bytes += len(piece)
+        if self._size_bytes >= _MAX_BACKLOG_BYTES and self._connection:
+            self._connection.transport.pause_reading()
+            self.on_settled()
+        self._wake()
+
+    def end(self, error: Exception | None = None) -> None:
+        """The reader gets what has come, and then `error`. Only the first end counts."""
+        if self._has_ended:
+            return
+        self._has_ended, self._error = True, error
+        self._calls.open.discard(self)
+        for pending in (self._countdown, self._connecting):
+            if pending:
+                pending.cancel()
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.release(is_reusable=error is None)
+        if error is None:
+            self.on_settled()
+        self._wake()
+
+    async def _connect(self, request: list[bytes]) -> None:
+        try:
+            connection = await self._calls.connect()
+        except (OSError, UnicodeError) as error:
+            self.end(_lost(self._calls.url, error))
+        else:
+            self._send(connection, request)
+
+    def _send(self, connection: "_Connection", request: list[bytes]) -> None:
+        self._connection, self._connecting = connection, None
+        connection.send(self, request)
+
+    def _time_out(self) -> None:
+        self.end(WorkerLost(f"{self._calls.url} does not answer", is_silent=True))
+
+    def _wake(self) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
+
+
+class Calls:
+    """The calls to one URL, and the connections that are free for the next."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.open: set[Call] = set()
+        self.num_reads = 0
+        """How often bytes have come from the worker, on any connection."""
+        self._parts = urlsplit(url)
+        self._prefix = quote(self._parts.path, safe="/%")
+        self._idle: deque[tuple[float, _Connection]] = deque()
+        self._is_closed = False
+
+    def start(
+        self, path: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float | None
+    ) -> Call:
+        """GET, or POST a body. The caller has checked the path and the headers' values."""
+        if self._is_closed:
+            raise WorkerLost(f"{self.url} has left")
+        method = "GET" if body is None else "POST"
+        lines = [f"{method} {self._prefix}{path} HTTP/1.1", f"host: {self._parts.netloc}"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        if body is not None:
+            lines += ["content-type: application/json", f"content-length: {len(body)}"]
+        call = Call(self, ["\r\n".join([*lines, "", ""]).encode(), body or b""], timeout_s)
+        self.open.add(call)
+        return call
+
+    def abandon(self) -> None:
+        """Make every call in flight raise WorkerLost."""
+        for call in list(self.open):
+            call.end(WorkerLost(f"lost {self.url}: it stopped answering", is_silent=True))
+        while self._idle:
+            self._idle.pop()[1].transport.abort()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.abandon()
+
+    async def connect(self) -> "_Connection":
+        is_secure = self._parts.scheme == "https"
+        _, connection = await asyncio.get_running_loop().create_connection(
+            lambda: _Connection(self),
+            self._parts.hostname or "",
+            self._parts.port or (443 if is_secure else 80),
+            ssl=is_secure or None,
+        )
+        return connection
+
+    def take_idle(self) -> "_Connection | None":
+        stale_s = time.monotonic() - _KEEP_ALIVE_S
+        while self._idle and self._idle[0][0] < stale_s:
+            self._idle.popleft()[1].transport.abort()
+        while self._idle:
+            _, connection = self._idle.pop()
+            if not connection.transport.is_closing():
+                return connection
+        return None
+
+    def keep_idle(self, connection: "_Connection") -> None:
+        self._idle.append((time.monotonic(), connection))
+
+
+class _Connection(asyncio.Protocol):
+    """Carries one call at a time. The parser calls the methods whose names begin with `on_`."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._parser = httptools.HttpResponseParser(self)
+        self._call: Call | None = None
+        self._headers: dict[bytes, bytes] = {}
+
+    def send(self, call: Call, request: list[bytes]) -> None:
+        self._call, self._headers = call, {}
+        if self.transport.is_closing():
+            self.connection_lost(None)
+        else:
+            self.transport.writelines(request)
+
+    def release(self, *, is_reusable: bool) -> None:
+        self._call = None
+        # A worker may refuse a request before all of it has been sent.
+        is_reusable &= not self.transport.is_closing() and self._parser.should_keep_alive()
+        if is_reusable and not self.transport.get_write_buffer_size():
+            self.transport.resume_reading()
+            self._calls.keep_idle(self)
+        else:
+            self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._calls.num_reads += 1
+        if self._call is None:
+            self.transport.abort()
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.transport.abort()
+            if self._call:
+                self._call.end(WorkerLost(f"{self._calls.url} does not speak HTTP: {error}"))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._call is None:
+            return
+        has_length = self._headers.keys() & {b"content-length", b"transfer-encoding"}
+        if self._call.status and not has_length and error is None:
+            self._call.end()
+        else:
+            self._call.end(_lost(self._calls.url, error))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if self._call and status >= 200:  # A lower one only announces the real reply.
+            kind = self._headers.get(b"content-type", b"")
+            self._call.begin(status, kind.startswith(b"text/event-stream"))
+
+    def on_body(self, piece: bytes) -> None:
+        if self._call:
+            self._call.feed(piece)
+
+    def on_message_complete(self) -> None:
+        if self._call and self._call.status:
+            self._call.end()
+
+
+def _lost(url: str, error: Exception | None) -> WorkerLost:
+    is_silent = isinstance(error, OSError) and error.errno != errno.ECONNREFUSED
+    return WorkerLost(f"lost {url}: {error or 'it closed the connection'}", is_silent=is_silent)
