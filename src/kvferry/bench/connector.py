@@ -1,21 +1,18 @@
 """`kvferry bench connector --vllm-python`: real vLLM pairs, ours beside NIXL's and one server."""
 
-import json
 import logging
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvferry.bench.report import Report, Row, Value
-from kvferry.bench.serve_load import Driver, Timing, random_prompt, summarize
+from kvferry.bench.serve_load import Driver, Timing, random_requests, succeeded, summarize
 from kvferry.bench.serve_systems import Running, System, router_system, running
-from kvferry.bench.shapes import LLAMA_8B
+from kvferry.bench.shapes import model_or_shape
 from kvferry.bench.vllm_systems import Gpu, Vllm
 from kvferry.errors import KVFerryError
 from kvferry.serve.client import Client
@@ -46,10 +43,8 @@ class _Entry(NamedTuple):
     async def send(self, num_requests: int, num_in: int, num_out: int) -> list[Timing]:
         """Send the requests from up to 64 clients, and check that decode computed no prompt."""
         before = await self._num_computed()
-        requests = [(random_prompt(num_in), num_out) for _ in range(num_requests)]
-        timings = await self.front.driver.closed_loop(requests, _NUM_CLIENTS)
-        if error := next((timing.error for timing in timings if timing.error), None):
-            raise KVFerryError(f"a request to {self.name} failed: {error}")
+        requests = random_requests(num_requests, num_in, num_out)
+        timings = succeeded(await self.front.driver.closed_loop(requests, _NUM_CLIENTS))
         if self.is_pair and (computed := await self._num_computed() - before) > num_requests:
             raise KVFerryError(f"the decode server of {self.name} computed {computed:g} tokens")
         return timings
@@ -70,15 +65,11 @@ class ConnectorBench:
     async def run(self, python: str, model: str | None) -> Report:
         """With no `model`, serve random weights in Llama-3.1-8B's shape."""
         flags: tuple[str, ...] = ("--max-model-len", str(self._max_tokens))
-        async with AsyncExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            if model is None:
-                Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
-                flags += ("--load-format", "dummy", "--skip-tokenizer-init")
-            vllm = Vllm(python, model or folder, "bfloat16", self._gpu is not None, flags)
-            await self._compare(vllm)
+        flags += () if model else ("--load-format", "dummy", "--skip-tokenizer-init")
+        with model_or_shape(model) as (folder, title):
+            await self._compare(Vllm(python, folder, "bfloat16", self._gpu is not None, flags))
         place = f"compiled, on one {self._gpu.name}" if self._gpu else "eager, on the CPU"
-        return Report(f"vLLM with {model or 'the shape of Llama-3.1-8B'}, {place}", self._rows)
+        return Report(f"vLLM with {title}, {place}", self._rows)
 
     async def _compare(self, vllm: Vllm) -> None:
         small, *sizes = (
@@ -136,7 +127,7 @@ class ConnectorBench:
     async def _idle_steps(self, entries: list[_Entry]) -> None:
         times: dict[str, list[float]] = defaultdict(list)
         for entry in entries * _LONG_ROUNDS:
-            requests = [(random_prompt(32), _OUTPUT_TOKENS)]
+            requests = random_requests(1, 32, _OUTPUT_TOKENS)
             summary = summarize(await entry.decode.closed_loop(requests, 1))
             times[entry.name].append(summary["inter_token_p50_ms"] / 1000)
         for entry in entries:

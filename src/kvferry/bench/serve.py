@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvferry.bench.plot import new_figure
 from kvferry.bench.report import Report, Row, Value
@@ -93,7 +94,7 @@ async def drive(url: str, api_key: str | None, model: str | None, loads: _Loads)
 
 def show(report: Report, as_json: bool, path: Path | None) -> None:
     """Print a report, and plot its latency percentiles, or its times if it has none."""
-    rows = [row for row in report.rows if row.details]
+    rows = [row for row in report.rows if "completed" in row.details]
     report.show(as_json, None if rows else path)
     if path is None or not rows:
         return
@@ -130,7 +131,8 @@ class Comparison(Struct, frozen=True):
 
     async def colocated(self) -> list[Row]:
         ours = self._ours("kvferry-colocated", "--colocated")
-        return await self._throughput("colocated", [ours, *self._theirs(Vllm.alone)])
+        compiled = self._theirs(lambda vllm: replace(vllm, compiles_on_cpu=True).alone())
+        return await self._throughput("colocated", [ours, *compiled])
 
     async def disaggregated(self) -> list[Row]:
         systems = [self._ours("kvferry"), *self._theirs(Vllm.pair)]

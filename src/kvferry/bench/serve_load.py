@@ -21,6 +21,10 @@ def random_prompt(num_tokens: int) -> list[int]:
     return random.choices(TOKEN_IDS, k=num_tokens)
 
 
+def random_requests(count: int, num_in: int, num_out: int) -> list[tuple[list[int], int]]:
+    return [(random_prompt(num_in), num_out) for _ in range(count)]
+
+
 @dataclass
 class Timing:
     """One request, on the `time.perf_counter` clock."""
@@ -99,6 +103,13 @@ class Driver:
                 await asyncio.sleep(start + at_s - time.perf_counter())
                 group.create_task(self.send(prompt, max_tokens))
         return self.take()
+
+
+def succeeded(timings: list[Timing]) -> list[Timing]:
+    """The timings, for a measurement that a failed request would spoil."""
+    if error := next((timing.error for timing in timings if timing.error), None):
+        raise KVFerryError(f"a request failed: {error}")
+    return timings
 
 
 def summarize(timings: Sequence[Timing]) -> dict[str, float]:

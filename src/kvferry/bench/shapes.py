@@ -1,5 +1,11 @@
 """Model shapes to measure with, as the contents of a `config.json`."""
 
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 LLAMA_8B: dict[str, object] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -25,3 +31,11 @@ LLAMA_8B: dict[str, object] = {
     "eos_token_id": 128001,
 }
 """Llama-3.1-8B: 15 GiB of weights, and 128 KiB of KV a token."""
+
+
+@contextmanager
+def model_or_shape(model: str | None) -> Iterator[tuple[str, str]]:
+    """What to load, and what to call it. By default, a folder with only Llama-3.1-8B's config."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
+        yield model or folder, model or "the shape of Llama-3.1-8B"

@@ -55,19 +55,22 @@ def find_gpu(python: str) -> Gpu | None:
 
 
 class Vllm(Struct, frozen=True):
-    """An installation of vLLM, and what it is to serve. It runs compiled on a GPU, else eagerly."""
+    """An installation of vLLM, and what it is to serve."""
 
     python: str
     model: str
     dtype: str
     on_gpu: bool = False
     flags: tuple[str, ...] = ()
+    compiles_on_cpu: bool = False
+    """On a GPU it always does."""
 
     def command(self, port: int, cores: Sequence[int], cache_bytes: int = 1 << 30) -> Command:
         server = (self.python, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1")
         options = ("--port", str(port), "--model", self.model, "--dtype", self.dtype, *self.flags)
         if not self.on_gpu:
-            return Command((*server, *options, "--enforce-eager"), self._cpu_env(cores))
+            eager = () if self.compiles_on_cpu else ("--enforce-eager",)
+            return Command((*server, *options, *eager), self._cpu_env(cores))
         # Servers that share a card cannot size their caches by its free memory.
         sizes = ("--kv-cache-memory-bytes", str(cache_bytes), "--gpu-memory-utilization", "0.01")
         # Without this setting, NIXL reads from another process on the card at 0.3 GB/s.
@@ -76,7 +79,7 @@ class Vllm(Struct, frozen=True):
 
     def alone(self, cache_bytes: int = 1 << 30, num_shares: int = 1) -> System:
         """One server, on one of `num_shares` equal shares of the cores."""
-        port, name = free_port(), "vllm" if self.on_gpu else "vllm-eager"
+        port, name = free_port(), "vllm" if self.on_gpu or self.compiles_on_cpu else "vllm-eager"
         command = self.command(port, share_cores(num_shares)[0].cores, cache_bytes)
         return System(name, (command,), port)
 

@@ -25,6 +25,11 @@ class Case(StrEnum):
     startup = "startup"
 
 
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
 def serve(
     url: Annotated[str | None, Option(help="A running OpenAI-style server to put load on.")] = None,
     model: Annotated[
@@ -56,10 +61,14 @@ def serve(
     ] = None,
     dtype: Annotated[str, Option(help="Without --url: the model's.")] = "bfloat16",
     rounds: Annotated[int, Option(min=1, help="Without --url: turns for each server.")] = 3,
+    device: Annotated[
+        Device,
+        Option(help="Without --url. With cuda the cases are fixed, on Llama-3.1-8B's shape."),
+    ] = Device.cpu,
     as_json: _Json = False,
     plot: _Plot = None,
 ) -> None:
-    """Throughput and latency of a server at --url, or of servers started here on the CPU."""
+    """Throughput and latency of a server at --url, or of servers that it starts here."""
     from kvferry.bench import serve as bench
     from kvferry.bench.plot import check_plot_path
     from kvferry.bench.trace import read_trace
@@ -73,8 +82,15 @@ def serve(
     if sum(map(bool, (clients, rate, trace))) > 1:
         raise KVFerryError("give only one of --clients, --rate and --trace")
 
+    if device is Device.cuda and (url or case or clients or chunk_tokens):
+        raise KVFerryError("--device cuda has its own cases: leave out --url, --case and --clients")
+
     workload, clients = bench.Workload(input_tokens, output_tokens), clients or [1, 8]
-    if url is None:
+    if device is Device.cuda:
+        from kvferry.bench.serve_table import compare_on_gpu
+
+        report = asyncio.run(compare_on_gpu(model, dtype, vllm_python, rounds))
+    elif url is None:
         comparison = bench.Comparison(
             model or _DEFAULT_MODEL,
             dtype,

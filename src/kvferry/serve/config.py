@@ -65,8 +65,11 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     kv_events: str | None = None
     """A ZeroMQ address to publish cache events on, such as tcp://127.0.0.1:5557."""
 
-    max_batch_size: _Positive = 64
-    """Sequences in one step, and index slots. A decode worker has twice as many slots."""
+    max_batch_size: _Positive | None = None
+    """Sequences in one step, and index slots. By default 256 on a GPU, else 64.
+
+    A decode worker has twice as many slots.
+    """
     max_batch_tokens: _Positive | None = None
     """Tokens in one step, and so in one prefill chunk. By default 8,192 on a GPU, else 2,048."""
     max_model_len: _Positive | None = None
@@ -100,6 +103,10 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    def batch_size(self, on_gpu: bool) -> int:
+        """`max_batch_size`, or its default."""
+        return self.max_batch_size or (256 if on_gpu else 64)
 
     def step_tokens(self, on_gpu: bool) -> int:
         """`max_batch_tokens`, or its default."""

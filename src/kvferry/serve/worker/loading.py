@@ -57,7 +57,7 @@ def available_bytes(device: Device) -> int:
 
 def running_bytes(config: WorkerConfig, facts: ModelFacts) -> int:
     """What a worker needs on a GPU beside the weights and its cache."""
-    activations = facts.activation_bytes(config.step_tokens(on_gpu=True), config.max_batch_size)
+    activations = facts.activation_bytes(config.step_tokens(on_gpu=True), config.batch_size(True))
     return activations + _GPU_MARGIN_BYTES
 
 
@@ -156,7 +156,7 @@ def scheduler_limits(config: WorkerConfig, facts: ModelFacts, device: Device) ->
     return SchedulerConfig(
         vocab_size=facts.vocab_size,
         max_model_len=config.max_model_len or facts.max_length,
-        max_batch_size=config.max_batch_size,
+        max_batch_size=config.batch_size(device.is_cuda),
         max_batch_tokens=config.step_tokens(device.is_cuda),
         max_queue=config.max_queue,
         on_handoff_failure=config.on_handoff_failure,
@@ -172,7 +172,7 @@ def _cache(
             num_tokens=config.cache_tokens,
             tokens_per_page=config.tokens_per_page,
             # The second half lets hand-offs arrive while the batch is full.
-            index_slots=config.max_batch_size * (2 if config.role == "decode" else 1),
+            index_slots=config.batch_size(device.is_cuda) * (2 if config.role == "decode" else 1),
             max_size_bytes=config.max_cache_size,
             host_size_bytes=config.host_cache_size,
             disk_size_bytes=config.disk_cache_size,
@@ -200,7 +200,7 @@ def _cache_bytes(config: WorkerConfig, facts: ModelFacts, device: Device) -> int
     if not device.is_cuda:
         # Host memory is faulted in at once, so take no more than a full batch could ever use.
         length = config.max_model_len or facts.max_length
-        size, num_sequences = config.tokens_per_page, max(config.max_batch_size, 64)
+        size, num_sequences = config.tokens_per_page, max(config.batch_size(False), 64)
         # A sequence's state may leave three snapshots.
         sizes = [g.page_bytes(size) * (4 if g.state else length // size + 1) for g in facts.groups]
         return min(_CPU_CACHE_BYTES, num_sequences * sum(sizes))
