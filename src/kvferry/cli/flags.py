@@ -21,7 +21,7 @@ HELP = {
     "sink_tokens": "First tokens that sliding windows keep in view. Changes the model's output.",
     "kv_events": "A ZeroMQ address for cache events. Worker i of several adds i to its port.",
     # Scheduling
-    "max_batch_size": "The most sequences that a worker runs at once. [default: 256 on a GPU, else 64]",
+    "max_batch_size": "Sequences that a worker runs at once. [default: 256 on a GPU, else 64]",
     "max_batch_tokens": "Tokens in a step or a prefill chunk. [default: 8192 on a GPU, else 2048]",
     "max_model_len": "The longest prompt plus answer, in tokens. [default: the model's]",
     "max_queue": "Prompts that may wait. More get a 429.",
