@@ -157,8 +157,8 @@ def test_an_old_decode_worker_stays_ready_while_the_only_prefill_worker_drains(s
     assert router.post(greedy([1, 2, 3])).status_code == 503
 
 
-def test_a_fleet_of_one_version_does_not_fall_back(servers):
-    router, prefill, _ = servers.pair(routing=NO_WAITING)
+def test_under_fail_a_fleet_of_one_version_does_not_fall_back(servers):
+    router, prefill, _ = servers.pair(*STRICT, routing=NO_WAITING)
     stop(prefill)
     assert router.status("decode").stage == "waiting for a prefill worker"
     assert router.post(greedy([1, 2, 3])).status_code == 503

@@ -27,7 +27,10 @@ HELP = {
     "max_queue": "Prompts that may wait. More get a 429.",
     # Hand-offs
     "transport": "How KV moves. auto takes the fastest that works.",
-    "on_handoff_failure": "Have decode compute the prompt itself, or answer with an error.",
+    "on_handoff_failure": (
+        "When a hand-off fails or no prefill worker is ready, have decode compute the prompt "
+        "itself, or answer with an error."
+    ),
     "key_file": "The secret that workers and the router share. [default: a per-user file]",
     "lease_s": "Seconds for which prefill keeps a prompt's KV without word from decode.",
     "handoff_timeout_s": "Seconds without progress after which a hand-off fails.",

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import socket
 import sys
-from typing import Annotated
+from collections.abc import Coroutine
+from typing import Annotated, Any
 
 import uvloop
 from msgspec import Meta, Struct
@@ -63,7 +65,7 @@ def serve(address: Address, shape: Shape, config: WorkerConfig, routing: RouterC
             message = f"Serving {config.name} at {url_of(listener)} after {progress.seconds:.1f} s"
             print(message, file=sys.stderr)
 
-        uvloop.run(launch.serve(place, routing, listener, progress.update, announce))
+        _run(launch.serve(place, routing, listener, progress.update, announce))
 
 
 @with_settings()
@@ -83,7 +85,12 @@ def router(address: Address, members: Members, config: RouterConfig) -> None:
 
     configure_logging("router")
     with _listen(address, config.api_key) as listener:
-        uvloop.run(run_router(config, listener, members.prefill, members.decode))
+        _run(run_router(config, listener, members.prefill, members.decode))
+
+
+def _run(main: Coroutine[Any, Any, None]) -> None:
+    gc.freeze()  # Otherwise a full collection walks every module, and all streams wait for it.
+    uvloop.run(main)
 
 
 def _listen(address: Address, api_key: str | None) -> socket.socket:

@@ -58,9 +58,9 @@ class StandIn:
             raise ConnectionAbortedError
 
 
-def ask(prefills, decodes, body=REQUEST, key="secret"):
+def ask(prefills, decodes, body=REQUEST, key="secret", **settings):
     async def main():
-        async with client_of(prefills, decodes) as client:
+        async with client_of(prefills, decodes, **settings) as client:
             return await client.post(CHAT, json=body, headers={"authorization": f"Bearer {key}"})
 
     return asyncio.run(main())
@@ -120,7 +120,7 @@ def test_a_workers_refusal_is_passed_on_and_not_tried_again():
 
 def test_attempts_are_limited():
     busy = StandIn(error=ApiError(503, "draining"))
-    response = ask([busy], [StandIn()])
+    response = ask([busy], [StandIn()], on_handoff_failure="fail")
     assert (response.status_code, len(busy.bodies)) == (503, 3)
     assert "draining" in response.json()["error"]["message"]
 

@@ -12,9 +12,13 @@ def event(body: object) -> bytes:
     return b"data: " + msgspec.json.encode(body) + b"\n\n"
 
 
-def parse_events(lines: bytes) -> Iterator[dict[str, Any]]:
-    """The bodies of the events in some whole lines of a stream."""
+def event_data(lines: bytes) -> Iterator[bytes]:
+    """The JSON of the events in some whole lines of a stream."""
     for line in lines.splitlines():
         field, _, value = line.partition(b":")
         if field == b"data" and value.strip() != b"[DONE]":
-            yield msgspec.json.decode(value, type=dict[str, Any])
+            yield value
+
+
+def parse_events(lines: bytes) -> Iterator[dict[str, Any]]:
+    return (msgspec.json.decode(data, type=dict[str, Any]) for data in event_data(lines))

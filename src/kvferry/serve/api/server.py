@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from kvferry.errors import KVFerryError
+from kvferry.serve.api.open_files import raise_file_limit
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,8 @@ _BACKLOG = 4096
 _MAX_HEADER_BYTES = 64 * 2**10
 # Longer than clients keep an idle connection, so that the client is the one to close it.
 _KEEP_ALIVE_S = 120
+_STALL_S = 300
+"""A client that takes no byte of its reply for this long is disconnected."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -38,6 +41,9 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it a streamed token waits for the last one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        with contextlib.suppress(OSError):  # Not every sandbox's kernel has it.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
     return listener
 
 
@@ -53,6 +59,7 @@ async def serving(app: web.Application, listener: socket.socket) -> AsyncIterato
 
     A route is cancelled when its client leaves.
     """
+    raise_file_limit()
     runner = web.AppRunner(
         app,
         handler_cancellation=True,

@@ -53,6 +53,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """With a label, this names the KV of a prompt that the worker is yet to compute."""
     handoff_protocol: int | None = None
     """The version of its messages to other workers. A worker that leaves it out speaks 1."""
+    on_handoff_failure: str | None = None
+    """Under `fail`, the router does not have it stand in for a missing prefill worker."""
     local_prefill_reason: str | None = None
     """Set by the router: why this decode worker computes all its prompts itself."""
     pages: Pages = Pages()

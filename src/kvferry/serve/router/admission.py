@@ -2,20 +2,25 @@
 
 A prompt that waited after prefill would pin pages there, and under overload prefill would spend
 itself on work that decode cannot take. Here it waits before anything is spent on it.
+
+A job that does not fit yet may be overtaken by smaller ones. It is sent on as soon as only those
+are in its way, and the worker's scheduler keeps its place from then on, so it cannot starve.
 """
 
 import asyncio
 import contextlib
-import time
+import itertools
+import math
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from kvferry.serve.api import ApiError
 from kvferry.serve.router.config import RouterConfig
+from kvferry.serve.router.countdown import Countdown
 from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.jobs import Job
 from kvferry.serve.router.policy import Policy
-from kvferry.serve.router.worker import Worker
+from kvferry.serve.router.worker import Charge, Fallback, Worker
 
 
 def no_worker_ready() -> ApiError:
@@ -25,36 +30,58 @@ def no_worker_ready() -> ApiError:
 class Route:
     """The workers chosen for a job, which counts in their loads until it is done with them."""
 
-    def __init__(self, decode: Worker) -> None:
+    def __init__(self, job: Job, decode: Worker, number: int) -> None:
+        self.job = job
         self.decode = decode
+        self.number = number
+        """The job's place in the order of arrival."""
+        self.cost = Charge(job.num_sequences, decode.cost(job) if job.generates else 0)
+        """What it takes on the decode worker."""
         self.prefill: Worker | None = None
-        self.is_fallback = False
-        """Whether decode computes the prompt for want of a prefill worker of its version."""
-        self._charges: dict[Worker, tuple[int, int]] = {}
+        self.fallback: Fallback | None = None
+        self._charges: dict[Worker, Charge] = {}
 
-    def charge(self, worker: Worker, num_sequences: int, num_tokens: int) -> None:
-        self._charges[worker] = (num_sequences, num_tokens)
-        worker.load.num_sequences += num_sequences
-        worker.load.num_tokens += num_tokens
+    def charge(self, worker: Worker, charge: Charge) -> None:
+        self._charges[worker] = charge
+        worker.load.num_sequences += charge.num_sequences
+        worker.load.num_tokens += charge.num_tokens
 
     def release(self, worker: Worker | None) -> None:
         if worker in self._charges:
-            num_sequences, num_tokens = self._charges.pop(worker)
-            worker.load.num_sequences -= num_sequences
-            worker.load.num_tokens -= num_tokens
+            charge = self._charges.pop(worker)
+            worker.load.num_sequences -= charge.num_sequences
+            worker.load.num_tokens -= charge.num_tokens
+
+
+class _Turn:
+    """A job in the queue. Its size is noted once, since a long queue is often looked through."""
+
+    def __init__(self, job: Job, number: int) -> None:
+        self.job = job
+        self.number = number
+        self.num_sequences = job.num_sequences
+        self.num_tokens = job.expected_tokens
+        self.route: asyncio.Future[Route] = asyncio.get_running_loop().create_future()
 
 
 class Admission:
-    """A first-come, first-served queue. Call `advance` whenever the fleet changes."""
+    """The router's queue. Call `advance` whenever the fleet changes."""
 
     def __init__(self, fleet: Fleet, config: RouterConfig) -> None:
         self._fleet = fleet
         self._config = config
         self._policy = Policy(config.policy)
-        self._waiting: OrderedDict[asyncio.Future[Route], Job] = OrderedDict()
-        self._served_at: float | None = None
-        """When there last was a worker to serve."""
-        self._deadline: asyncio.TimerHandle | None = None
+        self._numbers = itertools.count()
+        self._waiting: OrderedDict[_Turn, None] = OrderedDict()
+        self._routes: set[Route] = set()
+        self._sent_early: dict[Worker, tuple[Route, set[Route]]] = {}
+        """At most one job per worker that waits there, and the jobs that overtook it.
+
+        Until enough of those have ended it holds nothing, so it is not charged to the worker.
+        """
+        self._may_wait = False
+        """Whether there is a worker to serve, or was one less than `restart_wait_s` ago."""
+        self._outage: Countdown | None = None
 
     @property
     def num_waiting(self) -> int:
@@ -71,77 +98,135 @@ class Admission:
 
     @contextlib.asynccontextmanager
     async def route(self, job: Job, *, is_retry: bool) -> AsyncIterator[Route]:
-        turn: asyncio.Future[Route] = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = job
+        turn = _Turn(job, next(self._numbers))
+        self._waiting[turn] = None
         # What seems too long for every worker is about to be refused, and need not wait for that.
-        workers = self._fleet.decode_workers()
-        workers = [worker for worker in workers if worker.has_route_for(job)]
-        if is_retry or (workers and not any(worker.could_hold(job) for worker in workers)):
+        if len(self._waiting) > 1 and (is_retry or self._is_too_long(job)):
             self._waiting.move_to_end(turn, last=False)
         self.advance()
         try:
-            yield await asyncio.shield(turn)
+            yield await asyncio.shield(turn.route)
         finally:
             self._waiting.pop(turn, None)
-            if turn.done() and not turn.exception():
-                route = turn.result()
-                route.release(route.prefill)
-                route.release(route.decode)
-            self.advance()
+            if turn.route.done() and not turn.route.exception():
+                self.release(turn.route.result())
 
     @contextlib.asynccontextmanager
     async def route_to(self, worker: Worker, job: Job) -> AsyncIterator[Route]:
         """Skip the queue and prefill. The worker must be foreign, as those always have room."""
-        route = Route(worker)
-        route.charge(worker, job.num_sequences, worker.cost(job) if job.generates else 0)
+        route = Route(job, worker, next(self._numbers))
+        route.charge(worker, route.cost)
         try:
             yield route
         finally:
             route.release(worker)
 
+    def release(self, route: Route) -> None:
+        """Give a job's room to others. It may be called again."""
+        worker = route.decode
+        route.release(route.prefill)
+        route.release(worker)
+        if route not in self._routes:
+            return
+        self._routes.remove(route)
+        if worker in self._sent_early:
+            early, overtakers = self._sent_early[worker]
+            overtakers.discard(route)
+            if early is route:
+                del self._sent_early[worker]
+            elif worker.has_room(early.job, _total(overtakers)):
+                del self._sent_early[worker]
+                early.charge(worker, early.cost)
+        if self._waiting:
+            self.advance()
+
     def advance(self) -> None:
         workers = self._fleet.decode_workers()
         if not workers:
-            self._give_up_if_overdue()
+            self._wait_for_a_worker()
             return
-        self._served_at = time.monotonic()
-        while self._waiting:
-            turn, job = next(iter(self._waiting.items()))
-            serving = [worker for worker in workers if worker.has_route_for(job)]
-            if not serving:
-                # Waiting for a vLLM server to come back would hold up the jobs behind this one.
-                del self._waiting[turn]
-                turn.set_exception(no_worker_ready())
+        if self._outage:
+            self._outage.cancel()
+        self._may_wait, self._outage = True, None
+        # By the number of sequences, the fewest tokens for which there was no room.
+        too_many: dict[int, int] = {}
+        placed = []
+        for turn in self._waiting:
+            if turn.num_tokens >= too_many.get(turn.num_sequences, math.inf):
                 continue
-            able = [worker for worker in serving if worker.could_hold(job)]
-            candidates = [worker for worker in able if worker.has_room(job)] if able else serving
-            if not candidates:
-                return
+            if self._place(turn, workers):
+                placed.append(turn)
+            elif any(map(_has_free_slot, workers)):
+                too_many[turn.num_sequences] = turn.num_tokens
+            else:
+                break
+        for turn in placed:
             del self._waiting[turn]
-            turn.set_result(self._choose(job, candidates))
 
-    def _choose(self, job: Job, candidates: list[Worker]) -> Route:
+    def _is_too_long(self, job: Job) -> bool:
+        workers = [worker for worker in self._fleet.decode_workers() if worker.has_route_for(job)]
+        return bool(workers) and not any(worker.could_hold(job) for worker in workers)
+
+    def _place(self, turn: _Turn, workers: list[Worker]) -> bool:
+        """Give a job its route, or its refusal. Return False if it must go on waiting."""
+        job = turn.job
+        serving = [worker for worker in workers if worker.has_route_for(job)]
+        if not serving:
+            # Waiting for a vLLM server to come back would keep a place in the queue for nothing.
+            turn.route.set_exception(no_worker_ready())
+            return True
+        able = [worker for worker in serving if worker.could_hold(job)]
+        if candidates := [worker for worker in able if worker.has_room(job)] if able else serving:
+            route = self._choose(turn, candidates)
+            route.charge(route.decode, route.cost)
+        elif candidates := [worker for worker in able if self._is_only_overtaken(turn, worker)]:
+            route = self._choose(turn, candidates)
+            self._sent_early[route.decode] = route, self._routes_on(route.decode)
+        else:
+            return False
+        self._routes.add(route)
+        turn.route.set_result(route)
+        return True
+
+    def _is_only_overtaken(self, turn: _Turn, worker: Worker) -> bool:
+        if worker in self._sent_early:
+            return False  # Each such job pins its prompt on a prefill worker while it waits.
+        older = (route for route in self._routes_on(worker) if route.number < turn.number)
+        return worker.has_room(turn.job, _total(older))
+
+    def _routes_on(self, worker: Worker) -> set[Route]:
+        return {route for route in self._routes if route.decode is worker}
+
+    def _choose(self, turn: _Turn, candidates: list[Worker]) -> Route:
+        job = turn.job
         decode, uncached_tokens = self._policy.assign(candidates, job.prompt)
-        route = Route(decode)
-        route.charge(decode, job.num_sequences, decode.cost(job))
+        route = Route(job, decode, turn.number)
         can_hand_off = self._fleet.is_disaggregated and job.takes_ticket
         if can_hand_off and uncached_tokens >= self._config.local_prefill_tokens:
             if sources := self._fleet.sources(decode):
                 route.prefill, uncached_tokens = self._policy.assign(sources, job.prompt)
-                route.charge(route.prefill, 1, uncached_tokens)
+                route.charge(route.prefill, Charge(1, uncached_tokens))
             else:
-                route.is_fallback = True
+                route.fallback = self._fleet.fallback(decode)
         return route
 
-    def _give_up_if_overdue(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        if self._waiting and self._served_at is not None:
-            left_s = self._served_at + self._config.restart_wait_s - time.monotonic()
-            if left_s > 0:
-                # An empty fleet reports no changes.
-                self._deadline = asyncio.get_running_loop().call_later(left_s, self.advance)
-                return
+    def _wait_for_a_worker(self) -> None:
+        if not self._may_wait:
+            self._give_up()
+        elif self._outage is None:
+            self._outage = Countdown(self._config.restart_wait_s, self._give_up)
+
+    def _give_up(self) -> None:
+        self._may_wait = False
         while self._waiting:
             turn, _ = self._waiting.popitem()
-            turn.set_exception(no_worker_ready())
+            turn.route.set_exception(no_worker_ready())
+
+
+def _total(routes: Iterable[Route]) -> Charge:
+    costs = [route.cost for route in routes]
+    return Charge(sum(one.num_sequences for one in costs), sum(one.num_tokens for one in costs))
+
+
+def _has_free_slot(worker: Worker) -> bool:
+    return worker.is_foreign or worker.load.num_sequences < worker.status.index_slots.total

@@ -33,15 +33,16 @@ from kvferry.serve.api import (
     until_stopped,
     url_of,
 )
+from kvferry.serve.api.open_files import max_clients, require_spare_files
 from kvferry.serve.router.admission import Admission, no_worker_ready
 from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS, TOKENIZER_PATHS
 from kvferry.serve.router.jobs import Job, split_request
+from kvferry.serve.router.lists import answer_list
 from kvferry.serve.router.metrics import RouterMetrics
 from kvferry.serve.router.relay import Relay
-from kvferry.serve.router.replies import join_bodies, join_streams
 from kvferry.serve.router.stored import response_path
 from kvferry.serve.router.worker import CHECK_TIMEOUT_S, normalize_url
 from kvferry.transport.key import derive_token, load_key
@@ -63,7 +64,7 @@ class Router:
     def __init__(self, config: RouterConfig) -> None:
         self._config = config
         self._admin_token = derive_token(load_key(config.key_file), "admin")
-        self.fleet = Fleet(self._admin_token, config.worker_timeout_s, self._on_fleet_change)
+        self.fleet = Fleet(self._admin_token, config, self._on_fleet_change)
         self._admission = Admission(self.fleet, config)
         self._metrics = RouterMetrics(self.fleet, lambda: self._admission.num_waiting)
         self._relay = Relay(self.fleet, self._admission, config, self._metrics)
@@ -74,6 +75,12 @@ class Router:
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[Self]:
         async with contextlib.aclosing(self.fleet), serving(self._make_app(), listener):
+            if max_clients() < self._config.max_queue:
+                log.warning(
+                    "the hard limit of open files (ulimit -Hn) lets in only about %d clients at "
+                    "once, which is less than --max-queue; more will get a 429",
+                    max_clients(),
+                )
             yield self
 
     async def drain(self) -> None:
@@ -112,6 +119,7 @@ class Router:
         with self._counting_request():
             with self._counting_errors():
                 self._require_open()
+                require_spare_files(request, self._metrics.refused_clients)
                 jobs = await read_jobs(request)
             send = send_events if jobs[0].is_streamed else send_json
             return await send(request, self._answer(jobs))
@@ -161,9 +169,8 @@ class Router:
         return authorization_of(request, self._config.api_key)
 
     async def _answer(self, jobs: list[Job]) -> AsyncGenerator[bytes, None]:
-        answers = [self._relay.answer(job) for job in jobs]
-        join = join_streams if jobs[0].is_streamed else join_bodies
-        parts = answers[0] if len(jobs) == 1 else join(answers, jobs[0].num_sequences)
+        answer = self._relay.answer
+        parts = answer(jobs[0]) if len(jobs) == 1 else answer_list(jobs, answer)
         with self._counting_errors():
             async with contextlib.aclosing(parts):
                 async for part in parts:

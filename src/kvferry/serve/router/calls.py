@@ -14,12 +14,11 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-from kvferry.serve.api.app import WHOLE_REPLY_BYTES
 from kvferry.serve.router.countdown import Countdown
 
 # Below the 5 s after which vLLM closes an idle connection.
 _KEEP_ALIVE_S = 3.0
-_MAX_BACKLOG_BYTES = WHOLE_REPLY_BYTES
+_MAX_BACKLOG_BYTES = 256 * 2**10
 """With this much of a reply unread, the rest waits in the worker."""
 
 
@@ -32,6 +31,10 @@ class WorkerLost(Exception):
         """Whether nothing came back at all, as from a stopped process or across a partition."""
 
 
+class NoRoomYet(WorkerLost):
+    """Nothing is wrong with the worker, but its queue is full, or the router is out of files."""
+
+
 class Call:
     """A request that is on its way, and its reply. Closing it early cancels the worker's work."""
 
@@ -39,8 +42,7 @@ class Call:
         self.status = 0
         """0 until the reply's headers have come."""
         self.is_event_stream = False
-        self.on_settled: Callable[[], object] = lambda: None
-        """Called when the whole reply has come, or when its reader has fallen far behind."""
+        self._on_settled: Callable[[], object] = lambda: None
         self._calls = calls
         self._loop = asyncio.get_running_loop()
         self._pieces: list[bytes] = []
@@ -72,6 +74,7 @@ class Call:
                 raise self._error or StopAsyncIteration
             self._news = self._loop.create_future()
             await self._news
+        self._news = None
         data = b"".join(self._pieces)
         if self._size_bytes >= _MAX_BACKLOG_BYTES and self._connection:
             self._connection.transport.resume_reading()
@@ -94,6 +97,12 @@ class Call:
             data += piece
         return bytes(data)
 
+    def when_settled(self, callback: Callable[[], object]) -> None:
+        """Call back once the whole reply has come, and whenever its reader falls far behind."""
+        self._on_settled = callback
+        if self._has_ended or self._size_bytes >= _MAX_BACKLOG_BYTES:
+            callback()
+
     def close(self) -> None:
         if not self._has_ended:
             self.end(WorkerLost(f"the call to {self._calls.url} was closed"))
@@ -107,7 +116,8 @@ class Call:
         self._size_bytes += len(piece)
         if self._size_bytes >= _MAX_BACKLOG_BYTES and self._connection:
             self._connection.transport.pause_reading()
-            self.on_settled()
+            if self._news is None:  # Otherwise the reader is waiting for this very burst.
+                self._on_settled()
         self._wake()
 
     def end(self, error: Exception | None = None) -> None:
@@ -123,7 +133,7 @@ class Call:
         if connection:
             connection.release(is_reusable=error is None)
         if error is None:
-            self.on_settled()
+            self._on_settled()
         self._wake()
 
     async def _connect(self, request: list[bytes]) -> None:
@@ -280,5 +290,7 @@ class _Connection(asyncio.Protocol):
 
 
 def _lost(url: str, error: Exception | None) -> WorkerLost:
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return NoRoomYet(f"cannot call {url}: {error}")
     is_silent = isinstance(error, OSError) and error.errno != errno.ECONNREFUSED
     return WorkerLost(f"lost {url}: {error or 'it closed the connection'}", is_silent=is_silent)

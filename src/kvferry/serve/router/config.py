@@ -20,6 +20,8 @@ class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """A worker that answers no health check for this long loses the requests that it holds."""
     restart_wait_s: Seconds = 30.0
     """How long requests wait for a worker to come back when none can serve them."""
+    on_handoff_failure: Literal["recompute", "fail"] = "recompute"
+    """Under `fail`, no decode worker stands in for a missing prefill worker."""
     drain_timeout_s: Seconds = 300.0
     key_file: str | None = None
     api_key: str | None = None

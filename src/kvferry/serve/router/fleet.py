@@ -14,8 +14,16 @@ import msgspec
 from kvferry.errors import KVFerryError
 from kvferry.serve.api import WorkerStatus
 from kvferry.serve.config import Role
-from kvferry.serve.router.calls import WorkerLost
-from kvferry.serve.router.worker import CHECK_TIMEOUT_S, Worker, WorkerRefusal, normalize_url
+from kvferry.serve.router.calls import NoRoomYet, WorkerLost
+from kvferry.serve.router.config import RouterConfig
+from kvferry.serve.router.countdown import Countdown
+from kvferry.serve.router.worker import (
+    CHECK_TIMEOUT_S,
+    Fallback,
+    Worker,
+    WorkerRefusal,
+    normalize_url,
+)
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +37,21 @@ _WRONG_KEY = "its key is not the router's"
 class Fleet:
     """Watches each worker in a task of its own, so that a silent one delays no other."""
 
-    def __init__(self, admin_token: str, timeout_s: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, admin_token: str, config: RouterConfig, on_change: Callable[[], None]
+    ) -> None:
         self._authorization = f"Bearer {admin_token}"
-        self._timeout_s = timeout_s
+        self._config = config
+        self._timeout_s = config.worker_timeout_s
         self._on_change = on_change
         self._tasks: set[asyncio.Task[None]] = set()
         self._meeting: set[tuple[Worker, str | None]] = set()
         self.workers: list[Worker] = []
         self.is_disaggregated = False
-        """Stays true while no prefill worker is left: decode never takes their work unasked."""
+        """Stays true while no prefill worker is left, so that this is logged and counted."""
+        self._first_prefill: Countdown | None = None
+        self._is_prefill_due = False
+        """False while the fleet starts: until a prefill worker is ready, or has had its time."""
 
     def add(self, role: Role, url: str, position: float = math.inf) -> Worker:
         """Workers are listed by `position`, then in order of arrival."""
@@ -46,7 +60,9 @@ class Fleet:
             raise KVFerryError(f"the worker {url} is listed already")
         worker = Worker(role, url, position)
         bisect.insort(self.workers, worker, key=lambda one: one.position)
-        self.is_disaggregated |= role == "prefill"
+        if role == "prefill" and not self.is_disaggregated:
+            self.is_disaggregated = True
+            self._first_prefill = Countdown(self._config.restart_wait_s, self._prefill_is_due)
         self._spawn(self._watch(worker))
         return worker
 
@@ -68,42 +84,45 @@ class Fleet:
         up = [worker for worker in self.workers if worker.role != "prefill" and worker.is_up]
         if not self.is_disaggregated:
             return up
-        return [worker for worker in up if self.sources(worker) or self.fallback_reason(worker)]
+        return [worker for worker in up if self.sources(worker) or self.fallback(worker)]
 
     def foreign_decode_workers(self) -> list[Worker]:
         """Ready or not, and with those that have never answered, since they may be foreign."""
         return [one for one in self.workers if one.role != "prefill" and not one.status.pid]
 
-    def fallback_reason(self, decode: Worker) -> str | None:
+    def fallback(self, decode: Worker) -> Fallback | None:
         """Why a decode worker is to prefill for itself, if it is.
 
         Workers whose hand-off protocols differ cannot meet. So while a fleet is upgraded, a decode
-        worker may have no prefill worker although nothing is wrong with it.
+        worker may have no prefill worker although nothing is wrong, and `fail` does not apply.
         """
-        if decode.role == "prefill" or not decode.is_up or not decode.has_our_key:
+        if decode.role == "prefill" or not decode.is_up or self.sources(decode):
             return None
-        prefills = [one for one in self.workers if one.role == "prefill" and not one.is_foreign]
-        if not prefills or self.sources(decode):
+        prefills = [one for one in self.workers if one.role == "prefill"]
+        partners = [one for one in prefills if one.is_foreign == decode.is_foreign]
+        if not (decode.is_foreign or decode.has_our_key):
             return None
-        if any(decode.meetings.get(prefill.status.endpoint) for prefill in prefills):
+        if any(decode.meetings.get(prefill.status.endpoint) for prefill in partners):
             return None  # A worker of its own version has refused it, so more is wrong.
+        if not partners and self.prefill_workers():
+            return None  # The fleet pairs vLLM with kvferry, which can never work.
         version = decode.handoff_protocol
-        # A worker that has fallen back goes on until it has a prefill worker, because the last
-        # worker of the old version may be gone long before its replacement has loaded.
-        if not decode.is_falling_back:
-            is_mixed = any(one.handoff_protocol not in (None, version) for one in self.workers)
-            is_about_to_meet = any(
-                prefill.is_up and prefill.handoff_protocol == version for prefill in prefills
-            )
-            if not is_mixed or is_about_to_meet:
-                return None
-        return f"no ready prefill worker speaks its version of the hand-off protocol, {version}"
+        is_about_to_meet = any(one.is_up and one.handoff_protocol == version for one in partners)
+        if is_about_to_meet and decode.fallback is None:
+            return None
+        is_mixed = any(one.handoff_protocol not in (None, version) for one in self.workers)
+        # An upgrade lasts until it has a prefill worker, because the last worker of the old
+        # version may be gone long before its replacement has loaded.
+        if partners and version and (is_mixed or decode.fallback is Fallback.OTHER_VERSION):
+            return Fallback.OTHER_VERSION
+        is_strict = "fail" in (self._config.on_handoff_failure, decode.status.on_handoff_failure)
+        return Fallback.NO_PREFILL_WORKER if self._is_prefill_due and not is_strict else None
 
     def obstacle(self, worker: Worker) -> str | None:
         """Why a worker is not ready, if it is not."""
         if worker.problem is not None or worker.role == "prefill" or not self.is_disaggregated:
             return worker.problem
-        if self.sources(worker) or self.fallback_reason(worker):
+        if self.sources(worker) or self.fallback(worker):
             return None
         for prefill in self.prefill_workers():
             if prefill.is_foreign != worker.is_foreign:
@@ -126,7 +145,7 @@ class Fleet:
                 ready=self.obstacle(worker) is None,
                 stage=self.obstacle(worker) or worker.status.stage,
                 handoff_protocol=worker.handoff_protocol,
-                local_prefill_reason=self.fallback_reason(worker),
+                local_prefill_reason=_describe(self.fallback(worker), worker),
             )
             for worker in workers
         ]
@@ -146,21 +165,27 @@ class Fleet:
             await self._admin(prefill, "/handoffs/wait", {"label": label}, None)
 
     async def aclose(self) -> None:
+        if self._first_prefill:
+            self._first_prefill.cancel()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for worker in self.workers:
             worker.calls.close()
 
+    def _prefill_is_due(self) -> None:
+        self._is_prefill_due = True
+        self._changed()
+
     def _changed(self) -> None:
         """Note and log which decode workers begin or cease to prefill for themselves."""
+        self._is_prefill_due |= bool(self.prefill_workers())
         for worker in self.workers:
-            if worker.is_falling_back:
-                if self.sources(worker):
-                    worker.is_falling_back = False
-                    log.info("the decode worker %s has a prefill worker now", worker.url)
-            elif reason := self.fallback_reason(worker):
-                worker.is_falling_back = True
+            if worker.fallback and self.sources(worker):
+                worker.fallback = None
+                log.info("the decode worker %s has a prefill worker now", worker.url)
+            elif (fallback := self.fallback(worker)) not in (None, worker.fallback):
+                worker.fallback, reason = fallback, _describe(fallback, worker)
                 log.warning("the decode worker %s prefills for itself: %s", worker.url, reason)
         self._on_change()
 
@@ -175,12 +200,15 @@ class Fleet:
         return await worker.read(path, body, authorization=self._authorization, timeout_s=timeout_s)
 
     async def _watch(self, worker: Worker) -> None:
-        heard_at = time.monotonic()
+        silent_s, checked_at = 0.0, time.monotonic()
         try:
             while not worker.is_leaving or worker.load.num_sequences or worker.calls.open:
-                if await self._check(worker):
-                    heard_at = time.monotonic()
-                elif time.monotonic() - heard_at > self._timeout_s:
+                num_reads = worker.calls.num_reads
+                is_alive = await self._check(worker) or worker.calls.num_reads > num_reads
+                # If a round took longer than it can, it is this process that was held up.
+                round_s = min(time.monotonic() - checked_at, _CHECK_UP_S + CHECK_TIMEOUT_S)
+                silent_s, checked_at = 0 if is_alive else silent_s + round_s, time.monotonic()
+                if silent_s > self._timeout_s:
                     worker.calls.abandon()
                 for _ in range(round(_CHECK_UP_S / _CHECK_DOWN_S)):
                     await asyncio.sleep(_CHECK_DOWN_S)
@@ -200,6 +228,8 @@ class Fleet:
         try:
             worker.update(await worker.fetch_status())
             await self._check_key(worker)
+        except NoRoomYet:
+            pass
         except WorkerLost as error:
             worker.problem, has_answered = str(error), not error.is_silent
         if was_up and worker.problem is not None:
@@ -259,3 +289,10 @@ class Fleet:
             await asyncio.sleep(_CHECK_DOWN_S)
         finally:
             self._meeting.discard((decode, endpoint))
+
+
+def _describe(fallback: Fallback | None, decode: Worker) -> str | None:
+    if fallback is Fallback.OTHER_VERSION:
+        version = decode.handoff_protocol
+        return f"no ready prefill worker speaks its version of the hand-off protocol, {version}"
+    return "no prefill worker is ready" if fallback else None

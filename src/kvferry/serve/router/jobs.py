@@ -109,14 +109,15 @@ def split_request(path: str, body: Body, authorization: str | None) -> list[Job]
         return [Job(path, body, authorization)]
     salt, is_streamed = str(body.get("cache_salt")), body.get("stream") is True
     prompt = body.get("prompt") if path == COMPLETIONS else None
+    kept = Body(body.raw)  # Decoded, a prompt would take many times the room while it waits.
     if not isinstance(prompt, str | list):
         sketch = Sketch.of_text(msgspec.json.encode(FORMATS[path].prompt_parts(body)), salt)
         previous = _previous_response_id(body) if path == RESPONSES else None
-        return [Job(path, body, authorization, sketch, is_streamed, response_id=previous)]
+        return [Job(path, kept, authorization, sketch, is_streamed, response_id=previous)]
     prompts, written = split_prompts(prompt, _count(body, "n") or 1), body.raw["prompt"]
     parts = msgspec.json.decode(written, type=list[Raw]) if is_prompt_list(prompt) else [None]
     return [
-        Job(path, body, authorization, _sketch(one, salt), is_streamed, part)
+        Job(path, kept, authorization, _sketch(one, salt), is_streamed, part)
         for one, part in zip(prompts, parts, strict=True)
     ]
 

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.fleet import Fleet
-from kvferry.serve.router.worker import CHECK_TIMEOUT_S, Worker, WorkerRefusal
+from kvferry.serve.router.worker import CHECK_TIMEOUT_S, Fallback, Worker, WorkerRefusal
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -25,9 +25,21 @@ class RouterMetrics:
             ["prefill"],
             registry=registry,
         )
-        self.version_fallbacks = Counter(
-            "kvferry_router_version_fallbacks",
-            "Prompts that decode computes because no ready prefill worker speaks its version.",
+        self.fallbacks = {
+            Fallback.NO_PREFILL_WORKER: Counter(
+                "kvferry_router_prefill_fallbacks",
+                "Prompts that decode computes because no prefill worker is ready.",
+                registry=registry,
+            ),
+            Fallback.OTHER_VERSION: Counter(
+                "kvferry_router_version_fallbacks",
+                "Prompts that decode computes because no ready prefill worker speaks its version.",
+                registry=registry,
+            ),
+        }
+        self.refused_clients = Counter(
+            "kvferry_router_refused_clients",
+            "Requests refused because the router may open no more files.",
             registry=registry,
         )
         self.errors = Counter(

@@ -6,7 +6,7 @@ time, never a wrong answer: the worker's own cache decides what is reused.
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, islice, takewhile
 from typing import Self
 
 from msgspec import Struct
@@ -14,6 +14,8 @@ from msgspec import Struct
 BLOCK_TOKENS = 32
 BYTES_PER_TOKEN = 4
 """Usual for English text and code."""
+_MAX_BLOCKS = 2**15
+"""A million tokens. Looking up the blocks of a longer prompt would hold up other requests."""
 
 
 class Sketch(Struct, frozen=True):
@@ -35,6 +37,7 @@ class Sketch(Struct, frozen=True):
 
 
 def _chain(blocks: Iterable[Hashable], salt: Hashable) -> tuple[int, ...]:
+    blocks = islice(blocks, _MAX_BLOCKS)
     hashes = accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(salt))
     return tuple(hashes)[1:]
 

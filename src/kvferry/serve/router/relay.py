@@ -14,7 +14,7 @@ import msgspec
 from kvferry.serve.api import ApiError
 from kvferry.serve.api.app import WHOLE_REPLY_BYTES
 from kvferry.serve.router.admission import Admission, Route, no_worker_ready
-from kvferry.serve.router.calls import Call, WorkerLost
+from kvferry.serve.router.calls import Call, NoRoomYet, WorkerLost
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.jobs import Job, name_ticket_version
@@ -27,6 +27,7 @@ from kvferry.serve.router.worker import Worker
 log = logging.getLogger(__name__)
 
 _MAX_ATTEMPTS = 3
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
 
 _Params = dict[str, Any]
 
@@ -51,8 +52,9 @@ class Relay:
             try:
                 async with AsyncExitStack() as stack:
                     route = await self._admit(job, stack, is_retry=attempt > 1)
-                    first, rest = await self._begin(job, route, stack)
+                    first, rest = await self._begin_when_there_is_room(job, route, stack)
                     has_begun = True
+                    route.release(route.prefill)
                     if job.is_streamed and _awaits_token(job):
                         self._metrics.first_token.observe(time.monotonic() - arrived_at)
                     with _blame(route.decode, job):
@@ -72,9 +74,23 @@ class Relay:
         if job.generates:
             self._metrics.queue_time.observe(time.monotonic() - queued_at)
             self._metrics.prompts.labels("remote" if route.prefill else "local").inc()
-        if route.is_fallback:
-            self._metrics.version_fallbacks.inc()
+        if route.fallback:
+            self._metrics.fallbacks[route.fallback].inc()
         return route
+
+    async def _begin_when_there_is_room(
+        self, job: Job, route: Route, stack: AsyncExitStack
+    ) -> tuple[bytes, AsyncIterator[bytes]]:
+        """A job that the router has admitted keeps its route while a worker's queue is full."""
+        pause_s = _FIRST_PAUSE_S
+        calls = await stack.enter_async_context(AsyncExitStack())
+        while True:
+            try:
+                return await self._begin(job, route, calls)
+            except NoRoomYet:
+                await calls.aclose()
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     async def _begin(
         self, job: Job, route: Route, stack: AsyncExitStack
@@ -86,6 +102,8 @@ class Relay:
             call = await self._hand_off(job, route, label, stack)
             with _blame(route.decode, job):
                 await route.decode.require_success(call)
+                # However slowly the client reads, the worker's room is for others.
+                call.when_settled(lambda: self._admission.release(route))
                 if call.is_event_stream:
                     # Only vLLM sends events before the first token.
                     holds_back = route.decode.is_foreign and _awaits_token(job)
@@ -97,8 +115,6 @@ class Relay:
             if route.prefill and not route.prefill.is_foreign:
                 self._fleet.decline(route.prefill, label)
             raise
-        finally:
-            route.release(route.prefill)
 
     async def _hand_off(self, job: Job, route: Route, label: str, stack: AsyncExitStack) -> Call:
         """Call prefill and then decode, or both at once if decode can be told what to wait for."""
@@ -197,6 +213,6 @@ def _blame(worker: Worker, job: Job) -> Iterator[None]:
         yield
     except WorkerLost as error:
         # A healthy vLLM breaks the connection if asked to replay a response that it never streamed.
-        if job.method == "POST":
+        if job.method == "POST" and not isinstance(error, NoRoomYet):
             worker.problem = str(error)
         raise

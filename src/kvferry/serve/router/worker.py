@@ -1,7 +1,8 @@
 """One worker as the router knows it, and the HTTP calls to it."""
 
 import contextlib
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
@@ -9,7 +10,7 @@ import msgspec
 from kvferry.errors import KVFerryError
 from kvferry.serve.api import ApiError, Status, WorkerStatus
 from kvferry.serve.config import Role
-from kvferry.serve.router.calls import Call, Calls, WorkerLost
+from kvferry.serve.router.calls import Call, Calls, NoRoomYet, WorkerLost
 from kvferry.serve.router.jobs import Job
 from kvferry.serve.router.policy import Load
 from kvferry.serve.router.prefixes import PrefixIndex
@@ -39,6 +40,20 @@ class WorkerRefusal(ApiError):
     def message(self) -> str:
         error = self._body.get("error")
         return str(error.get("message") if isinstance(error, dict) else self)
+
+
+class Charge(NamedTuple):
+    """What one or more jobs add to a worker's load."""
+
+    num_sequences: int
+    num_tokens: int
+
+
+class Fallback(Enum):
+    """Why a decode worker prefills for itself."""
+
+    NO_PREFILL_WORKER = auto()
+    OTHER_VERSION = auto()
 
 
 def normalize_url(url: str) -> str:
@@ -72,8 +87,8 @@ class Worker:
         """By a prefill worker's endpoint: None if this worker can fetch from it, else why not."""
         self.has_our_key: bool | None = None
         """Whether this decode worker takes the router's admin token. None until it is asked."""
-        self.is_falling_back = False
-        """Whether it has had to prefill for itself, and has not had a prefill worker since."""
+        self.fallback: Fallback | None = None
+        """Why it has had to prefill for itself, if it has not had a prefill worker since."""
         self.calls = Calls(url)
 
     @property
@@ -104,12 +119,14 @@ class Worker:
         hidden = sum(share * max(tokens - job.num_sequences * size, 0) for size, share in windows)
         return tokens - int(hidden) + job.num_sequences * self.status.state_tokens
 
-    def has_room(self, job: Job) -> bool:
-        if self.is_foreign or not self.load.num_sequences:
+    def has_room(self, job: Job, beside: Charge | None = None) -> bool:
+        """Beside all that it has been sent, or beside only that much."""
+        num_sequences, num_tokens = beside or (self.load.num_sequences, self.load.num_tokens)
+        if self.is_foreign or not num_sequences:
             return True
         return (
-            self.load.num_sequences + job.num_sequences <= self.status.index_slots.total
-            and self.load.num_tokens + self.cost(job) <= self.status.capacity_tokens
+            num_sequences + job.num_sequences <= self.status.index_slots.total
+            and num_tokens + self.cost(job) <= self.status.capacity_tokens
         )
 
     async def fetch_status(self) -> WorkerStatus:
@@ -131,7 +148,7 @@ class Worker:
         if status.source:
             self.source.learn({"source": status.source})
         if (status.pid, status.endpoint) != (self.status.pid, self.status.endpoint):
-            self.meetings, self.has_our_key, self.is_falling_back = {}, None, False
+            self.meetings, self.has_our_key, self.fallback = {}, None, None
             self.load.prefixes = PrefixIndex(status.capacity_tokens or _FOREIGN_CAPACITY_TOKENS)
         elif status.capacity_tokens:
             self.load.prefixes.capacity_tokens = status.capacity_tokens
@@ -176,4 +193,6 @@ class Worker:
             refusal = WorkerRefusal(status, await call.read())
             if status == 503:
                 raise WorkerLost(f"{self.url} is unavailable: {refusal.message}")
+            if status == 429 and not self.is_foreign:
+                raise NoRoomYet(f"{self.url} is busy: {refusal.message}")
             raise refusal

@@ -21,6 +21,7 @@ from kvferry.serve.api import (
 )
 from kvferry.serve.api.body import QUICK_BYTES
 from kvferry.serve.api.limits import PROXY_BYTES
+from kvferry.serve.api.open_files import require_spare_files
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.generation import Generation
 from kvferry.serve.worker.replies import Reply
@@ -36,6 +37,7 @@ _QUICK_TEXT_BYTES = 2048
 
 
 async def complete(worker: Worker, request: web.Request, kind: type[_Body]) -> web.StreamResponse:
+    require_spare_files(request, worker.metrics.refused_clients)
     with ExitStack() as stack:
         generation = await _start(worker, request, kind, stack)
         reply = Reply(generation, worker.config.name, worker.parts.tokenizer)

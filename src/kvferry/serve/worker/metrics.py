@@ -25,6 +25,9 @@ class Metrics:
         self.first_token, self.inter_token = _Latencies(), _Latencies()
         self._registry.register(_TokenCollector(self.first_token, self.inter_token))
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts")
+        self.refused_clients = self._counter(
+            "refused_clients", "Requests refused for want of files"
+        )
         link = ("direction", "transport")
         self._handoff_time = self._histogram("handoff", "Duration of completed hand-offs", *link)
         self._handoff_bytes = self._counter("handoff_bytes", "KV moved", *link)

@@ -59,7 +59,8 @@ class Tokenizer:
             message = "the model has no chat template: use /v1/completions"
             raise ApiError(400, message, param="messages", code="no_chat_template")
         render = self._backend.apply_chat_template
-        for name in request.chat_template_kwargs.keys() & inspect.signature(render).parameters:
+        reserved = inspect.signature(render).parameters if request.chat_template_kwargs else ()
+        for name in request.chat_template_kwargs.keys() & reserved:
             message = f"chat_template_kwargs cannot set {name}"
             raise ApiError(400, message, param="chat_template_kwargs")
         messages = [

@@ -170,6 +170,7 @@ class Worker:
             stage=self.stage,
             model=config.name,
             handoff_protocol=PROTOCOL_VERSION,
+            on_handoff_failure=config.on_handoff_failure,
         )
         if self._parts is None:
             return status
