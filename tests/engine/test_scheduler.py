@@ -86,6 +86,16 @@ def test_a_prompt_that_needs_the_whole_cache_neither_holds_up_small_ones_nor_sta
     assert node.scheduler.stats().preemptions == 1
 
 
+def test_a_pause_in_decoding_delays_no_first_token(cluster):
+    cluster.start("p", Settings())
+    decode = cluster.start("d", Settings(pauses=1))
+    clients = [cluster.send(request(9, seed=i), "d", "p", Order.CONTEXT_FIRST) for i in range(2)]
+    cluster.run(lambda: all(client.tokens[0] for client in clients))
+    assert not computed(decode)
+    decode.settings = Settings()
+    assert endings(cluster) == ["served"] * 2
+
+
 def test_running_ahead_computes_no_token_past_the_length_and_one_past_a_stop(cluster):
     node = cluster.start("w", Settings(runs_ahead=True, has_state=True, cache_tokens=256))
     first = cluster.send(request(6, 5), "w")

@@ -36,6 +36,8 @@ class Settings:
     step_s: float = 0.05
     runs_ahead: bool = False
     """Whether a step is launched before the last one's tokens are read, as on a GPU."""
+    pauses: float = 0.0
+    """How often decoding sits a turn out, as it does beside a busy prefill worker on one GPU."""
     step_faults: float = 0.1
     """How often a step fails, as a share of how often a copy does."""
 
@@ -109,6 +111,7 @@ class Node:
     def check_clean(self):
         stats = self.scheduler.stats()
         held = stats.cache.pages.held, stats.cache.index_slots.used, stats.cache.suspended_sequences
+        assert not self.scheduler.num_to_send, f"{self.name} still shows a backlog"
         assert self.scheduler.is_idle, f"{self.name} is not idle: {stats}"
         assert held == (0, 0, 0), f"{self.name} is not clean: {stats.cache}"
 
@@ -130,7 +133,8 @@ class Node:
             action, arguments = self._between_steps.pop(0)
             action(*arguments)
         running, may_launch = self._running, self.settings.runs_ahead or not self._running
-        step = self.scheduler.schedule() if may_launch else None
+        is_paused = self.settings.pauses and self._network.rng.random() < self.settings.pauses
+        step = self.scheduler.schedule(not is_paused) if may_launch else None
         self._flush()
         self._running = None
         if step is not None:
@@ -141,7 +145,7 @@ class Node:
             self.process.after(delay_s, self._end, running)
         elif self._running:
             self.process.after(0, self._iterate)
-        elif self._has_news or self.cache.busy:
+        elif self._has_news or self.cache.busy or is_paused:
             self.process.after(0.002, self._iterate)
         else:
             self._is_awake = False

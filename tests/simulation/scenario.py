@@ -83,6 +83,7 @@ def _deploy(cluster, is_calm, fixed):
             lease_s=rng.choice([0.6, 1.5]),
             step_s=rng.choice([0.01, 0.1]),
             runs_ahead=rng.random() < 0.6,
+            pauses=rng.choice([0, 0, 0.7]),
         )
         cluster.start(name, dataclasses.replace(settings, **fixed))
     cluster.network.max_delay_s = rng.choice([0.001, 0.05])

@@ -83,11 +83,15 @@ class Choice:
         return len(self.generated) + self.draws_in_flight < self.max_tokens and not self.is_ending
 
     @property
+    def has_drawn(self) -> bool:
+        return bool(self.generated or self.draws_in_flight)
+
+    @property
     def num_draws(self) -> int:
         """How many tokens it draws once nothing is missing."""
         if self.request.send:
             return 0
-        return 1 if self.generated or self.draws_in_flight else self.request.n
+        return 1 if self.has_drawn else self.request.n
 
     def tokens(self, count: int) -> list[int]:
         """Those of its next step."""

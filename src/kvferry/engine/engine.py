@@ -13,6 +13,7 @@ from typing import TypeVar
 from kvferry.cache import KVCacheManager
 from kvferry.engine.choice import Choice
 from kvferry.engine.limits import SchedulerConfig
+from kvferry.engine.pacing import Pacer, Seat
 from kvferry.engine.request import Output, Request, RequestId
 from kvferry.engine.scheduler import Scheduler, SchedulerStats
 from kvferry.engine.step import Launched, Step
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-# The cache manager has no thread to announce the end of a load, so it is polled.
+# Nothing announces the end of a load from a lower tier, or of a pause between decode steps.
 _BUSY_POLL_S = 0.001
 _IDLE_POLL_S = 0.25
 
@@ -31,7 +32,7 @@ _IDLE_POLL_S = 0.25
 class Engine:
     """One thread calls `run`. Any thread may call the rest, also while the model runs.
 
-    `wake` must be set whenever the transceiver has news.
+    `wake` must be set whenever the transceiver has news. A worker that shares a GPU has a `seat`.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Engine:
         launch: Callable[[Step], Launched],
         transceiver: HandoffCore,
         wake: threading.Event,
+        seat: Seat | None = None,
     ) -> None:
         self._fence = partial(record_event, cache.memory.device)
         self._scheduler = Scheduler(config, cache, transceiver, time.monotonic, self._fence)
@@ -50,6 +52,7 @@ class Engine:
         # On the CPU a launch runs the whole step, which would only delay the tokens before it.
         self._runs_ahead = cache.memory.device.is_cuda
         self._wake = wake
+        self._pacer = Pacer(seat)
         self._lock = threading.Lock()
         self._between_steps: deque[Callable[[], None]] = deque()
         self._accepted: deque[Choice] = deque()
@@ -97,8 +100,14 @@ class Engine:
                 for _ in range(len(self._between_steps)):
                     self._queue_accepted()  # a cancel must find its request
                     self._between_steps.popleft()()
-                step = self._scheduler.schedule() if self._runs_ahead or not running else None
-                busy = self._scheduler.cache.busy
+                may_decode, step = self._pacer.may_decode(), None
+                if self._runs_ahead or not running:
+                    step = self._scheduler.schedule(may_decode)
+                busy = self._scheduler.cache.busy or not may_decode
+                # Prompts that wait while nothing runs are waiting for decode to make room.
+                self._pacer.show_backlog(self._scheduler.num_to_send if step or running else 0)
+            if step and may_decode:
+                self._pacer.note_decode_step()
             self._flush(emit)
             if step is None and running is None:
                 self._wake.wait(_BUSY_POLL_S if busy else _IDLE_POLL_S)

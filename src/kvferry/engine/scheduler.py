@@ -91,6 +91,8 @@ class Scheduler:
         self._batch = Batch(0, 0)
         self._in_flight: deque[Batch] = deque()
         self._preemptions = 0
+        self.num_to_send = 0
+        """The context-only requests that are still to be computed."""
 
     @property
     def is_idle(self) -> bool:
@@ -126,8 +128,11 @@ class Scheduler:
         if request_id not in self._requests:
             self._holds.cancel(request_id)
 
-    def schedule(self) -> Step | None:
-        """The next step. None until a request, a hand-off, a load or a step's end brings news."""
+    def schedule(self, may_decode: bool = True) -> Step | None:
+        """The next step. None until a request, a hand-off, a load or a step's end brings news.
+
+        Without `may_decode`, running choices that have had their first token sit this step out.
+        """
         self._poll()
         if any(batch.must_end_first for batch in self._in_flight):
             return None
@@ -135,7 +140,7 @@ class Scheduler:
         max_rows = min(self.config.max_batch_size, self.config.max_batch_tokens)
         self._batch = batch = Batch(max_rows, self.config.max_batch_tokens)
         # If the oldest rows all have to preempt themselves, it is the turn of those behind them.
-        while not batch.counts and (rows := [c for c in self._queues[State.RUNNING] if c.has_work]):
+        while not batch.counts and (rows := self._runnable(may_decode)):
             rows = sorted(rows[:max_rows], key=lambda choice: choice.missing > 1)
             if not all(map(self._run, rows)):
                 return None
@@ -195,6 +200,10 @@ class Scheduler:
                 self.config.max_model_len, self.cache.max_tokens(self.config.max_batch_tokens) + 1
             ),
         )
+
+    def _runnable(self, may_decode: bool) -> list[Choice]:
+        running = self._queues[State.RUNNING]
+        return [each for each in running if each.has_work and (may_decode or not each.has_drawn)]
 
     def _poll(self) -> None:
         for choice, outcome in self._holds.poll():
@@ -388,6 +397,7 @@ class Scheduler:
 
     def _enter(self, choice: Choice) -> None:
         self._requests.setdefault(choice.request_id, []).append(choice)
+        self.num_to_send += bool(choice.request.send)
         insort(self._queues[State.WAITING], choice, key=_SENIORITY)
 
     def _end(self, choice: Choice) -> None:
@@ -408,6 +418,7 @@ class Scheduler:
         if state is not State.DONE:
             insort(self._queues[state], choice, key=_SENIORITY)
             return
+        self.num_to_send -= bool(choice.request.send)
         self._requests[choice.request_id].remove(choice)
         if not self._requests[choice.request_id]:
             del self._requests[choice.request_id]

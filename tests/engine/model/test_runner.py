@@ -98,6 +98,17 @@ def test_hybrid_and_latent_models_are_close_in_bfloat16(kind, tiny, device, capl
     assert "without CUDA graphs" not in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+def test_only_the_last_mlp_skips_the_tokens_that_nothing_reads(kind, tiny):
+    with running(tiny(kind), HOST) as (runner, pages):
+        lengths = []
+        for name, part in runner._model.module.named_modules():
+            if name.endswith(".mlp.down_proj"):
+                part.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+        assert worst_error(tiny(kind), runner, pages, [{0: (0, 30), 1: (0, 20)}]) < 1e-4
+    assert lengths == [50] * (len(lengths) - 1) + [2]
+
+
 def test_views_that_a_graph_keeps_serve_later_steps_with_more_pages(tiny):
     with running(tiny("qwen3_5"), HOST) as (runner, pages), torch.inference_mode():
         captured = PackedBatch.of(pageless_step([1], 2), 7, shape := Shape(2, 2, 2, 0))

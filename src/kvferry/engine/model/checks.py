@@ -78,6 +78,9 @@ class _Alone:
             _try_mixer(call, self._dtype)
         return call.run(lambda x: x.transpose(0, 1), None).transpose(0, 1)
 
+    def tokens_still_needed(self) -> None:
+        return None
+
     def finish(self) -> None:
         if self._attenders:
             raise Refusal("it skips some of its attention when it has no cache")

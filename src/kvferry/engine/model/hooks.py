@@ -39,6 +39,9 @@ class Context(Protocol):
     def mix(self, call: MixerCall) -> Tensor:
         """Returns [1, num_tokens, width]."""
 
+    def tokens_still_needed(self) -> Tensor | None:
+        """The indices of those whose features are wanted, once no layer will read the others."""
+
 
 # Some models pass no keyword argument down to their layers, so it cannot travel as one.
 _context: ContextVar[Context] = ContextVar("context")
@@ -51,6 +54,10 @@ def using(context: Context) -> Iterator[None]:
         yield
     finally:
         _context.reset(token)
+
+
+def current_context() -> Context:
+    return _context.get()
 
 
 def hook_mixer(module: nn.Module, mixer: Mixer, takes_pages: bool) -> None:

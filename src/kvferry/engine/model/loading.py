@@ -14,6 +14,7 @@ from kvferry.engine.model.facts import ModelFacts, failing_as, refusing
 from kvferry.engine.model.fusion import Trial, fuse_operations, fused_kernels_for
 from kvferry.engine.model.head import Head, detach_head
 from kvferry.engine.model.hooks import Context, hook_mixer, using
+from kvferry.engine.model.last_mlp import trim_last_mlp
 from kvferry.engine.model.latent import absorb
 from kvferry.engine.model.linears import replace_linears
 from kvferry.engine.model.weights import (
@@ -101,6 +102,7 @@ def load_model(
         with refusing(facts.name, facts.model_type):
             _adapt(module, facts, device)
             check_model(module, facts, torch.device(str(device)))
+            trim_last_mlp(module, facts, torch.device(str(device)))
             head = detach_head(module, facts, torch.device(str(device)))
     if device.is_cuda:
         torch.cuda.empty_cache()  # the pools take their memory from the driver, not from torch

@@ -39,6 +39,7 @@ class Places:
         layers = locate_layers(memory)
         self.kernels = kernels_for(memory.device)
         self.attenders = [layers[attender.layer] for attender in structure.attenders]
+        self.num_calls = len(structure.attenders) + len(structure.mixers)
         self.states: dict[tuple[int, str], tuple[int, int, int]] = {}
         """By layer and role: the group, the address in page 0, and the stride of pages."""
         for number, layout in enumerate(memory.layouts):
@@ -54,14 +55,17 @@ class PagedContext:
     def __init__(self, places: Places, batch: Batch) -> None:
         self._places, self._batch = places, batch
         self._attenders = iter(places.attenders)
+        self._calls_left = places.num_calls
         self._kernels = places.kernels(batch)
         self._state_pages: dict[int, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
+        self._calls_left -= 1
         return self._kernels.attend(next(self._attenders), query, key, value, scores)
 
     def mix(self, call: MixerCall) -> Tensor:
+        self._calls_left -= 1
         if not (spans := self._batch.prefill_spans):
             return self._decode(call, slice(None))
         parts = [self._prefill(call, span) for span in spans]
@@ -71,6 +75,9 @@ class PagedContext:
         if len(decoding := self._batch.decode_tiles[:, 0]):
             output[:, decoding] = self._decode(call, decoding)
         return output
+
+    def tokens_still_needed(self) -> Tensor | None:
+        return None if self._calls_left else self._batch.wanted
 
     def _prefill(self, call: MixerCall, span: slice) -> Tensor:
         first = slice(span.start, span.start + 1)

@@ -34,10 +34,9 @@ def _run(task: Serve | Prepare) -> Outcome:
     from kvferry.serve.worker import run_worker
 
     configure_logging(task.config.role)
-    os.set_inheritable(task.listener_fd, False)
-    if task.weights:
-        os.set_inheritable(task.weights.fd, False)
-    run_worker(task.config, socket.socket(fileno=task.listener_fd), task.weights)
+    for fd in task.fds:
+        os.set_inheritable(fd, False)
+    run_worker(task.config, socket.socket(fileno=task.listener_fd), task.sharing)
     return Outcome()
 
 

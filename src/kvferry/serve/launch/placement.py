@@ -2,12 +2,14 @@
 
 from msgspec.structs import replace
 
+from kvferry.engine.pacing import make_seats
 from kvferry.errors import KVFerryError
 from kvferry.memory import cuda
 from kvferry.memory.shared import SharedTensors
 from kvferry.serve.config import Role, WorkerConfig
 from kvferry.serve.launch.cores import share_cores
 from kvferry.serve.launch.process import WorkerProcess, prepare_devices
+from kvferry.serve.sharing import Sharing
 
 _MAX_WORKERS = 1024
 
@@ -53,7 +55,10 @@ async def place_workers(
     weights: dict[str, SharedTensors] = {}
     if share_on_cpu or device.startswith("cuda") or (device == "auto" and cuda.may_have_gpu()):
         configs, weights = await prepare_devices(configs, share_on_cpu)
-    return [
-        WorkerProcess(config, share, host, weights.get(config.device))
-        for config, share in zip(configs, share_cores(len(configs)), strict=True)
-    ]
+    seats = {name: make_seats(sum(one.device == name for one in configs)) for name in weights}
+    workers = []
+    for config, share in zip(configs, share_cores(len(configs)), strict=True):
+        name = config.device
+        sharing = Sharing(weights[name], seats[name].pop()) if name in weights else None
+        workers.append(WorkerProcess(config, share, host, sharing))
+    return workers

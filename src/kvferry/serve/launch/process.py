@@ -16,6 +16,7 @@ from kvferry.serve.api import listen, url_of
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.launch.cores import CoreShare
 from kvferry.serve.launch.tasks import Outcome, Prepare, Serve
+from kvferry.serve.sharing import Sharing
 
 
 class WorkerProcess:
@@ -26,23 +27,22 @@ class WorkerProcess:
         config: WorkerConfig,
         share: CoreShare,
         host: str = "127.0.0.1",
-        weights: SharedTensors | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         self.role = config.role
         self._config = msgspec.structs.replace(config, threads=config.threads or share.num_threads)
         is_pinned = (config.threads or 0) <= share.num_threads
         self._cores = share.cores if is_pinned else None
         self._host = host
-        self._weights = weights
+        self._sharing = sharing
         self._process: Process | None = None
 
     async def start(self) -> str:
         # The child gets the only copy of the socket, so that its death refuses connections.
         with listen(self._host, 0) as listener:
-            task = Serve(self._config, listener.fileno(), self._cores, self._weights)
-            fds = [listener.fileno(), *([self._weights.fd] if self._weights else [])]
+            task = Serve(self._config, listener.fileno(), self._cores, self._sharing)
             threads = {"OMP_NUM_THREADS": str(self._config.threads)}
-            self._process = await _spawn(task, threads, fds)
+            self._process = await _spawn(task, threads, task.fds)
             return url_of(listener)
 
     async def wait(self) -> str:

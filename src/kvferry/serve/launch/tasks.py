@@ -4,13 +4,20 @@ from msgspec import Struct
 
 from kvferry.memory.shared import SharedTensors
 from kvferry.serve.config import WorkerConfig
+from kvferry.serve.sharing import Sharing
 
 
 class Serve(Struct, frozen=True, tag=True):
     config: WorkerConfig
     listener_fd: int
     cores: tuple[int, ...] | None
-    weights: SharedTensors | None
+    sharing: Sharing | None
+
+    @property
+    def fds(self) -> list[int]:
+        """The descriptors that the child inherits."""
+        shared = [self.sharing.weights.fd, self.sharing.seat.fd] if self.sharing else []
+        return [self.listener_fd, *shared]
 
 
 class Prepare(Struct, frozen=True, tag=True):

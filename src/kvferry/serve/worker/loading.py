@@ -18,8 +18,8 @@ from kvferry.handoff import Transceiver
 from kvferry.memory import Device, KVMemory, LayerGroup
 from kvferry.memory.allocate import pick_device
 from kvferry.memory.host import free_host_bytes
-from kvferry.memory.shared import SharedTensors
 from kvferry.serve.config import WorkerConfig
+from kvferry.serve.sharing import Sharing
 from kvferry.serve.worker.tokenizer import Tokenizer
 from kvferry.transport import Address
 
@@ -67,11 +67,11 @@ def load(
     host: str,
     key: bytes,
     report: Callable[[str], None],
-    weights: SharedTensors | None = None,
+    sharing: Sharing | None = None,
 ) -> Iterator[Parts]:
     """The transceiver listens on `host`. `report` is told each stage as it begins.
 
-    Without `weights` to share, the worker loads a copy of its own.
+    Without `sharing`, the worker loads a copy of the weights for itself.
     """
     report("importing torch")
     import torch
@@ -94,7 +94,7 @@ def load(
         report("loading the tokenizer")
         tokenizer = Tokenizer(facts.name, limits.max_model_len)
         report(LOADING_WEIGHTS)
-        model = load_model(facts, device, config.load_format, weights)
+        model = load_model(facts, device, config.load_format, sharing.weights if sharing else None)
         report("warming up")
         runner = ModelRunner(
             model,
@@ -109,8 +109,9 @@ def load(
             _transceiver(config, cache.memory, model.model_id, host, key, wake.set)
         )
         eos = {*facts.eos_token_ids, *tokenizer.eos_tokens}
+        seat = sharing.seat if sharing else None
         yield Parts(
-            engine=Engine(limits, cache, runner.launch, transceiver, wake),
+            engine=Engine(limits, cache, runner.launch, transceiver, wake, seat),
             transceiver=transceiver,
             tokenizer=tokenizer,
             eos_tokens=frozenset(token for token in eos if token < facts.vocab_size),

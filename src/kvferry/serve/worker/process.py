@@ -14,9 +14,9 @@ from functools import partial
 import uvloop
 from aiohttp import web
 
-from kvferry.memory.shared import SharedTensors
 from kvferry.serve.api import serving, url_of
 from kvferry.serve.config import WorkerConfig
+from kvferry.serve.sharing import Sharing
 from kvferry.serve.worker.loading import load
 from kvferry.serve.worker.routes import worker_app
 from kvferry.serve.worker.worker import DRAINING, Worker
@@ -43,7 +43,7 @@ class Shutdown:
 
 
 def run_worker(
-    config: WorkerConfig, listener: socket.socket, weights: SharedTensors | None = None
+    config: WorkerConfig, listener: socket.socket, sharing: Sharing | None = None
 ) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of all requests and hand-offs.
 
@@ -63,7 +63,7 @@ def run_worker(
         signal.signal(signal.SIGINT, lambda *_: shutdown.stop())
 
     try:
-        serve_worker(config, listener, shutdown, on_ready, weights)
+        serve_worker(config, listener, shutdown, on_ready, sharing)
     except KeyboardInterrupt:
         logger.info("stopped while starting")
     finally:
@@ -75,7 +75,7 @@ def serve_worker(
     listener: socket.socket,
     shutdown: Shutdown,
     on_ready: Callable[[], None],
-    weights: SharedTensors | None = None,
+    sharing: Sharing | None = None,
 ) -> None:
     """The model loads and runs on this thread, and HTTP is answered on another."""
     key = load_key(config.key_file)
@@ -85,7 +85,7 @@ def serve_worker(
     # HTTP starts first and yet stops first, so that no route finds the cache closed.
     with ExitStack() as resources, _http_thread(app, listener) as loop:
         host = listener.getsockname()[0]
-        parts = resources.enter_context(load(config, host, key, worker.report, weights))
+        parts = resources.enter_context(load(config, host, key, worker.report, sharing))
         worker.start_serving(parts)
         on_ready()
         logger.info("%s worker serves %s on %s", config.role, config.name, url)

@@ -1,7 +1,8 @@
 """CUDA graphs of all but the largest steps, which would wait on Python to launch their kernels."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -32,6 +33,15 @@ def prefill_shapes(max_batch_size: int, max_step_tokens: int) -> list[Shape]:
     return shapes
 
 
+@contextmanager
+def _waited_for(stream: torch.cuda.Stream) -> Iterator[None]:
+    """After a failure too, since the buffers that its kernels read are then freed and reused."""
+    try:
+        yield
+    finally:
+        stream.synchronize()
+
+
 class Graphs:
     """One graph for each of some shapes, in ascending order. A step is padded to the next of them.
 
@@ -60,7 +70,7 @@ class Graphs:
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _waited_for(stream):
             for shape, packed in reversed(batches.items()):
                 self._upload(packed)
                 batch = packed.view(self._input)
@@ -75,7 +85,6 @@ class Graphs:
                 finally:
                     graph.capture_end()
                 graph.replay()  # the first replay uploads the graph, which takes milliseconds
-        stream.synchronize()
 
     def can_run(self, step: Step) -> bool:
         largest, num_tokens = self._shapes[-1], len(step.token_ids)
