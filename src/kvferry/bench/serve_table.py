@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _LENGTHS = (32, 256, 2048, 8192)
 _LOADS = ((1, 1024, 128), (64, 1024, 128), (128, 128, 256))
 """Clients, and the tokens in and out of each one's two requests."""
+_LOAD_COLUMNS = ("tokens_per_s", "first_token_p50_ms", "inter_token_max_ms")
 _MAX_TOKENS = 8448
 # With Llama-3.1-8B's shape: room for the largest load, and all three systems fit in 80 GB.
 _CACHE_BYTES = 19 << 29
@@ -76,7 +77,7 @@ async def _first_token(length: int, driver: Driver) -> _Figures:
 async def _load(num_clients: int, num_in: int, num_out: int, driver: Driver) -> _Figures:
     requests = random_requests(2 * num_clients, num_in, num_out)
     summary = summarize(succeeded(await driver.closed_loop(requests, num_clients)))
-    return summary["seconds"], {"tokens_per_s": summary["tokens_per_s"]}
+    return summary["seconds"], {name: summary[name] for name in _LOAD_COLUMNS}
 
 
 async def _longest_stall(driver: Driver) -> _Figures:

@@ -4,12 +4,9 @@ Weights are random and end-of-text is ignored, so only the model's shape matters
 """
 
 import contextlib
-import json
 import secrets
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -19,7 +16,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from kvferry.bench.attention import attention_seconds
 from kvferry.bench.report import Report, Row, median_seconds
-from kvferry.bench.shapes import LLAMA_8B
+from kvferry.bench.shapes import model_or_shape
 from kvferry.cache import CacheConfig, KVCacheManager, Sequence
 from kvferry.cache.sizing import TOKENS_PER_STATE
 from kvferry.engine import Output, Request, Token
@@ -68,9 +65,8 @@ def run_step_benchmark(
     name: str | None, device: Device, dtype: str, workload: Workload, repeats: int
 ) -> Report:
     """Without a name: Llama-3.1-8B's shape on a GPU, SmolLM2's on the CPU."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
-        facts = inspect_model(name or (folder if device.is_cuda else _CPU_MODEL), device, dtype)
+    with model_or_shape(name or (None if device.is_cuda else _CPU_MODEL)) as (folder, title):
+        facts = inspect_model(folder, device, dtype)
         longest = max(workload.context_tokens + 1, workload.request_tokens)
         if longest > facts.max_length:
             raise KVFerryError(f"{longest} tokens is past the model's limit of {facts.max_length}")
@@ -84,8 +80,7 @@ def run_step_benchmark(
                 systems = {"kvferry": ours, "transformers": peer}
                 rows += _request_rows(systems, facts, workload, repeats)
             notes.append(f"transformers: its own continuous batching, with {attention} attention.")
-    title = "Llama-3.1-8B" if facts.name == folder else facts.name
-    return Report(f"{title} in {facts.dtype} on {device}", rows, notes)
+    return Report(f"Running {title} in {facts.dtype} on {device}", rows, notes)
 
 
 def _random_prompts(facts: ModelFacts, count: int, length: int) -> list[list[int]]:

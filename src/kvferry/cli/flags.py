@@ -24,6 +24,10 @@ HELP = {
     "max_batch_size": "Sequences that a worker runs at once. [default: 256 on a GPU, else 64]",
     "max_batch_tokens": "Tokens in a step or a prefill chunk. [default: 8192 on a GPU, else 2048]",
     "max_model_len": "The longest prompt plus answer, in tokens. [default: the model's]",
+    "max_decode_gap_s": (
+        "When `serve` puts both roles on one GPU, decode steps are spaced up to this far apart "
+        "during a burst of prompts. 0 never spaces them."
+    ),
     "max_queue": "Prompts that may wait. More get a 429.",
     # Hand-offs
     "transport": "How KV moves. auto takes the fastest that works.",

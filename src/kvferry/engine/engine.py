@@ -13,7 +13,7 @@ from typing import TypeVar
 from kvferry.cache import KVCacheManager
 from kvferry.engine.choice import Choice
 from kvferry.engine.limits import SchedulerConfig
-from kvferry.engine.pacing import Pacer, Seat
+from kvferry.engine.pacing import Pacer
 from kvferry.engine.request import Output, Request, RequestId
 from kvferry.engine.scheduler import Scheduler, SchedulerStats
 from kvferry.engine.step import Launched, Step
@@ -32,7 +32,7 @@ _IDLE_POLL_S = 0.25
 class Engine:
     """One thread calls `run`. Any thread may call the rest, also while the model runs.
 
-    `wake` must be set whenever the transceiver has news. A worker that shares a GPU has a `seat`.
+    `wake` must be set whenever the transceiver has news.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Engine:
         launch: Callable[[Step], Launched],
         transceiver: HandoffCore,
         wake: threading.Event,
-        seat: Seat | None = None,
+        pacer: Pacer,
     ) -> None:
         self._fence = partial(record_event, cache.memory.device)
         self._scheduler = Scheduler(config, cache, transceiver, time.monotonic, self._fence)
@@ -52,7 +52,7 @@ class Engine:
         # On the CPU a launch runs the whole step, which would only delay the tokens before it.
         self._runs_ahead = cache.memory.device.is_cuda
         self._wake = wake
-        self._pacer = Pacer(seat)
+        self._pacer = pacer
         self._lock = threading.Lock()
         self._between_steps: deque[Callable[[], None]] = deque()
         self._accepted: deque[Choice] = deque()

@@ -15,9 +15,8 @@ from msgspec import Struct
 from kvferry.memory import host
 
 # The least time between two decode steps. A few prompts are ordinary traffic, and cause none.
-_FREE_PROMPTS = 4
-_GAP_PER_PROMPT_S = 0.004
-_LONGEST_GAP_S = 0.064
+_FREE_PROMPTS = 6
+_GAP_PER_PROMPT_S = 0.01
 # Longer than any step, so that only the word of a dead or stopped worker runs out.
 _TRUSTED_S = 2.0
 _SEAT_BYTES = 16
@@ -40,11 +39,14 @@ def make_seats(count: int) -> list[Seat]:
 class Pacer:
     """Without a seat, the worker has its device to itself and never waits."""
 
-    def __init__(self, seat: Seat | None, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, seat: Seat | None, max_gap_s: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         memory = mmap.mmap(seat.fd, 0) if seat else bytearray(_SEAT_BYTES)
         words = memoryview(memory).cast("d")
         self._backlogs, self._shown_at_s = words[0::2], words[1::2]
         self._number = seat.number if seat else 0
+        self._max_gap_s = max_gap_s
         self._clock = clock
         self._stepped_at_s = clock()
 
@@ -60,7 +62,7 @@ class Pacer:
             for number, num_prompts in enumerate(self._backlogs)
             if number != self._number and now_s - self._shown_at_s[number] < _TRUSTED_S
         )
-        gap_s = min((backlog - _FREE_PROMPTS) * _GAP_PER_PROMPT_S, _LONGEST_GAP_S)
+        gap_s = min((backlog - _FREE_PROMPTS) * _GAP_PER_PROMPT_S, self._max_gap_s)
         return now_s - self._stepped_at_s >= gap_s
 
     def note_decode_step(self) -> None:

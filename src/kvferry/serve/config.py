@@ -72,6 +72,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """
     max_batch_tokens: _Positive | None = None
     """Tokens in one step, and so in one prefill chunk. By default 8,192 on a GPU, else 2,048."""
+    max_decode_gap_s: Annotated[float, Meta(ge=0, le=1)] = 0.125
+    """How far apart decode steps may be while prompts queue for prefill on the same GPU."""
     max_model_len: _Positive | None = None
     max_queue: _Positive = 4096
     """Prompts that may wait for admission. More get a 429."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from kvferry.cache import CacheConfig, EventPublisher, KVCacheManager
 from kvferry.engine import Engine, SchedulerConfig
+from kvferry.engine.pacing import Pacer
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Transceiver
 from kvferry.memory import Device, KVMemory, LayerGroup
@@ -109,9 +110,9 @@ def load(
             _transceiver(config, cache.memory, model.model_id, host, key, wake.set)
         )
         eos = {*facts.eos_token_ids, *tokenizer.eos_tokens}
-        seat = sharing.seat if sharing else None
+        pacer = Pacer(sharing.seat if sharing else None, config.max_decode_gap_s)
         yield Parts(
-            engine=Engine(limits, cache, runner.launch, transceiver, wake, seat),
+            engine=Engine(limits, cache, runner.launch, transceiver, wake, pacer),
             transceiver=transceiver,
             tokenizer=tokenizer,
             eos_tokens=frozenset(token for token in eos if token < facts.vocab_size),
