@@ -20,6 +20,7 @@ from kvferry.serve.api.requests import (
     parse,
     split_prompts,
 )
+from kvferry.serve.api.rounds import Rounds
 from kvferry.serve.api.server import listen, serving, until_stopped, url_of
 from kvferry.serve.api.status import Handoffs, IndexSlots, Pages, Status, WorkerStatus
 
@@ -36,6 +37,7 @@ __all__ = [
     "IndexSlots",
     "KVTransferParams",
     "Pages",
+    "Rounds",
     "Status",
     "WorkerStatus",
     "authorization_of",

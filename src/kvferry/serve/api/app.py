@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from kvferry.serve.api.dialects import error_body, error_events
 from kvferry.serve.api.errors import ApiError
+from kvferry.serve.api.events import escape_line_breaks
 
 logger = logging.getLogger(__name__)
 
@@ -83,11 +84,11 @@ async def send_events(
         try:
             writer = await response.prepare(request)
             assert writer is not None
-            await writer.write(data)
+            await writer.write(escape_line_breaks(data))
             async for data in events:
-                await writer.write(data)
+                await writer.write(escape_line_breaks(data))
         except ApiError as error:
-            await response.write(error_events(request.path, error, data))
+            await response.write(escape_line_breaks(error_events(request.path, error, data)))
         except ConnectionError:
             _hang_up(request)
     return response

@@ -7,9 +7,19 @@ import msgspec
 
 DONE = b"data: [DONE]\n\n"
 
+_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+
 
 def event(body: object) -> bytes:
     return b"data: " + msgspec.json.encode(body) + b"\n\n"
+
+
+def escape_line_breaks(events: bytes) -> bytes:
+    """JSON may hold three line breaks unescaped, and clients such as httpx end a line at them."""
+    if not events.isascii():
+        for raw, escaped in _LINE_BREAKS:
+            events = events.replace(raw, escaped)
+    return events
 
 
 def event_data(lines: bytes) -> Iterator[bytes]:

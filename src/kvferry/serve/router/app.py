@@ -20,6 +20,7 @@ from kvferry.serve.api import (
     Body,
     ChatRequest,
     CompletionRequest,
+    Rounds,
     authorization_of,
     json_response,
     make_app,
@@ -68,6 +69,7 @@ class Router:
         self._admission = Admission(self.fleet, config)
         self._metrics = RouterMetrics(self.fleet, lambda: self._admission.num_waiting)
         self._relay = Relay(self.fleet, self._admission, config, self._metrics)
+        self._checks, self._scrapes = Rounds(self.fleet.statuses), Rounds(self._metrics.render)
         self._num_requests = 0
         self.is_open = True
         """Whether to take new requests."""
@@ -214,7 +216,7 @@ class Router:
         return json_response({"status": "ok"})
 
     async def _status(self, request: web.Request) -> web.Response:
-        workers = await self.fleet.statuses()
+        workers = await self._checks.next()
         own = {
             "policy": self._config.policy,
             "handoff_order": self._config.handoff_order,
@@ -224,7 +226,7 @@ class Router:
         return json_response({"router": own, "workers": workers})
 
     async def _render_metrics(self, request: web.Request) -> web.Response:
-        text = await self._metrics.render()
+        text = await self._scrapes.next()
         return web.Response(body=text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def _add_worker(self, request: web.Request) -> web.Response:

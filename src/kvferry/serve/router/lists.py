@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ from kvferry.serve.api import DONE, event
 from kvferry.serve.api.events import event_data
 from kvferry.serve.api.open_files import max_clients
 from kvferry.serve.router.jobs import Job
+from kvferry.serve.router.spool import Spool
 
 _Parts = AsyncGenerator[bytes, None]
 _Answer = Callable[[Job], _Parts]
@@ -103,18 +104,18 @@ async def _interleave(
 
 async def _join_bodies(jobs: Sequence[Job], answer: _Answer) -> _Parts:
     """Nothing goes out until every job has succeeded, so that any error is still a status."""
-    bodies = [bytearray() for _ in jobs]
-    async with aclosing(_interleave(jobs, answer)) as arrivals:
-        async for position, part in arrivals:
-            bodies[position] += part
     joiner, separator, last = _Joiner(jobs[0].num_sequences), b"", {}
-    yield b'{"choices":['
-    for position, body in enumerate(bodies):
-        last = joiner.adopt(position, body)
-        for choice in sorted(last.pop("choices", ()), key=lambda one: one["index"]):
-            yield separator + msgspec.json.encode(choice)
-            separator = b","
-            await asyncio.sleep(0)
+    with closing(Spool()) as bodies:
+        async with aclosing(_interleave(jobs, answer)) as arrivals:
+            async for position, part in arrivals:
+                await bodies.append(position, part)
+        yield b'{"choices":['
+        for position in range(len(jobs)):
+            last = joiner.adopt(position, await bodies.take(position))
+            for choice in sorted(last.pop("choices", ()), key=lambda one: one["index"]):
+                yield separator + msgspec.json.encode(choice)
+                separator = b","
+                await asyncio.sleep(0)
     yield b"]," + msgspec.json.encode(last)[1:]
 
 

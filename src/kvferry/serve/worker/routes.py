@@ -17,6 +17,7 @@ from kvferry.serve.api import (
     ApiError,
     ChatRequest,
     CompletionRequest,
+    Rounds,
     Status,
     json_response,
     make_app,
@@ -59,6 +60,7 @@ def worker_app(worker: Worker, admin_token: str) -> web.Application:
 
 def _public(worker: Worker) -> web.RouteTableDef:
     routes, created = web.RouteTableDef(), int(time.time())
+    scrapes = Rounds(worker.render_metrics)
 
     @routes.post("/v1/completions")
     async def completions(request: web.Request) -> web.StreamResponse:
@@ -86,11 +88,11 @@ def _public(worker: Worker) -> web.RouteTableDef:
 
     @routes.get("/status")
     async def status(request: web.Request) -> web.Response:
-        return json_response(Status([await asyncio.to_thread(worker.status)]))
+        return json_response(Status([await worker.status()]))
 
     @routes.get("/metrics")
     async def metrics(request: web.Request) -> web.Response:
-        text = await asyncio.to_thread(worker.metrics.render)
+        text = await scrapes.next()
         return web.Response(body=text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     return routes
@@ -98,7 +100,7 @@ def _public(worker: Worker) -> web.RouteTableDef:
 
 def _admin(worker: Worker, admin_token: str) -> web.RouteTableDef:
     routes = web.RouteTableDef()
-    # Meetings have threads of their own, so that silent peers cannot delay /status.
+    # Meetings have threads of their own, so that silent peers cannot delay /metrics.
     meetings = ThreadPoolExecutor(_MAX_MEETINGS, "kvferry-meet")
 
     def admin(path: str) -> Callable[[Handler], Handler]:
@@ -158,4 +160,4 @@ def _admin(worker: Worker, admin_token: str) -> web.RouteTableDef:
 
 
 async def _cache_stats(worker: Worker) -> web.Response:
-    return json_response((await asyncio.to_thread(worker.status)).cache)
+    return json_response(await worker.with_cache(KVCacheManager.stats))

@@ -6,6 +6,7 @@ import logging
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import msgspec
@@ -14,7 +15,7 @@ from kvferry.cache import KVCacheManager, Tier
 from kvferry.engine import HandoffEnded, Issued, Output, Request, RequestId
 from kvferry.handoff import Failure, Prompt
 from kvferry.memory import HOST, LayerGroup, OutOfMemoryError
-from kvferry.serve.api import ApiError, Handoffs, IndexSlots, Pages, WorkerStatus
+from kvferry.serve.api import ApiError, Handoffs, IndexSlots, Pages, Rounds, WorkerStatus
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.loading import LOADING_WEIGHTS, Parts, available_bytes
 from kvferry.serve.worker.metrics import Metrics
@@ -26,8 +27,10 @@ SERVING, DRAINING = "serving", "draining"
 
 # A label is needed only for the moment after a reply is lost, so old ones may be forgotten.
 _MAX_LABELS = 8192
-# New memory is faulted in under the engine's lock, which /status and new requests wait for.
+# New memory is faulted in under the engine's lock, which steps and new requests wait for.
 _GROWTH_STEP_BYTES = 128 << 20
+# Well below the 2 s that a router gives a health check.
+_STATUS_WAIT_S = 0.5
 
 _T = TypeVar("_T")
 
@@ -36,7 +39,7 @@ class Worker:
     def __init__(self, config: WorkerConfig, url: str) -> None:
         self.config = config
         self.stage = "starting"
-        self.metrics = Metrics(self.status)
+        self.metrics = Metrics(lambda: self._last_status)
         self._url = url
         self._is_quiet = True
         self._parts: Parts | None = None
@@ -47,6 +50,10 @@ class Worker:
         self._offers: dict[RequestId, asyncio.Event] = {}
         """The hand-offs that this worker is the source of. Each is set when it ends."""
         self._resizing = asyncio.Lock()
+        self._last_status = self._read_status()
+        # No other work shares this thread, so a health check never queues behind any.
+        self._status_thread = ThreadPoolExecutor(1, "kvferry-status")
+        self._status_reads = Rounds(self._refresh_status)
 
     @property
     def parts(self) -> Parts:
@@ -160,7 +167,21 @@ class Worker:
                 await self.with_cache(lambda cache: cache.resize(before[tier].quota_bytes, tier))
                 raise
 
-    def status(self) -> WorkerStatus:
+    async def status(self) -> WorkerStatus:
+        """While the engine keeps its lock, as to clear a large cache, this repeats the last one."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STATUS_WAIT_S):
+                await self._status_reads.next()
+        return self._last_status
+
+    async def render_metrics(self) -> bytes:
+        await self.status()
+        return await asyncio.to_thread(self.metrics.render)
+
+    async def _refresh_status(self) -> None:
+        self._last_status = await asyncio.wrap_future(self._status_thread.submit(self._read_status))
+
+    def _read_status(self) -> WorkerStatus:
         """It may wait for the engine's lock, so call it off the event loop."""
         config = self.config
         status = WorkerStatus(
