@@ -5,16 +5,19 @@ import json
 import multiprocessing
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 
 import httpx
 import msgspec
 import psutil
+import pytest
 
 from kvferry.serve.api import Status
 from kvferry.transport.key import derive_token, load_key
@@ -66,21 +69,52 @@ def greedy(prompt, max_tokens=8, **fields):
 
 
 def chunks_of(response):
-    for line in response.iter_lines():
-        if line.startswith("data: {"):
-            yield json.loads(line.removeprefix("data: "))
+    pending = b""
+    for data in response.iter_bytes():
+        *events, pending = (pending + data).split(b"\n\n")
+        for event in events:
+            if event.startswith(b"data: {"):
+                yield json.loads(event.removeprefix(b"data: "))
 
 
 def tokens_of(chunks):
     return [token for one in chunks for choice in one["choices"] for token in choice["token_ids"]]
 
 
+def allow_files(count):
+    """Raise this process's limit of open files, for a test that opens many connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < count:
+        pytest.skip(f"the hard limit of open files is below {count}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count), hard))
+
+
+def send_unread(server, body):
+    """Send a request on a connection of its own, whose small buffer soon holds the reply back."""
+    data = json.dumps(body).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: {len(data)}\r\n\r\n"
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(120)
+    connection.connect(("127.0.0.1", server.port))
+    connection.sendall(head.encode() + data)
+    return connection
+
+
+def reply_on(connection):
+    reply = HTTPResponse(connection)
+    reply.begin()
+    return reply
+
+
+def status_of(connection):
+    with reply_on(connection) as reply:
+        return reply.status
+
+
 def hang_up(server, body, after_s):
     """Send a request, and leave after that long, or with None at its first token."""
-    data = json.dumps(body | {"stream": True}).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: {len(data)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", server.port), timeout=120) as connection:
-        connection.sendall(head.encode() + data)
+    with send_unread(server, body | {"stream": True}) as connection:
         if after_s is None:
             assert connection.recv(12) == b"HTTP/1.1 200"
         else:

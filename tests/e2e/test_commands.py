@@ -33,14 +33,14 @@ def test_generate_applies_the_chat_template_and_prints_one_json_object(tiny_mode
     for text, answer in zip(texts, answers, strict=True):
         prompt = tokenizer(f"<|user|>{text}<|end|><|assistant|>")["input_ids"]
         assert answer["token_ids"] == reference_tokens(tiny_model, prompt, 6, ignore_eos=False)
-        assert 0 < answer["handoff"]["tokens"] < answer["prompt_tokens"] == len(prompt)
+        assert 0 < answer["handoff"]["tokens"] <= answer["prompt_tokens"] == len(prompt)
         assert answer["handoff"]["bytes"] > 0
         assert answer["handoff"]["transport"] == "local"
 
 
 def test_generate_reports_the_handoff_of_token_ids(tiny_model):
     output = generate(tiny_model, "--load-format=dummy", "--prompt=[5, 6, 7]", "--transport=tcp")
-    assert re.search(r"2 of 3 prompt tokens moved, 1.0 kB over the tcp transport in \S+ ms", output)
+    assert re.search(r"3 of 3 prompt tokens moved, 1.5 kB over the tcp transport in \S+ ms", output)
 
 
 def serve(servers, model, *flags):
@@ -69,7 +69,9 @@ def test_serve_replaces_a_dead_worker_and_drains_on_sigterm(servers, tiny_model,
 
     prompt = new_prompt(40)
     assert server.tokens(prompt) == reference_tokens(tiny_model, prompt, 8)
-    assert server.status("prefill").pid != before.pid
+    eventually(lambda: server.status("prefill").pid != before.pid, 120)
+    eventually(lambda: not server.status("decode").local_prefill_reason, 120)
+    server.tokens(new_prompt(40))
     assert [worker.role for worker in server.workers()] == ["prefill", "decode"]
     assert server.status("decode").handoffs.completed == 1
 

@@ -49,7 +49,7 @@ def test_a_worker_restarted_on_its_port_is_served_at_once(servers, tiny_model, n
 
     for life in range(20):
         assert router.tokens(prompt, cache_salt=str(life)) == expected
-        assert workers["decode"].status().handoffs.tokens >= len(prompt) - 1
+        assert workers["decode"].status().handoffs.tokens >= len(prompt)
         footprints.append(footprint(survivor))
         stale = workers["prefill"].post(greedy(prompt) | REMOTE_DECODE).json()["kv_transfer_params"]
         workers[role].kill()
@@ -89,7 +89,8 @@ def test_a_stopped_prefill_worker_holds_up_nobody_else(servers, tiny_model, new_
         assert len(tokens_of(chunks_of(response))) == 1500
         assert [answer.result() for answer in answers] == expected
     assert router.metric("kvferry_router_retries_total") >= 1
-    assert decode.status().handoffs.recomputed == 1
+    # The orphan, and one more if the router took the stopped worker for idle and called both.
+    assert decode.status().handoffs.recomputed in (1, 2)
 
     stopped.kill()
     assert at_once(router.tokens, prompts) == expected
@@ -186,7 +187,7 @@ def test_ipv6_workers_hand_off(servers, tiny_model, new_prompt, decode_host):
     prompt = new_prompt(50)
     assert router.tokens(prompt) == reference_tokens(tiny_model, prompt, 8)
     assert router.status("prefill").url == prefill.status().url == f"http://[::1]:{prefill.port}"
-    assert decode.status().handoffs.tokens == 49
+    assert decode.status().handoffs.tokens == 50
 
 
 def test_eight_workers_start_together_on_automatic_ports(servers, tiny_model, new_prompt):
@@ -218,7 +219,7 @@ def test_a_slower_transport_is_reported_and_a_named_one_is_never_replaced(
     prompt = new_prompt(50)
     assert router.tokens(prompt) == reference_tokens(tiny_model, prompt, 8)
     status = automatic.status()
-    assert (status.transport, status.handoffs.tokens) == ("tcp", 49)
+    assert (status.transport, status.handoffs.tokens) == ("tcp", 50)
     assert "local" in status.transport_reason
     assert status.transport_reason in automatic.output
     assert "local" in router.workers()[2].stage

@@ -51,4 +51,4 @@ def test_serve_finds_the_gpu_and_budgets_it_before_loading(servers, tiny_model, 
     prompt = new_prompt(100)
     assert server.tokens(prompt) == reference_tokens(tiny_model, prompt, 8)
     for worker in server.workers():
-        assert (worker.device[:4], worker.handoffs.tokens) == ("cuda", 99)
+        assert (worker.device[:4], worker.handoffs.tokens) == ("cuda", 100)

@@ -15,4 +15,4 @@ def test_a_pair_gives_the_tokens_of_transformers(servers, tmp_path, new_prompt, 
     prompts = [new_prompt(length) for length in (2, 17, 200)]
     assert at_once(server.tokens, prompts) == [reference_tokens(model, p, 8) for p in prompts]
     handoffs = server.status("decode").handoffs
-    assert (handoffs.completed, handoffs.tokens) == (3, 1 + 16 + 199)
+    assert (handoffs.completed, handoffs.tokens) == (3, 2 + 17 + 200)

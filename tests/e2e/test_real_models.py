@@ -63,6 +63,6 @@ def test_greedy_tokens_equal_generate_cold_and_warm(router, cases, run):
 
     cold_tokens, cold_bytes = moved_tokens()
     warm_tokens, warm_bytes = moved_tokens()
-    assert cold_tokens == sum(lengths) - len(texts)
+    assert cold_tokens == sum(lengths)
     assert warm_tokens < cold_tokens / 2
     assert warm_bytes < cold_bytes / 2

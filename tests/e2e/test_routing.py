@@ -47,7 +47,7 @@ def test_both_orders_move_all_the_kv(servers, prefills, decode, tiny_model, new_
     ]
     router.wait_clean()
     moved = decode.status().handoffs.tokens - before
-    assert moved >= sum(len(prompt) - 2 for prompt in prompts)  # a first token may be shared
+    assert moved >= sum(len(prompt) - 1 for prompt in prompts)  # a first token may be shared
 
 
 def test_a_one_token_prompt_is_served(router, tiny_model):
@@ -110,9 +110,11 @@ def test_what_can_never_fit_is_a_400_and_leaves_nothing(router, new_prompt, stre
 
 def test_a_ticket_that_decode_refuses_is_released_before_its_lease_ends(servers, new_prompt):
     prefill = servers.worker("prefill", "--lease-s", 600)
-    router = servers.router([prefill], [servers.worker("decode", "--max-model-len", 64)])
-    assert router.wait_ready().post(greedy(new_prompt(100))).status_code == 400
-    router.wait_clean()
+    decode = servers.worker("decode", "--max-model-len", 64)
+    for order in ("auto", "context-first"):
+        router = servers.router([prefill], [decode], "--handoff-order", order)
+        assert router.wait_ready().post(greedy(new_prompt(100))).status_code == 400
+        router.wait_clean()
     assert prefill.status().pages.cached > 0
 
 

@@ -38,14 +38,14 @@ def test_workers_spread_over_the_cards_that_have_room(divide):
 
 
 def test_a_pair_shares_a_card_where_the_other_card_is_too_small_for_the_weights(divide):
-    assert [worker.device for worker in divide([26, 14])] == ["cuda:0", "cuda:0"]
+    assert [worker.device for worker in divide([28, 14])] == ["cuda:0", "cuda:0"]
 
 
 def test_colocated_is_named_only_when_it_would_fit(divide):
-    refusal = r"21.0 GiB free.* 15.0 GiB of weights, and each of 2 workers needs .*--colocated"
+    refusal = r"24.0 GiB free.* 15.0 GiB of weights, and each of 2 workers needs .*--colocated"
     with pytest.raises(KVFerryError, match=refusal):
-        divide([21])
-    assert divide([21], colocated=True)[0].cache_size > 0
+        divide([24])
+    assert divide([24], colocated=True)[0].cache_size > 0
     with pytest.raises(KVFerryError, match="use a smaller model"):
         divide([12])
 
