@@ -75,6 +75,13 @@ _SHAPES = {
         "moe_intermediate_size": 128,
     },
 }
+_SHAPES["mtp"] = _SHAPES["latent"] | {
+    "model_type": "deepseek_v3",
+    "first_k_dense_replace": 5,
+    "num_nextn_predict_layers": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
 DTYPES = dict.fromkeys(_SHAPES, "bfloat16" if ON_GPU else "float32") | {"gated delta": "bfloat16"}
 """By kind. vLLM's kernels on a GPU, and its gated delta rule anywhere, take no float32."""
 
@@ -87,6 +94,9 @@ def flags_for(kind, model):
     if kind == "eagle":
         drafter = {"method": "eagle", "model": _save_drafter(model), "num_speculative_tokens": 2}
         return [*SIZED, "--speculative-config", json.dumps(drafter)]
+    if kind == "mtp":
+        drafter = {"method": "mtp", "num_speculative_tokens": 1}
+        return [*flags_for("latent", model), "--speculative-config", json.dumps(drafter)]
     if kind == "lora":  # every request names the adapter
         adapter = ["--enable-lora", "--lora-modules", f"model={_save_adapter(model)}"]
         return [*SIZED, "--served-model-name", "base", *adapter]
@@ -114,7 +124,23 @@ def save_model(folder, kind, **changes):
                 weight.normal_(0, gain * weight.shape[-1] ** -0.5)
     model.save_pretrained(folder := folder / "model")
     save_tokenizer(folder)
+    if kind == "mtp":
+        _add_mtp_layer(folder / "model.safetensors")
     return str(folder)
+
+
+def _add_mtp_layer(file):
+    """A copy of the last layer, with the parts that join a token to the state before it."""
+    weights, width = load_file(file), _COMMON["hidden_size"]
+    last, new = (f"model.layers.{_COMMON['num_hidden_layers'] - back}." for back in (1, 0))
+    layer = {name.removeprefix(last): w for name, w in weights.items() if name.startswith(last)}
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        layer[f"{norm}.weight"] = torch.ones(width)
+    layer["eh_proj.weight"] = torch.eye(width).repeat(1, 2) / 2
+    layer["embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+    layer["shared_head.head.weight"] = weights["lm_head.weight"]
+    weights |= {new + name: weight for name, weight in layer.items()}
+    save_file({name: weight.clone() for name, weight in weights.items()}, file)
 
 
 def _save_drafter(model):

@@ -17,7 +17,7 @@ pytestmark = needs_vllm
 
 LENGTH = 8 * WINDOW + 1
 """One token past whole blocks, so that a server with a prefix hit runs what decode does."""
-FULL_ATTENTION = ("plain", "eagle", "lora", "fp8", "latent")
+FULL_ATTENTION = ("plain", "eagle", "lora", "fp8", "latent", "mtp")
 TOKEN_ITEMS = 2 * 2 * 128  # in one layer: K and V, heads, and their width
 ITEMS_MOVED = {
     "plain": 4 * 1024 * TOKEN_ITEMS,
@@ -27,6 +27,7 @@ ITEMS_MOVED = {
     "mixed windows": (1024 + 3 * (WINDOW - ON_GPU)) * TOKEN_ITEMS,  # packed blocks move whole
     "all windows": 4 * (WINDOW - ON_GPU) * TOKEN_ITEMS,
     "latent": 4 * 1024 * (512 + 64),
+    "mtp": 5 * 1024 * (512 + 64),
 }
 
 
