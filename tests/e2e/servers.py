@@ -244,7 +244,8 @@ class Servers(contextlib.ExitStack):
     def __exit__(self, *details):
         super().__exit__(*details)
         for server in self._started:
-            print(f"--- {server.pid}\n{server.output[-4000:]}")
+            last_lines = server.output.splitlines()[-50:]
+            print(f"--- {server.pid}", *(line[:400] for line in last_lines), sep="\n")
             assert "Traceback" not in server.output
 
     def run(self, *arguments, **options):

@@ -1,10 +1,13 @@
-"""Steady traffic while clients leave and workers are killed and stopped.
+"""Steady traffic while clients leave, stall and crowd in, and processes are killed and stopped.
 
-The full run is `KVFERRY_SOAK_REQUESTS=2000 pytest tests/e2e/test_soak.py -s`.
+The full run, with a thousand waiting clients, is
+`KVFERRY_SOAK_REQUESTS=2000 pytest tests/e2e/test_soak.py -s`.
 """
 
+import contextlib
 import functools
 import importlib.util
+import json
 import os
 import random
 import signal
@@ -15,26 +18,48 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.e2e.servers import chunks_of, eventually, greedy, hang_up, tokens_of
+from tests.e2e.servers import (
+    allow_files,
+    chunks_of,
+    eventually,
+    greedy,
+    hang_up,
+    reply_on,
+    send_unread,
+    tokens_of,
+)
 from tests.tiny_models import reference_tokens
 
 NUM_REQUESTS = int(os.environ.get("KVFERRY_SOAK_REQUESTS", "150"))
 MAX_TOKENS = 12
+NUM_WAITING = min(NUM_REQUESTS, 1000)
+WORKER_TIMEOUT_S = 4
 ROLES = ("prefill", "decode")
 HAS_NIXL = any(map(importlib.util.find_spec, ("nixl_cu12", "nixl_cu13")))
 
 
+@contextlib.contextmanager
+def stopped(server):
+    server.signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.signal(signal.SIGCONT)
+
+
 class Soak:
-    """Two workers of each role. One of each is never harmed, so that a leak in it can add up."""
+    """Two workers of each role. One of each is never killed, so that a leak in it can add up."""
 
     def __init__(self, servers, transport, cases):
         self._servers, self._cases = servers, cases
         self._flags = ("--transport", transport, "--cache-tokens", 2048, "--max-batch-tokens", 128)
         self._flags += ("--lease-s", 4, "--handoff-timeout-s", 2)
+        # Every event repeats the name, so a few hundred of them fill a slow reader's buffers.
+        self._flags += ("--served-model-name", "m" * 8000)
         self.survivors = [self._start(role) for role in ROLES]
         self.victims = {role: self._start(role) for role in ROLES}
         prefills, decodes = zip(self.survivors, self.victims.values(), strict=True)
-        routing = ("--policy", "least-loaded", "--worker-timeout-s", 4)
+        routing = ("--policy", "least-loaded", "--worker-timeout-s", WORKER_TIMEOUT_S)
         self.router = servers.router(prefills, decodes, *routing).wait_ready()
         self.outcomes = []
 
@@ -65,9 +90,51 @@ class Soak:
         self.victims[role] = self._start(role, "--port", self.victims[role].port).wait_ready()
 
     def pause(self, role, seconds):
-        self.victims[role].signal(signal.SIGSTOP)
-        time.sleep(seconds)
-        self.victims[role].signal(signal.SIGCONT)
+        with stopped(self.victims[role]):
+            time.sleep(seconds)
+
+    def pause_router(self):
+        """For longer than it lets a worker be silent. It must not take that for their silence."""
+        self.router.wait_ready()
+        logged = len(self.router.output)
+        with stopped(self.router):
+            time.sleep(WORKER_TIMEOUT_S + 0.5)
+        self.router.wait_ready()
+        assert "is out" not in self.router.output[logged:]
+
+    @contextlib.contextmanager
+    def stalled_readers(self):
+        """Streams that nobody reads during the block. Then one is read slowly, and one never."""
+        prompt, expected = self._cases[0]
+        body = greedy(prompt, 100, n=10, stream=True)
+        with send_unread(self.router, body) as slow, send_unread(self.router, body):
+            yield
+            with reply_on(slow) as reply:
+                data = bytearray()
+                while part := reply.read(2**16):
+                    data += part
+                    time.sleep(0.005)
+        *events, done, _ = data.split(b"\n\n")
+        chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
+        assert (len(chunks), done) == (1000, b"data: [DONE]"), chunks[-1]
+        own = [chunk for chunk in chunks if chunk["choices"][0]["index"] == 9]
+        assert tokens_of(own)[:MAX_TOKENS] == expected
+
+    def crowd(self):
+        """Decode stands still until the clients are waiting, and then each must be served."""
+        prompt, expected = self._cases[1]
+        num_slots = sum(one.index_slots.total for one in self.router.workers("decode"))
+        with contextlib.ExitStack() as stack:
+            with stopped(self.survivors[1]), stopped(self.victims["decode"]):
+                clients = [
+                    stack.enter_context(send_unread(self.router, greedy(prompt, 2)))
+                    for _ in range(NUM_WAITING + num_slots)
+                ]
+                eventually(lambda: self.router.metric("kvferry_router_waiting") >= NUM_WAITING)
+            for client in clients:
+                with reply_on(client) as reply:
+                    assert reply.status == 200, reply.read()
+                    assert tokens_of([json.load(reply)]) == expected[:2]
 
     def run(self, numbers, faults):
         """Spread the faults evenly over these requests."""
@@ -109,18 +176,24 @@ def cases(tiny_model):
     ],
 )
 def test_no_wrong_token_no_hang_and_no_leak(servers, cases, transport):
+    allow_files(2048)
     soak = Soak(servers, transport, cases)
-    warm_up, last = NUM_REQUESTS // 5, NUM_REQUESTS - NUM_REQUESTS // 5
+    warm_up, middle, last = (NUM_REQUESTS * fifths // 5 for fifths in (1, 2, 4))
     soak.run(range(warm_up), [lambda: None])
     soak.router.wait_clean()
     descriptors, memory = soak.footprint()
+
+    with soak.stalled_readers():
+        soak.run(range(warm_up, middle), [soak.pause_router])
+    soak.crowd()
+    before = soak.survivors[1].status().handoffs.completed
 
     draw, faults = random.Random(1), []
     for _ in range(max(1, NUM_REQUESTS // 400)):
         for role in ROLES:
             faults.append(functools.partial(soak.kill, role))
             faults.append(functools.partial(soak.pause, role, draw.uniform(0, 6)))
-    soak.run(range(warm_up, last), faults)
+    soak.run(range(middle, last), faults)
     soak.router.wait_ready().wait_clean(60)
 
     never_resumed = [functools.partial(one.signal, signal.SIGSTOP) for one in soak.victims.values()]
@@ -142,7 +215,8 @@ def test_no_wrong_token_no_hang_and_no_leak(servers, cases, transport):
     outcomes, decode = Counter(soak.outcomes), soak.survivors[1].status()
     print(transport, dict(outcomes), decode.handoffs, (descriptors, memory), soak.footprint())
     assert outcomes["completed"] > NUM_REQUESTS / 2
-    assert decode.handoffs.completed > max(NUM_REQUESTS / 5, 2 * decode.handoffs.recomputed)
+    assert decode.handoffs.completed - before > NUM_REQUESTS / 8
+    assert decode.handoffs.completed > 2 * decode.handoffs.recomputed
 
 
 def is_idle(worker):
