@@ -90,7 +90,8 @@ def _nothing_raises(caplog):
     ("kind", "rounds"),
     [
         *((kind, 12) for kind in ("Abort", "Withdraw", "Decline", "Linked", "Commit")),
-        *((kind, 40) for kind in ("Claim", "Grant", "Checksums", "Done", "Profile")),
+        *((kind, 40) for kind in ("Grant", "Checksums", "Done", "Profile")),
+        ("Claim", 80),
     ],
 )
 def test_a_damaged_message_on_a_link(rank, monkeypatch, kind, rounds):

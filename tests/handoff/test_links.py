@@ -213,7 +213,7 @@ def test_a_listener_of_version_1_is_refused_with_both_versions_named(pair):
             receiver.meet(endpoint)
         ticket = issue_ticket(load_key(), "model", prompt(9), [endpoint])
         assert words in receiver.outcome(receiver.fetch(ticket, 9)).detail
-        assert [each.result() for each in prefixes] == [b"KVFY\2\0"] * 2
+        assert [each.result() for each in prefixes] == [b"KVFY\3\0"] * 2
 
 
 def test_a_dialler_of_version_1_is_told_our_version_and_we_log_both(pair, caplog):
@@ -221,6 +221,6 @@ def test_a_dialler_of_version_1_is_told_our_version_and_we_log_both(pair, caplog
     endpoint = Endpoint.parse(source.endpoint())
     with socket.create_connection((endpoint.host, endpoint.port), 30) as sock:
         sock.sendall(b"KVFY\1\0" + endpoint.life + bytes(16))
-        assert sock.recv(19, socket.MSG_WAITALL)[:3] == b"\1\2\0"  # the verdict, and our version
+        assert sock.recv(19, socket.MSG_WAITALL)[:3] == b"\1\3\0"  # the verdict, and our version
     eventually(lambda: "protocol version 1 and this side speaks version 3" in caplog.text)
     hand_off([source], [receiver], 20)

@@ -144,7 +144,7 @@ def test_a_listener_that_cannot_prove_the_key_is_never_believed():
 
 
 @pytest.mark.parametrize("backend", ["local", "tcp"])
-def test_peers_of_versions_1_and_2_refuse_each_other_by_name(backend, caplog):
+def test_peers_of_different_versions_refuse_each_other_by_name(backend, caplog):
     named = "the peer speaks protocol version 1 and this side speaks version 3"
     with make_transfer_agent(backend, "new") as agent:
         # Version 1 named its Unix socket otherwise, and only its AgentDesc says how.
@@ -153,7 +153,7 @@ def test_peers_of_versions_1_and_2_refuse_each_other_by_name(backend, caplog):
             load_from_a_listener_that_says(agent, struct.pack("<BH16x", 1, 1), name)
         with Wire(agent) as wire:
             wire.socket.sendall(wire.greeting(version=1)[:-1])
-            assert wire.read(19)[:3] == struct.pack("<BH", 1, 2)
+            assert wire.read(19)[:3] == struct.pack("<BH", 1, 3)
         eventually(lambda: named in caplog.text)
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from kvferry.transport import load_key, messages
 from kvferry.transport.agent import Card
+from kvferry.transport.handshake import PROTOCOL_VERSION
 
 LINK, STREAM = 0, 1
 
@@ -29,7 +30,7 @@ class Wire:
         self.socket.settimeout(30)
         self.socket.connect(card.host if card.port is None else (card.host, card.port))
 
-    def greeting(self, purpose=LINK, version=2):
+    def greeting(self, purpose=LINK, version=PROTOCOL_VERSION):
         return b"KVFY" + struct.pack("<H", version) + self.card.life + bytes(16) + bytes([purpose])
 
     def shake_hands(self, purpose=LINK):

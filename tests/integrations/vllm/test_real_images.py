@@ -1,7 +1,6 @@
 """Prompts with images between two real vLLM servers. All images have the same tokens."""
 
 import base64
-import importlib.util
 import io
 import re
 from contextlib import ExitStack
@@ -18,14 +17,11 @@ from safetensors.torch import load_file, save_file
 from tests.integrations.vllm.models import DTYPES, SIZED, save_model
 from tests.integrations.vllm.servers import Server, needs_vllm
 
-pytestmark = [
-    *needs_vllm,
-    pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="needs torchvision"),
-]
+pytestmark = needs_vllm
 
 TEMPLATE = (
-    "{% for part in messages[0].content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% for message in messages %}{% for part in message['content'] %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}"
 )
 
 

@@ -93,7 +93,8 @@ def test_what_a_hand_off_leaves_in_the_prefix_cache_is_right(pair):
         reply = pair.decode.post(prompt[:LENGTH], max_tokens=1, logprobs=5, **fields).json()
         return sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())
 
-    assert best_logprobs() == pytest.approx(best_logprobs(cache_salt="alone"), abs=0.05)
+    rounding = 0.1 if pair.kind == "fp8" else 0.05
+    assert best_logprobs() == pytest.approx(best_logprobs(cache_salt="alone"), abs=rounding)
 
 
 def test_the_tokens_are_the_same_when_our_router_calls_both_servers_at_once(pair, tmp_path):
