@@ -131,8 +131,8 @@ class Choice:
             reason = "stop"
         elif len(self.generated) == self.max_tokens:
             reason = "length"
-        cached = self.cached_tokens or 0
-        return Token(self.request_id, self.index, sample.token, sample.logprobs, reason, cached)
+        usage = self.cached_tokens or 0, len(self.generated) == 1
+        return Token(self.request_id, self.index, sample.token, sample.logprobs, reason, *usage)
 
     def _sampling(self, offset: int) -> SamplingParams:
         if not offset or self.sampling.seed is None:

@@ -13,6 +13,7 @@ from typing import TypeVar
 from kvferry.cache import KVCacheManager
 from kvferry.engine.choice import Choice
 from kvferry.engine.limits import SchedulerConfig
+from kvferry.engine.outbox import Outbox
 from kvferry.engine.pacing import Pacer
 from kvferry.engine.request import Output, Request, RequestId
 from kvferry.engine.scheduler import Scheduler, SchedulerStats
@@ -93,6 +94,7 @@ class Engine:
     def run(self, emit: Callable[[list[Output]], object], until: Callable[[], bool]) -> None:
         """Run steps and pass on their outputs. `until` is asked before each step or pause."""
         running: Launched | None = None
+        outbox = Outbox(emit)
         while not until():
             self._wake.clear()
             with self._locked():
@@ -108,15 +110,17 @@ class Engine:
                 self._pacer.show_backlog(self._scheduler.num_to_send if step or running else 0)
             if step and may_decode:
                 self._pacer.note_decode_step()
-            self._flush(emit)
+            # If the last step has ended before the next is launched, the GPU is waiting for us.
+            is_behind = step is not None and running is not None and running.has_ended()
+            self._flush(outbox, may_hold=is_behind)
             if step is None and running is None:
                 self._wake.wait(_BUSY_POLL_S if busy else _IDLE_POLL_S)
                 continue
             running = self._advance(running, step)
-            self._flush(emit)
+            self._flush(outbox, may_hold=is_behind)
         if running:
             self._advance(running, None)
-        self._flush(emit)
+        self._flush(outbox, may_hold=False)
 
     def _advance(self, running: Launched | None, step: Step | None) -> Launched | None:
         """Launch `step` behind the one that is running, and then complete that one."""
@@ -160,11 +164,10 @@ class Engine:
             self._scheduler.add(self._accepted.popleft())
             self._wake.set()
 
-    def _flush(self, emit: Callable[[list[Output]], object]) -> None:
+    def _flush(self, outbox: Outbox, *, may_hold: bool) -> None:
         with self._locked():
             outputs = self._scheduler.take_outputs()
-        if outputs:
-            emit(outputs)
+        outbox.post(outputs, may_hold=may_hold)
 
     def _later(self, action: Callable[[], None]) -> None:
         self._between_steps.append(action)

@@ -73,7 +73,8 @@ class Token(Struct, frozen=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     cached_tokens: int
-    """How much of the prompt was found in this worker's cache, or in that of its prefill worker."""
+    """How many of the prompt's tokens no worker computed for this request."""
+    is_first: bool
 
 
 class Issued(Struct, frozen=True):

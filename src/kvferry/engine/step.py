@@ -117,10 +117,13 @@ class Result(Struct, frozen=True):
 
 
 class Launched(Protocol):
-    """A step whose forward pass is on its way. Call both methods, in order."""
+    """A step whose forward pass is on its way. Call `draw` first, and `result` last."""
 
     def draw(self) -> None:
         """Queue the sampling. It must come before the next step is launched."""
+
+    def has_ended(self) -> bool:
+        """Whether `result` would return at once."""
 
     def result(self) -> Result:
         """Wait for the step to end."""

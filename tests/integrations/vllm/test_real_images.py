@@ -1,6 +1,7 @@
 """Prompts with images between two real vLLM servers. All images have the same tokens."""
 
 import base64
+import importlib.util
 import io
 import re
 from contextlib import ExitStack
@@ -17,7 +18,10 @@ from safetensors.torch import load_file, save_file
 from tests.integrations.vllm.models import DTYPES, SIZED, save_model
 from tests.integrations.vllm.servers import Server, needs_vllm
 
-pytestmark = needs_vllm
+pytestmark = [
+    *needs_vllm,
+    pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="needs torchvision"),
+]
 
 TEMPLATE = (
     "{% for message in messages %}{% for part in message['content'] %}"

@@ -48,6 +48,9 @@ class LaunchedStep:
                 self._exported = rows_of(features, step.exports).to("cpu", non_blocking=True)
             self._ended = record_event(self._model.device)
 
+    def has_ended(self) -> bool:
+        return self._ended.query()
+
     def result(self) -> Result:
         self._ended.synchronize()
         samples, broken_draws = self._drawn.read() if self._drawn else ([], [])
