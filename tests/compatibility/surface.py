@@ -15,7 +15,7 @@ from kvferry.serve.router.app import Router
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.worker.routes import worker_app
 
-PACKAGES = ("errors", "memory", "cache", "transport", "handoff")
+PACKAGES = ("errors", "memory", "cache", "transport", "handoff", "store")
 
 
 def surface():

@@ -1,5 +1,6 @@
 """A cache's settings."""
 
+import numbers
 import os
 from enum import StrEnum
 from typing import Literal, get_args
@@ -9,6 +10,7 @@ from msgspec.structs import force_setattr
 
 from kvferry.cache.policy import POLICIES, EvictionPolicy
 from kvferry.errors import KVFerryError
+from kvferry.memory import LayerGroup
 from kvferry.memory.arguments import as_size, set_int, wrong_type
 
 Reuse = Literal["partial", "pages", "off"]
@@ -63,3 +65,21 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
             raise KVFerryError(
                 f"unknown eviction policy {self.eviction!r}: use {' or '.join(POLICIES)}"
             )
+
+
+def check_arguments(
+    groups: tuple[object, ...], config: object, on_events: object, clock: object
+) -> None:
+    """Those of a `KVCacheManager`."""
+    if not groups:
+        raise ValueError("a cache needs at least one layer group")
+    for group in groups:
+        if not isinstance(group, LayerGroup):
+            raise wrong_type("each of groups", "a LayerGroup", group)
+    if not isinstance(config, CacheConfig):
+        raise wrong_type("config", "a CacheConfig", config)
+    is_unset = isinstance(on_events, int | str | list | tuple | None) and not on_events
+    if not (is_unset or callable(on_events)):
+        raise wrong_type("on_events", "a function that takes a list of events", on_events)
+    if not (callable(clock) and isinstance(clock(), numbers.Real)):
+        raise wrong_type("clock", "a function that gives the time in seconds", clock)

@@ -1,6 +1,5 @@
 """The cache manager: the verbs that a scheduler uses."""
 
-import numbers
 import time
 from collections.abc import Callable, Iterable
 from typing import Self
@@ -8,7 +7,7 @@ from typing import Self
 import numpy as np
 from msgspec.structs import replace
 
-from kvferry.cache.config import CacheConfig, Tier
+from kvferry.cache.config import CacheConfig, Tier, check_arguments
 from kvferry.cache.events import CacheEvent, EventLog
 from kvferry.cache.holding import Holding
 from kvferry.cache.match import Match, Matcher
@@ -23,7 +22,7 @@ from kvferry.cache.usage import Usage
 from kvferry.cache.window import count_pages
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device, KVMemory, LayerGroup, Pool
-from kvferry.memory.arguments import as_int, as_size, warn, wrong_type
+from kvferry.memory.arguments import as_int, as_size, warn
 from kvferry.memory.lifetime import HarmlessLifetime, Lifetime, Unique
 
 
@@ -51,7 +50,7 @@ class KVCacheManager(Unique):
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.groups = tuple(groups)
-        _check_arguments(self.groups, config, on_events, clock)
+        check_arguments(self.groups, config, on_events, clock)
         device = None if device is None else Device.parse(device)
         self.config = config
         self.tokens_per_page = config.tokens_per_page
@@ -121,7 +120,7 @@ class KVCacheManager(Unique):
         step_tokens: int | None = None,
         handoff: bool = False,
         *,
-        with_last_token: bool = False,
+        handoff_tokens: int | None = None,
     ) -> bool:
         """Admit a waiting sequence: match its prefix, and give it an index slot and pages.
 
@@ -130,7 +129,7 @@ class KVCacheManager(Unique):
 
         With `handoff`, all tokens from `num_cached` to the last but one will be written by a
         transceiver. Windowed groups get no pages for those that the last token cannot see, and the
-        sequence is pinned. If the hand-off comes `with_last_token`, that may be matched or written.
+        sequence is pinned. `handoff_tokens` moves the end: to all tokens, or to a shorter prefix.
 
         Recurrent state starts as a copy of the snapshot that was matched, or else as zeros.
         """
@@ -141,7 +140,10 @@ class KVCacheManager(Unique):
         length = len(sequence)
         end = length if num_tokens is None else as_int(num_tokens, "num_tokens")
         step_tokens = None if step_tokens is None else as_int(step_tokens, "step_tokens")
-        history = length - (not with_last_token) if handoff else 0
+        last = length - 1 if handoff_tokens is None else as_int(handoff_tokens, "handoff_tokens")
+        if not 0 <= last <= length or (handoff_tokens is not None and not handoff):
+            raise ValueError(f"handoff_tokens needs handoff=True, and is from 0 to {length}")
+        history = last if handoff else 0
         if end < history or (step_tokens is not None and (step_tokens < 1 or handoff)):
             raise ValueError(
                 f"num_tokens must be at least {history}, and step_tokens positive and not given "
@@ -149,7 +151,7 @@ class KVCacheManager(Unique):
             )
         if not self._roster.has_free_slot:
             return False
-        matches = self._matcher.match(sequence.chain, min(end, max(length - 1, history)), history)
+        matches = self._matcher.match(sequence.chain, min(end, last), history)
         # Without room for a snapshot beside its copy, it is better to wait than to compute the
         # whole prompt again, unless no sequence is left to make room.
         if matches[-1].sources and not self._roster.holds_pages:
@@ -182,6 +184,20 @@ class KVCacheManager(Unique):
         holding.torn, holding.offers_pages = origin.torn, origin.offers_pages
         self._roster.start_fork(child, holding)
         return child
+
+    def pin_prefix(self, sequence: Sequence, max_tokens: int) -> bool:
+        """Internal: hold and pin what is cached of a waiting sequence, for someone else to read.
+
+        It gets no index slot, and is no query in the statistics. False if nothing was held.
+        """
+        self._lifetime.check()
+        for match in self._matcher.match(sequence.chain, max_tokens, 0):
+            size = match.num_tokens
+            if size and (holding := self._hold(sequence, match, size, size)):
+                sequence.chain.counted = True
+                self._roster.start(sequence, holding, is_pinned=True, takes_slot=False)
+                return True
+        return False
 
     # Running
 
@@ -404,25 +420,10 @@ class KVCacheManager(Unique):
         self, sequence: Sequence, match: Match, history: int, capacity: int
     ) -> Holding | None:
         holding = Holding(sequence, self._store, self.groups, self.config, history)
+        levels = match.count_by_level(self.tokens_per_page) if len(self._plans) > 1 else {}
         if not holding.take(match, capacity):
             return None
+        sequence.num_loaded = {self._plans[at].tier: count for at, count in levels.items() if at}
         sequence.num_cached = sequence.num_committed = match.num_tokens
         sequence.capacity = capacity
         return holding
-
-
-def _check_arguments(
-    groups: tuple[object, ...], config: object, on_events: object, clock: object
-) -> None:
-    if not groups:
-        raise ValueError("a cache needs at least one layer group")
-    for group in groups:
-        if not isinstance(group, LayerGroup):
-            raise wrong_type("each of groups", "a LayerGroup", group)
-    if not isinstance(config, CacheConfig):
-        raise wrong_type("config", "a CacheConfig", config)
-    is_unset = isinstance(on_events, int | str | list | tuple | None) and not on_events
-    if not (is_unset or callable(on_events)):
-        raise wrong_type("on_events", "a function that takes a list of events", on_events)
-    if not (callable(clock) and isinstance(clock(), numbers.Real)):
-        raise wrong_type("clock", "a function that gives the time in seconds", clock)

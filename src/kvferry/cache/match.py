@@ -1,5 +1,8 @@
 """Finding the longest prefix that every layer group can resume from."""
 
+from collections import Counter
+from itertools import zip_longest
+
 from msgspec import Struct
 
 from kvferry.cache.chain import TOKEN_BYTES, HashChain
@@ -18,6 +21,15 @@ class Match(Struct, frozen=True):
     """For each group, the whole pages that match. Hidden ones may be None."""
     sources: dict[int, Page] = {}
     """By group, a page to copy: the one with the tokens after those, or a snapshot of state."""
+
+    def count_by_level(self, tokens_per_page: int) -> Counter[int]:
+        """Its tokens by the lowest tier that any of their pages is in."""
+        columns = zip_longest(*self.pages)
+        levels = [max((page.level for page in pages if page), default=0) for pages in columns]
+        counts = Counter({at: count * tokens_per_page for at, count in Counter(levels).items()})
+        last_level = max((page.level for page in self.sources.values()), default=0)
+        counts[last_level] += self.num_tokens - counts.total()
+        return counts
 
 
 class Matcher:
@@ -58,15 +70,16 @@ class Matcher:
 
         One goes where it parts from an earlier prompt, as a third is likely to part there too.
         The other goes before its last token, which a repeat of the prompt must run again. After a
-        hand-off there is only one state to keep, that at `history`.
+        hand-off, the first is the state that it brought.
         """
         size, last = self._tokens_per_page, len(chain.tokens) - 1
         if self._reuse == "off":
             return []
-        if history:
-            return [history] if self._reuse == "partial" or not history % size else []
-        shared = self._whole_pages(chain, last, 0).num_tokens if self._paged else self._see(chain)
         end = last if self._reuse == "partial" else last - last % size
+        if history:
+            positions = [history] if self._reuse == "partial" or not history % size else []
+            return [*positions, end] if end > history else positions
+        shared = self._whole_pages(chain, last, 0).num_tokens if self._paged else self._see(chain)
         positions = [shared] if num_cached + size <= shared < end else []
         return [*positions, end] if end > num_cached else []
 

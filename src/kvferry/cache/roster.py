@@ -96,10 +96,12 @@ class Roster:
 
     # States
 
-    def start(self, sequence: Sequence, holding: Holding, is_pinned: bool = False) -> None:
+    def start(
+        self, sequence: Sequence, holding: Holding, is_pinned: bool = False, takes_slot: bool = True
+    ) -> None:
         """Give an index slot to a sequence that now holds its pages. One must be free."""
         self._suspended.pop(sequence, None)
-        sequence.index_slot = self._table.free_slots.pop()
+        sequence.index_slot = self._table.free_slots.pop() if takes_slot else None
         holding.stale_from = 0
         holding.fence = holding.last_copy()
         if is_pinned:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from kvferry.cache.chain import HashChain
+from kvferry.cache.config import Tier
 from kvferry.memory.arguments import as_int, warn, wrong_type
 from kvferry.memory.content import Content, read_contents
 
@@ -90,6 +91,8 @@ class Sequence:
         self.index_slot: int | None = None
         self.num_cached = 0
         """Tokens that its last admission found in the cache."""
+        self.num_loaded: dict[Tier, int] = {}
+        """Those of them that were in each tier below the device."""
         self.num_committed = 0
         """Tokens whose KV is written."""
         self.capacity = 0

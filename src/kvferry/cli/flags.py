@@ -19,6 +19,9 @@ HELP = {
     "eviction": "The eviction policy.",
     "reuse": "How much of a cached prefix a later prompt may reuse.",
     "sink_tokens": "First tokens that sliding windows keep in view. Changes the model's output.",
+    "store": "A directory or s3://BUCKET/PREFIX where workers keep KV, verified, across restarts.",
+    "store_size": "The most that a directory may hold, over all its users. [default: 100GiB]",
+    "store_timeout_s": "A prompt is computed if the store keeps it waiting for this long.",
     "kv_events": "A ZeroMQ address for cache events. Worker i of several adds i to its port.",
     # Scheduling
     "max_batch_size": "Sequences that a worker runs at once. [default: 256 on a GPU, else 64]",

@@ -112,7 +112,7 @@ def _metavar(field: FieldInfo) -> str:
 
 
 def _is_size(field: FieldInfo) -> bool:
-    return field.name.endswith("cache_size")
+    return field.name.endswith(("cache_size", "store_size"))
 
 
 def _parameter(name: str, kind: Any, declaration: object) -> inspect.Parameter:

@@ -8,13 +8,15 @@ from kvferry.engine.request import (
     Issued,
     Order,
     Output,
+    Prefix,
     QueueFullError,
     RefusedError,
     Request,
     RequestId,
     Token,
 )
-from kvferry.engine.scheduler import Scheduler, SchedulerStats
+from kvferry.engine.scheduler import Scheduler
+from kvferry.engine.stats import SchedulerStats
 from kvferry.engine.step import SamplingParams
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "Issued",
     "Order",
     "Output",
+    "Prefix",
     "QueueFullError",
     "RefusedError",
     "Request",

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from kvferry.cache import Sequence
-from kvferry.engine.request import FinishReason, Request, RequestId, Token
+from kvferry.engine.request import FinishReason, Prefix, Request, RequestId, Token
 from kvferry.engine.step import Draw, Sample, SamplingParams
 
 
@@ -18,7 +18,7 @@ class State(Enum):
     LOADING = auto()
     """Admitted. Its pages are on their way up from a lower tier."""
     RECEIVING = auto()
-    """Admitted. A hand-off is writing its pages."""
+    """Admitted. A hand-off, or a load from the store, is writing its pages."""
     RUNNING = auto()
     DONE = auto()
 
@@ -45,7 +45,12 @@ class Choice:
     state: State = State.WAITING
     generated: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
-    """The prefix hit at its first admission."""
+    """The prompt's tokens that no worker computes for it. None until that is known."""
+    num_incoming: int = 0
+    """It is to get the prompt's KV up to here from a hand-off, a peer's cache or the store."""
+    may_fetch: bool = False
+    prefix: Prefix | None = None
+    """Its request's, until that is claimed or declined."""
     target: int = field(init=False)
     """How many tokens must have KV before it can draw, or send."""
     features: bytes | None = None

@@ -15,17 +15,19 @@ from kvferry.engine.choice import Choice
 from kvferry.engine.limits import SchedulerConfig
 from kvferry.engine.outbox import Outbox
 from kvferry.engine.pacing import Pacer
-from kvferry.engine.request import Output, Request, RequestId
-from kvferry.engine.scheduler import Scheduler, SchedulerStats
+from kvferry.engine.request import Output, Prefix, Request, RequestId
+from kvferry.engine.scheduler import Scheduler
+from kvferry.engine.stats import SchedulerStats
 from kvferry.engine.step import Launched, Step
 from kvferry.handoff.core import HandoffCore
 from kvferry.memory import record_event
+from kvferry.store import KVStore
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-# Nothing announces the end of a load from a lower tier, or of a pause between decode steps.
+# Nothing announces a deadline, or the end of a load from a lower tier or of a pause in decoding.
 _BUSY_POLL_S = 0.001
 _IDLE_POLL_S = 0.25
 
@@ -33,7 +35,7 @@ _IDLE_POLL_S = 0.25
 class Engine:
     """One thread calls `run`. Any thread may call the rest, also while the model runs.
 
-    `wake` must be set whenever the transceiver has news.
+    `wake` must be set whenever the transceiver or the store has news.
     """
 
     def __init__(
@@ -44,9 +46,10 @@ class Engine:
         transceiver: HandoffCore,
         wake: threading.Event,
         pacer: Pacer,
+        store: KVStore | None,
     ) -> None:
         self._fence = partial(record_event, cache.memory.device)
-        self._scheduler = Scheduler(config, cache, transceiver, time.monotonic, self._fence)
+        self._scheduler = Scheduler(config, cache, transceiver, time.monotonic, self._fence, store)
         self.source = self._scheduler.source
         """What a receiver needs, beside a request's label, to know its ticket ahead."""
         self._run_step = launch
@@ -75,17 +78,11 @@ class Engine:
 
     def with_cache(self, action: Callable[[KVCacheManager], _T]) -> Future[_T]:
         """Run `action`, such as a resize, on the engine's thread before its next step."""
-        future: Future[_T] = Future()
+        return self._call_later(lambda: action(self._scheduler.cache))
 
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(action(self._scheduler.cache))
-                except Exception as error:
-                    future.set_exception(error)
-
-        self._later(run)
-        return future
+    def lend(self, prompt: list[int], salt: str | None) -> Future[Prefix | None]:
+        """Pin what the cache has of a prompt, until it is fetched or declined or its lease ends."""
+        return self._call_later(partial(self._scheduler.lend, prompt, salt))
 
     def stats(self) -> SchedulerStats:
         with self._locked():
@@ -105,7 +102,7 @@ class Engine:
                 may_decode, step = self._pacer.may_decode(), None
                 if self._runs_ahead or not running:
                     step = self._scheduler.schedule(may_decode)
-                busy = self._scheduler.cache.busy or not may_decode
+                busy = self._scheduler.needs_polling or not may_decode
                 # Prompts that wait while nothing runs are waiting for decode to make room.
                 self._pacer.show_backlog(self._scheduler.num_to_send if step or running else 0)
             if step and may_decode:
@@ -172,3 +169,16 @@ class Engine:
     def _later(self, action: Callable[[], None]) -> None:
         self._between_steps.append(action)
         self._wake.set()
+
+    def _call_later(self, action: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(action())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._later(run)
+        return future

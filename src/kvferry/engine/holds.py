@@ -5,15 +5,15 @@ frees it when the transceiver proves that no copy can touch it. So a choice may 
 again on other pages, at any moment.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from kvferry.cache import KVCacheManager, Sequence
+from kvferry.cache import KVCacheManager, Sequence, SequenceState
 from kvferry.engine.choice import Choice
-from kvferry.engine.request import HandoffEnded, Output, Request, RequestId
+from kvferry.engine.request import HandoffEnded, Output, Prefix, Request, RequestId
+from kvferry.engine.stats import HandoffTotals
 from kvferry.handoff import Failure, HandoffId, Payload, Prompt, Receipt
 from kvferry.handoff.core import HandoffCore
 from kvferry.memory import Event
@@ -27,29 +27,25 @@ def read_payload(receipt: Receipt) -> tuple[int, bytes]:
     return int.from_bytes(data[:_COUNT_BYTES]), data[_COUNT_BYTES:]
 
 
-@dataclass
-class HandoffTotals:
-    completed: int = 0
-    recomputed: int = 0
-    size_bytes: int = 0
-    num_tokens: int = 0
-    seconds: float = 0.0
-    failures: Counter[str] = field(default_factory=Counter)
-
-
 @dataclass(eq=False, slots=True)
 class _Hold:
     handoff: HandoffId
     request_id: RequestId
     outgoing: bool
     sequence: Sequence
-    choice: Choice | None
-    """None once the sequence has been taken over."""
+    choice: Choice | None = None
+    """None once the sequence has been taken over, and in a loan."""
+    prompt_tokens: int = 0
+    """0 in a loan."""
     outcome: Receipt | Failure | None = None
 
 
 class Holds:
-    """A request has at most one hand-off, whatever its `n`."""
+    """A choice is party to one hand-off at a time. Only a request's first choice has any.
+
+    A *loan* is a hand-off of a prefix from the cache, which belongs to no request.
+    `free` is given each sequence that is done with, and the length of its prompt.
+    """
 
     def __init__(
         self,
@@ -57,6 +53,7 @@ class Holds:
         cache: KVCacheManager,
         fence: Callable[[], Event | None],
         emit: Callable[[Output], None],
+        free: Callable[[Sequence, int], None],
     ) -> None:
         self.source = transceiver.issue(Prompt(()))
         self._totals = HandoffTotals()
@@ -64,20 +61,22 @@ class Holds:
         self._cache = cache
         self._fence = fence
         self._emit = emit
-        self._by_request: dict[RequestId, _Hold] = {}
+        self._free = free
+        self._by_choice: dict[Choice, _Hold] = {}
         self._by_handoff: dict[HandoffId, _Hold] = {}
+        self._unpublished_loans: list[_Hold] = []
+        """Their pages are still on the way up from a lower tier."""
 
     def __len__(self) -> int:
-        return len(self._by_request)
+        return len(self._by_handoff)
 
     def __contains__(self, choice: Choice) -> bool:
         """Whether the choice is still party to a hand-off."""
-        hold = self._by_request.get(choice.request_id)
-        return hold is not None and hold.choice is choice
+        return choice in self._by_choice
 
     @property
     def num_quarantined(self) -> int:
-        return sum(hold.outcome is not None for hold in self._by_request.values())
+        return sum(hold.outcome is not None for hold in self._by_handoff.values())
 
     def totals(self) -> HandoffTotals:
         return deepcopy(self._totals)
@@ -85,67 +84,76 @@ class Holds:
     def count_recompute(self) -> None:
         self._totals.recomputed += 1
 
-    def expect(self, choice: Choice) -> None:
+    def expect(self, choice: Choice, ticket: str | None) -> None:
         """Claim the ticket, which keeps its lease renewed while the choice waits for room."""
-        request, prompt = choice.request, _prompt(choice.request)
-        if (ticket := request.ticket) is None:
+        request, prompt = choice.request, prompt_of(choice.request, choice.num_incoming)
+        if ticket is None:
             ticket = self._transceiver.labelled(request.source or "", request.label or "", prompt)
-        self._open(self._transceiver.expect(ticket, prompt), choice)
+        self._open(self._transceiver.expect(ticket, prompt), choice, outgoing=False)
 
-    def receive(self, choice: Choice) -> None:
-        self._transceiver.receive(
-            self._by_request[choice.request_id].handoff,
-            self._cache.pages(choice.sequence),
-            start=choice.sequence.num_cached,
-            after=self._fence(),
-        )
+    def decline(self, ticket: str) -> None:
+        self._transceiver.decline(ticket)
+
+    def receive(self, choice: Choice, after: Event | None) -> None:
+        sequence, handoff = choice.sequence, self._by_choice[choice].handoff
+        self._transceiver.receive(handoff, self._cache.pages(sequence), sequence.num_cached, after)
 
     def offer(self, choice: Choice) -> str:
         """Pin the choice's pages and start the lease of a new ticket."""
         self._cache.pin(choice.sequence)
-        transceiver, prompt, handoff = self._transceiver, _prompt(choice.request), None
+        transceiver, prompt, handoff = self._transceiver, prompt_of(choice.request), None
         if (label := choice.request.label) is not None:
             with suppress(ValueError):  # a proxy has given two requests one label
                 ticket = transceiver.labelled(self.source, label, prompt)
                 handoff = transceiver.offer(ticket)
         if handoff is None:
             handoff = transceiver.offer(ticket := transceiver.issue(prompt))
-        self._open(handoff, choice)
+        self._open(handoff, choice, outgoing=True)
         return ticket
 
     def publish(self, choice: Choice, features: bytes | None) -> None:
         """With the prompt's last token come its `features`, and this worker's prefix hit."""
         cached = (choice.cached_tokens or 0).to_bytes(_COUNT_BYTES)
-        self._transceiver.publish(
-            self._by_request[choice.request_id].handoff,
-            self._cache.pages(choice.sequence),
-            choice.sequence.num_committed,
-            after=self._fence(),
-            payload=None if features is None else Payload(data=cached + features),
-        )
+        payload = None if features is None else Payload(data=cached + features)
+        self._publish(self._by_choice[choice], payload)
+
+    def lend(self, loan_id: RequestId, prompt: list[int], salt: str | None) -> Prefix | None:
+        """Offer what the cache has of a prompt, short of its last token."""
+        if not self._cache.pin_prefix(sequence := Sequence(prompt, salt=salt), len(prompt) - 1):
+            return None
+        ticket = self._transceiver.issue(Prompt(prompt[: sequence.num_cached], salt))
+        loan = _Hold(self._transceiver.offer(ticket), loan_id, True, sequence)
+        self._by_handoff[loan.handoff] = loan
+        self._unpublished_loans.append(loan)
+        self._publish_loans()
+        return Prefix(ticket, sequence.num_cached)
 
     def take_over(self, choice: Choice) -> None:
         """Keep the choice's pages, and return its index slot: slow copies never cost batch rows."""
-        self._by_request[choice.request_id].choice = None
+        self._by_choice.pop(choice).choice = None
         self._cache.release_index_slot(choice.sequence)
 
     def cancel(self, request_id: RequestId) -> None:
-        if hold := self._by_request.get(request_id):
-            self._transceiver.cancel(hold.handoff)
+        for hold in self._by_handoff.values():
+            if hold.request_id == request_id:
+                self._transceiver.cancel(hold.handoff)
 
     def break_stalemate(self) -> None:
-        """Give up the newest offer if it keeps an expected hand-off out of an idle worker.
+        """Give up the newest offer that keeps a request out of an idle worker and need not.
 
-        Two workers that hand off to each other could each fill up with pages that wait for the
-        other. One that only sends, or only receives, never comes to this.
+        A loan is only a favour. Beyond those, two workers that hand off to each other could each
+        fill up with pages that wait for the other.
         """
-        holds = self._by_request.values()
+        holds = self._by_handoff.values()
         offers = [hold for hold in holds if hold.outgoing]
-        if 0 < len(offers) < len(holds) and not self.num_quarantined:
-            self._transceiver.cancel(offers[-1].handoff)
+        dispensable = [hold for hold in offers if not hold.prompt_tokens]
+        dispensable = dispensable or (offers if len(offers) < len(holds) else [])
+        if dispensable and not self.num_quarantined:
+            self._transceiver.cancel(dispensable[-1].handoff)
 
     def poll(self) -> list[tuple[Choice, Receipt | Failure]]:
         """The choices whose hand-off has ended. Only one that received keeps its sequence."""
+        self._publish_loans()
         progress = self._transceiver.poll()
         outcomes: dict[HandoffId, Receipt | Failure]
         outcomes = {**progress.received, **progress.sent, **progress.failed}
@@ -158,17 +166,33 @@ class Holds:
                 self.take_over(hold.choice)
         for handoff in progress.released:
             hold = self._by_handoff.pop(handoff)
-            del self._by_request[hold.request_id]
             if hold.choice and hold.outcome:
                 ended.append((hold.choice, hold.outcome))
+                del self._by_choice[hold.choice]
             else:
-                self._cache.free_resources(hold.sequence)
+                self._free(hold.sequence, hold.prompt_tokens)
         return ended
 
-    def _open(self, handoff: HandoffId, choice: Choice) -> None:
-        outgoing = choice.request.send is not None
-        hold = _Hold(handoff, choice.request_id, outgoing, choice.sequence, choice)
-        self._by_request[choice.request_id] = self._by_handoff[handoff] = hold
+    def _open(self, handoff: HandoffId, choice: Choice, *, outgoing: bool) -> None:
+        length = len(choice.request.prompt)
+        hold = _Hold(handoff, choice.request_id, outgoing, choice.sequence, choice, length)
+        self._by_choice[choice] = self._by_handoff[handoff] = hold
+
+    def _publish(self, hold: _Hold, payload: Payload | None = None) -> None:
+        pages, num_tokens = self._cache.pages(hold.sequence), hold.sequence.num_committed
+        self._transceiver.publish(hold.handoff, pages, num_tokens, self._fence(), payload)
+
+    def _publish_loans(self) -> None:
+        loans, self._unpublished_loans = self._unpublished_loans, []
+        for loan in loans:
+            if loan.outcome:
+                continue
+            if loan.sequence.state is SequenceState.LOADING:
+                self._unpublished_loans.append(loan)
+            elif loan.sequence.state is SequenceState.ACTIVE:
+                self._publish(loan)
+            else:  # a page came back corrupt
+                self._transceiver.cancel(loan.handoff)
 
     def _record(self, hold: _Hold, outcome: Receipt | Failure) -> None:
         hold.outcome = outcome
@@ -182,5 +206,5 @@ class Holds:
         self._emit(HandoffEnded(hold.request_id, "sent" if hold.outgoing else "received", outcome))
 
 
-def _prompt(request: Request) -> Prompt:
-    return Prompt(request.prompt, salt=request.salt)
+def prompt_of(request: Request, num_tokens: int | None = None) -> Prompt:
+    return Prompt(request.prompt[:num_tokens], salt=request.salt)

@@ -27,6 +27,8 @@ def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> i
         raise RefusedError("prompt", "the prompt is empty")
     if request.send and request.receives:
         raise RefusedError("kv_transfer_params", "a request cannot both send and receive KV")
+    if request.prefix and not 0 < request.prefix.num_tokens < length:
+        raise RefusedError("kv_transfer_params", "a prefix must be shorter than its prompt")
     if request.n < 1 or (request.max_tokens is not None and request.max_tokens < 1):
         raise ValueError("n and max_tokens must be at least 1")
     if request.max_tokens and request.min_tokens > request.max_tokens:

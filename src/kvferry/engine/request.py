@@ -25,6 +25,13 @@ class Order(StrEnum):
     """At admission, so that the receiver can copy each chunk as it is finished."""
 
 
+class Prefix(Struct, frozen=True):
+    """The start of a prompt, which a worker has pinned in its cache and offers under a ticket."""
+
+    ticket: str
+    num_tokens: int
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One prompt. With `send` it is context-only, with `ticket` generation-init."""
 
@@ -46,6 +53,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Makes the ticket known ahead: to the sender, and to a receiver that also has `source`."""
     source: str | None = None
     """The sending engine's `source`. With `label`, it stands for the ticket."""
+    prefix: Prefix | None = None
+    """From another engine's `lend`. It is fetched if that is worth it, and otherwise declined."""
 
     @property
     def receives(self) -> bool:

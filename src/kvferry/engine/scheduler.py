@@ -18,26 +18,31 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
-from msgspec import Struct
-
-from kvferry.cache import CacheStats, KVCacheManager, SequenceState
+from kvferry.cache import KVCacheManager, SequenceState
 from kvferry.engine.batch import Batch
 from kvferry.engine.choice import TRANSITIONS, Choice, State, new_sequence
-from kvferry.engine.holds import HandoffTotals, Holds, read_payload
+from kvferry.engine.fetches import Fetches
+from kvferry.engine.holds import Holds, read_payload
 from kvferry.engine.limits import SchedulerConfig, check
 from kvferry.engine.request import (
     Failed,
     Issued,
     Order,
     Output,
+    Prefix,
     QueueFullError,
     Request,
     RequestId,
 )
+from kvferry.engine.room import Room
+from kvferry.engine.saves import GRACE_S, Saves
+from kvferry.engine.speeds import Speeds
+from kvferry.engine.stats import Origins, SchedulerStats
 from kvferry.engine.step import Result, Sample, Step
 from kvferry.handoff import Failure, Receipt
 from kvferry.handoff.core import HandoffCore
 from kvferry.memory import Event
+from kvferry.store import KVStore
 
 logger = logging.getLogger(__name__)
 
@@ -48,18 +53,6 @@ _NOT_FINITE = (
     "the model gave NaN or infinite numbers: its weights may be damaged, or its activations may "
     "overflow this --dtype"
 )
-
-
-class SchedulerStats(Struct, frozen=True, kw_only=True):
-    requests: int
-    waiting: int
-    preemptions: int
-    open_handoffs: int
-    quarantined_handoffs: int
-    handoffs: HandoffTotals
-    cache: CacheStats
-    capacity_tokens: int
-    max_request_tokens: int
 
 
 class Scheduler:
@@ -78,12 +71,18 @@ class Scheduler:
         transceiver: HandoffCore,
         clock: Callable[[], float],
         fence: Callable[[], Event | None],
+        store: KVStore | None = None,
     ) -> None:
         self.config = config
         self.cache = cache
-        self._clock = clock
+        self._clock, self._fence, self._store = clock, fence, store
         self._outputs: list[Output] = []
-        self._holds = Holds(transceiver, cache, fence, self._outputs.append)
+        self._room = Room(cache, config.max_batch_tokens)
+        self._speeds = Speeds(sum(group.token_bytes for group in cache.groups), clock)
+        self._saves = Saves(store, cache, fence, clock)
+        self._holds = Holds(transceiver, cache, fence, self._outputs.append, self._saves.free)
+        self._fetches = Fetches(store, cache, self._holds, self._speeds)
+        self._origins = Origins()
         self.source = self._holds.source
         self._ids = map(RequestId, itertools.count())
         self._requests: dict[RequestId, list[Choice]] = {}
@@ -96,7 +95,12 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._requests or self._holds or self._in_flight)
+        return not (self._requests or self._holds or self._saves or self._in_flight)
+
+    @property
+    def needs_polling(self) -> bool:
+        """Whether `schedule` may soon have work although nothing has announced it."""
+        return self.cache.busy or self._fetches.is_busy or bool(self._saves)
 
     def accept(self, request: Request, num_unqueued: int = 0) -> Choice:
         """Check a request, or raise `RefusedError` or `QueueFullError` and leave its ticket be.
@@ -113,12 +117,18 @@ class Scheduler:
 
     def add(self, choice: Choice) -> None:
         """Queue what `accept` has returned."""
+        choice.may_fetch, choice.prefix = True, choice.request.prefix
         if choice.request.send and choice.target == 1:
             self._outputs.append(Issued(choice.request_id, None, 0))
             return
         if choice.request.receives:
-            self._holds.expect(choice)
+            choice.num_incoming = choice.target
+            self._holds.expect(choice, choice.request.ticket)
         self._enter(choice)
+
+    def lend(self, prompt: list[int], salt: str | None) -> Prefix | None:
+        """Offer another worker what the cache has of a prompt, in any tier."""
+        return self._holds.lend(next(self._ids), prompt, salt)
 
     def cancel(self, request_id: RequestId, index: int | None = None) -> None:
         """End a request and its hand-off, or only one of its choices. Any state; idempotent."""
@@ -147,6 +157,7 @@ class Scheduler:
         self._admit()
         if batch.counts:
             self._in_flight.append(batch)
+            self._speeds.note_launch(sum(batch.counts.values()))
             return batch.launch(self.cache)
         if self._queues[State.WAITING] and not self._num_admitted:
             self._holds.break_stalemate()
@@ -173,6 +184,7 @@ class Scheduler:
                 for each, draw in zip((choice, *forks), draws, strict=True):
                     self._append(each, result.samples[draw])
         self._in_flight.popleft()
+        self._speeds.note_end()
 
     def abort(self, message: str) -> None:
         """The steps in flight failed. Their requests end, and nothing they wrote is kept."""
@@ -180,6 +192,7 @@ class Scheduler:
         for request_id in dict.fromkeys(choice.request_id for choice in choices):
             self._fail(Failed(request_id, "step_failed", message))
         self._in_flight.clear()
+        self._speeds.forget_launches()
 
     def take_outputs(self) -> list[Output]:
         outputs = self._outputs.copy()
@@ -194,6 +207,8 @@ class Scheduler:
             open_handoffs=len(self._holds),
             quarantined_handoffs=self._holds.num_quarantined,
             handoffs=self._holds.totals(),
+            prompt_tokens=dict(self._origins),
+            store=self._store.stats() if self._store else None,
             cache=self.cache.stats(),
             capacity_tokens=self.cache.max_tokens(),
             max_request_tokens=min(
@@ -206,9 +221,16 @@ class Scheduler:
         return [each for each in running if each.has_work and (may_decode or not each.has_drawn)]
 
     def _poll(self) -> None:
+        self.cache.poll()
         for choice, outcome in self._holds.poll():
             self._handoff_ended(choice, outcome)
-        self.cache.poll()
+        for choice, num_tokens in self._fetches.poll():
+            if num_tokens == choice.num_incoming or num_tokens > choice.sequence.num_cached:
+                self._start_running(choice, num_tokens, "store")
+            else:
+                self.cache.free_resources(choice.sequence)
+                self._start_again(choice)
+        self._saves.poll()
         for choice in list(self._queues[State.LOADING]):
             if choice.sequence.state is SequenceState.ACTIVE:
                 self._begin(choice)
@@ -216,24 +238,32 @@ class Scheduler:
                 self._move(choice, State.WAITING)
 
     def _handoff_ended(self, choice: Choice, outcome: Receipt | Failure) -> None:
-        if isinstance(outcome, Receipt) and not choice.request.send:
-            cached_there, choice.features = read_payload(outcome)
-            cached = max(choice.cached_tokens or 0, cached_there)
-            choice.cached_tokens = min(cached, choice.target - 1)
-            self.cache.commit(choice.sequence, len(choice.sequence))
-            self.cache.unpin(choice.sequence)
-            self._move(choice, State.RUNNING)
-        elif isinstance(outcome, Receipt) or choice.request.send:
+        is_prefix = choice.num_incoming < choice.target
+        if not choice.num_incoming:
             self._move(choice, State.DONE)  # nobody will read the rest of this prefill
+        elif isinstance(outcome, Receipt) and is_prefix:
+            self._speeds.note_fetch(outcome)
+            self._start_running(choice, choice.num_incoming, "peer")
+        elif isinstance(outcome, Receipt):
+            cached_there, choice.features = read_payload(outcome)
+            self._start_running(choice, choice.target, "handoff")
+            choice.cached_tokens = min(cached_there, choice.target - 1)
+        elif is_prefix:
+            self._start_again(choice)
         elif self.config.on_handoff_failure == "fail":
+            self._fetches.drop(choice)
             self._move(choice, State.DONE)
             message = f"the KV hand-off failed ({outcome.cause}): {outcome.detail}"
             self._outputs.append(Failed(choice.request_id, "handoff_failed", message))
         else:
             logger.warning("hand-off failed (%s), recomputing: %r", outcome.cause, outcome.detail)
             self._holds.count_recompute()
-            choice.sequence, choice.cached_tokens = new_sequence(choice.request), None
-            self._move(choice, State.WAITING)
+            self._start_again(choice)
+
+    def _start_again(self, choice: Choice) -> None:
+        """What was to arrive did not, and the pages that waited for it are no longer its own."""
+        choice.sequence, choice.num_incoming = new_sequence(choice.request), 0
+        self._move(choice, State.WAITING)
 
     def _run(self, choice: Choice) -> bool:
         """Put a running choice in the batch, preempting for its pages if need be.
@@ -252,6 +282,8 @@ class Scheduler:
             if self.cache.resize_context(choice.sequence, choice.position + count):
                 batch.add(choice, count)
                 break
+            if self._saves.give_way():
+                continue
             if self._in_flight:
                 return False
             self._preempt(next(self._victims()))
@@ -274,12 +306,12 @@ class Scheduler:
                 return
             if choice.state is not State.WAITING or choice.target >= least_failed:
                 continue
-            # A request that arrives by hand-off computes nothing yet, and so needs no budget.
-            if self._batch.is_full and choice not in self._holds:
+            # A request whose KV comes from elsewhere computes nothing yet, and needs no budget.
+            if not self._fetches.plan(choice) or (self._batch.is_full and not choice.num_incoming):
                 num_failures += 1
             elif self._allocate(choice):
                 self._admitted(choice)
-            elif not self._can_ever_fit(choice):
+            elif not self._room.can_ever_fit(choice):
                 message = "the cache has been shrunk below what this request needs"
                 self._fail(Failed(choice.request_id, "cache_too_small", message))
             elif not self._is_owed_room(choice):
@@ -311,31 +343,10 @@ class Scheduler:
         return False
 
     def _allocate(self, choice: Choice) -> bool:
-        """Take an index slot and the pages for all that is missing, or nothing."""
-        sequence = choice.sequence
-        # Its first chunk might fit, and it would then preempt itself for ever.
-        if choice not in self._holds and not self._can_ever_fit(choice):
-            return False
-        if sequence.state is SequenceState.SUSPENDED:
-            room = min(choice.target, sequence.num_committed + self.config.max_batch_tokens)
-            if self.cache.resume(sequence, room):
-                return True
-            # It took its whole prompt's pages before a shrink, and now fits only chunk by chunk.
-            if sequence.capacity > room and not self.cache.can_hold(sequence.capacity):
-                self.cache.free_resources(sequence)
-        if sequence.state is SequenceState.SUSPENDED:  # else it starts anew
-            return False
-        if choice in self._holds:
-            return self.cache.prepare_context(sequence, handoff=True, with_last_token=True)
-        return self.cache.prepare_context(sequence, choice.target, self._step_tokens(choice))
-
-    def _step_tokens(self, choice: Choice) -> int | None:
-        """Only thanks to a window can a prompt fit chunk by chunk and yet not at once."""
-        at_once = choice.request.send or self.cache.can_hold(choice.target)
-        return None if at_once else self.config.max_batch_tokens
-
-    def _can_ever_fit(self, choice: Choice) -> bool:
-        return self.cache.can_hold(choice.target, self._step_tokens(choice))
+        while not self._room.allocate(choice):
+            if not self._saves.give_way(GRACE_S):
+                return False
+        return True
 
     def _admitted(self, choice: Choice) -> None:
         if choice.sequence.state is SequenceState.LOADING:
@@ -346,12 +357,21 @@ class Scheduler:
 
     def _begin(self, choice: Choice) -> None:
         """Its pages are on the device."""
-        if choice.cached_tokens is None:
-            choice.cached_tokens = choice.sequence.num_cached
-        if choice in self._holds:
-            self._holds.receive(choice)
+        if choice.num_incoming:
+            self._fetches.begin(choice, self._fence())
             self._move(choice, State.RECEIVING)
-            return
+        else:
+            self._start_running(choice, choice.sequence.num_committed, "device")
+
+    def _start_running(self, choice: Choice, num_tokens: int, origin: str) -> None:
+        """It has the KV of `num_tokens`. What the cache did not have of that came from `origin`."""
+        if choice.num_incoming:
+            self.cache.commit(choice.sequence, num_tokens)
+            self.cache.unpin(choice.sequence)
+        choice.num_incoming, choice.may_fetch = 0, False
+        if choice.cached_tokens is None:
+            choice.cached_tokens = num_tokens
+            self._origins.count(choice.sequence, choice.target, origin)
         self._move(choice, State.RUNNING)
         if choice.request.send:
             self._send(choice)
@@ -401,10 +421,11 @@ class Scheduler:
         insort(self._queues[State.WAITING], choice, key=_SENIORITY)
 
     def _end(self, choice: Choice) -> None:
+        self._fetches.drop(choice)
         if choice in self._holds:
             self._holds.take_over(choice)
         else:
-            self.cache.free_resources(choice.sequence)
+            self._saves.free(choice.sequence, len(choice.request.prompt))
         self._move(choice, State.DONE)
 
     def _move(self, choice: Choice, state: State) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kvferry.memory import cuda
 from kvferry.memory.address_table import AddressTable
 from kvferry.memory.checksum import Sums
 from kvferry.memory.device import Device, Event
@@ -56,6 +57,12 @@ class Copier:
         if sizes.ndim != 1 or not dst.shape == src.shape == sizes.shape:
             raise ValueError(f"unequal lists: {dst.shape}, {src.shape} and {sizes.shape}")
         return self._kernels.copy_pieces(dst, src, sizes, NO_SHIFTS)
+
+    def copy_range(self, dst: int, src: int, size_bytes: int) -> Event:
+        """On CUDA: one copy to or from pinned memory, by a copy engine and not by a kernel."""
+        with self._queue.context:
+            cuda.call("cuMemcpyAsync", dst, src, size_bytes, self._queue.stream)
+        return self._queue.record()
 
     def copy_span(self, dst: Span | None, src: Span, shifts: Shifts = NO_SHIFTS) -> Sums:
         """Copy between spans of one shape. The first value is the checksum of rows, else 0.

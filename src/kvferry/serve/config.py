@@ -62,6 +62,11 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     reuse: Literal["partial", "pages", "off"] = "partial"
     sink_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
     """First tokens that sliding-window layers keep in view. This changes the model's output."""
+    store: str | None = None
+    """A directory or s3://BUCKET/PREFIX in which KV outlives the worker, and is shared."""
+    store_size: _Bytes | None = None
+    """The most that a directory may hold, over all processes that use it. By default 100 GiB."""
+    store_timeout_s: Seconds = 2.0
     kv_events: str | None = None
     """A ZeroMQ address to publish cache events on, such as tcp://127.0.0.1:5557."""
 
@@ -94,6 +99,10 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     def __post_init__(self) -> None:
         check_api_key(self.api_key)
+        if self.store is None and self.store_size is not None:
+            raise KVFerryError("--store-size needs a --store")
+        if self.store is not None and self.reuse == "off":
+            raise KVFerryError("--store needs prefix reuse: leave out --reuse off")
         if self.cache_size is not None and self.cache_tokens is not None:
             raise KVFerryError("give --cache-size or --cache-tokens, not both")
         if self.cache_tokens is not None and self.cache_tokens < self.tokens_per_page:

@@ -62,6 +62,10 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     handoffs: Handoffs = Handoffs()
     cache: dict[str, Any] = {}
     """The cache manager's statistics."""
+    prompt_tokens: dict[str, int] = {}
+    """Every prompt token that it has taken in, by where its KV came from."""
+    store: dict[str, Any] | None = None
+    """The store's statistics, if the worker has one."""
     model: str = ""
     device: str = ""
     max_model_len: int = 0

@@ -22,6 +22,8 @@ from kvferry.memory.host import free_host_bytes
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.sharing import Sharing
 from kvferry.serve.worker.tokenizer import Tokenizer
+from kvferry.store import KVStore
+from kvferry.store.location import open_medium
 from kvferry.transport import Address
 
 if TYPE_CHECKING:
@@ -88,6 +90,9 @@ def load(
     facts = inspect_model(config.model, device, config.dtype)
     limits = scheduler_limits(config, facts, device)
 
+    if config.store is not None:  # a bad location is refused before a long load
+        open_medium(config.store, config.store_size, config.store_timeout_s).close()
+
     with ExitStack() as stack:
         report("allocating the cache")  # before the weights, so that a bad size fails quickly
         events = stack.enter_context(EventPublisher(config.kv_events)) if config.kv_events else None
@@ -109,10 +114,12 @@ def load(
         transceiver = stack.enter_context(
             _transceiver(config, cache.memory, model.model_id, host, key, wake.set)
         )
+        if store := _store(config, cache.memory, model.model_id, wake.set):
+            stack.enter_context(store)
         eos = {*facts.eos_token_ids, *tokenizer.eos_tokens}
         pacer = Pacer(sharing.seat if sharing else None, config.max_decode_gap_s)
         yield Parts(
-            engine=Engine(limits, cache, runner.launch, transceiver, wake, pacer),
+            engine=Engine(limits, cache, runner.launch, transceiver, wake, pacer, store),
             transceiver=transceiver,
             tokenizer=tokenizer,
             eos_tokens=frozenset(token for token in eos if token < facts.vocab_size),
@@ -145,6 +152,21 @@ def _transceiver(
         lease_s=config.lease_s,
         timeout_s=config.handoff_timeout_s,
         checksum=config.checksum,
+        on_progress=on_progress,
+    )
+
+
+def _store(
+    config: WorkerConfig, memory: KVMemory, model_id: str, on_progress: Callable[[], None]
+) -> KVStore | None:
+    if config.store is None:
+        return None
+    return KVStore(
+        config.store,
+        memory,
+        model_id,
+        size_bytes=config.store_size,
+        timeout_s=config.store_timeout_s,
         on_progress=on_progress,
     )
 

@@ -223,6 +223,8 @@ class Worker:
                 failures=dict(totals.failures),
             ),
             cache=msgspec.to_builtins(stats.cache),
+            prompt_tokens=stats.prompt_tokens,
+            store=msgspec.to_builtins(stats.store),
             device=str(parts.device),
             max_model_len=parts.max_model_len,
             max_queue=config.max_queue,

@@ -1,0 +1,25 @@
+"""From what a user writes as the store's location to its medium."""
+
+import re
+
+from kvferry.errors import KVFerryError
+from kvferry.store.directory import Directory
+from kvferry.store.medium import Medium
+
+DEFAULT_SIZE_BYTES = 100 << 30
+
+
+def open_medium(location: str, size_bytes: int | None, timeout_s: float) -> Medium:
+    """A missing directory is made. A bucket is not contacted, so one that is down stops nothing."""
+    if location.startswith("s3://"):
+        if size_bytes is not None:
+            raise KVFerryError(
+                "a size can be set only for a directory: give the bucket a lifecycle rule, or run "
+                "`kvferry store prune`"
+            )
+        from kvferry.store.bucket import Bucket
+
+        return Bucket(location, timeout_s)
+    if not location or re.match(r"\w+://", location):
+        raise KVFerryError(f"a store is a directory or s3://BUCKET/PREFIX, not {location!r}")
+    return Directory(location, DEFAULT_SIZE_BYTES if size_bytes is None else size_bytes)

@@ -1,0 +1,139 @@
+"""A directory's limit in bytes, over all the processes that write to it.
+
+They share one counter in a locked file. It rises before a file is made and falls after one is
+deleted, so a process that is killed leaves it too high, never too low. It is counted anew
+whenever the directory is searched for the objects that were used longest ago.
+"""
+
+import contextlib
+import errno
+import fcntl
+import heapq
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from kvferry.store.medium import Entry
+
+USAGE_FILE = "usage"
+UNFINISHED = "unfinished"
+"""The folder of files that are being written. Each is locked for as long as its writer lives."""
+
+_COUNTER = struct.Struct("<qq")
+"""The number and its complement, which shows damage."""
+_BLOCK_BYTES = 4096
+_LOCK_WAIT_S = 30.0
+_MAX_CANDIDATES = 16_384
+# A search is repeated after this many times its own duration, even if candidates are left.
+_SEARCH_LIFE = 100
+
+
+def _charge(size_bytes: int) -> int:
+    """Whole blocks, and one for each of the two folders that a file may have to itself."""
+    return size_bytes + -size_bytes % _BLOCK_BYTES + 2 * _BLOCK_BYTES
+
+
+class Quota:
+    """Call the other methods only inside `locked`."""
+
+    def __init__(
+        self,
+        root: str,
+        size_bytes: int,
+        walk: Callable[[], Iterator[Entry]],
+        unlink: Callable[[str], None],
+    ) -> None:
+        self._root, self._size_bytes = root, size_bytes
+        self._walk, self._unlink = walk, unlink
+        self._threads = threading.Lock()
+        self._file = -1
+        self._used_bytes = 0
+        self._candidates: list[Entry] = []
+        """The oldest objects at the last search, with the very oldest last."""
+        self._search_again_at_s = 0.0
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The file is opened each time, since a user may delete the whole store under us."""
+        with self._threads:
+            os.makedirs(self._root, 0o700, exist_ok=True)
+            self._file = os.open(f"{self._root}/{USAGE_FILE}", os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                self._lock_file()
+                data = os.pread(self._file, _COUNTER.size, 0).ljust(_COUNTER.size, b"\0")
+                self._used_bytes, complement = _COUNTER.unpack(data)
+                if self._used_bytes != ~complement or self._used_bytes < 0:
+                    self._search()
+                yield
+            finally:
+                os.close(self._file)
+
+    def reserve(self, size_bytes: int) -> None:
+        """Count a file that is about to be made, and evict others to make room for it."""
+        needed = _charge(size_bytes)
+        if needed + _charge(0) > self._size_bytes:
+            raise OSError(errno.EFBIG, f"an object of {size_bytes} bytes exceeds the store's size")
+        if not self._evict_down_to(self._size_bytes - needed):
+            raise OSError(errno.EBUSY, "objects that are being written fill the store's size")
+        self._set(self._used_bytes + needed)
+
+    def evict(self, size_bytes: int) -> None:
+        """Free this much, or everything."""
+        self._evict_down_to(self._used_bytes - size_bytes)
+
+    def remove_abandoned(self) -> None:
+        """Delete what writers left when they were killed."""
+        for path in Path(self._root, UNFINISHED).glob("*"):
+            with contextlib.suppress(OSError), path.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.remove(f"{UNFINISHED}/{path.name}")
+
+    def remove(self, path: str, used_at_ns: int | None = None) -> None:
+        """With `used_at_ns`, only if it has not been used since."""
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(f"{self._root}/{path}")
+            if used_at_ns in (None, status.st_mtime_ns):
+                self._unlink(path)
+                self._set(self._used_bytes - _charge(status.st_size))
+
+    def _evict_down_to(self, size_bytes: int) -> bool:
+        while self._used_bytes > size_bytes:
+            if self._candidates and time.monotonic() < self._search_again_at_s:
+                oldest = self._candidates.pop()
+                self.remove(oldest.path, oldest.used_at_ns)
+                continue
+            self._search()
+            if not self._candidates:
+                break
+        return self._used_bytes <= size_bytes
+
+    def _search(self) -> None:
+        started_s, used_bytes = time.monotonic(), _charge(0)
+
+        def counted() -> Iterator[Entry]:
+            nonlocal used_bytes
+            for entry in self._walk():
+                used_bytes += _charge(entry.size_bytes)
+                if not entry.path.startswith(UNFINISHED):
+                    yield entry
+
+        self.remove_abandoned()
+        self._candidates = heapq.nsmallest(_MAX_CANDIDATES, counted())[::-1]
+        self._search_again_at_s = started_s + 1 + _SEARCH_LIFE * (time.monotonic() - started_s)
+        self._set(used_bytes)
+
+    def _set(self, used_bytes: int) -> None:
+        self._used_bytes = used_bytes
+        os.pwrite(self._file, _COUNTER.pack(used_bytes, ~used_bytes), 0)
+
+    def _lock_file(self) -> None:
+        """Its holder may be stopped, so the wait has an end."""
+        deadline_s = time.monotonic() + _LOCK_WAIT_S
+        while time.monotonic() < deadline_s:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.001)
+        raise TimeoutError(errno.ETIMEDOUT, "another process keeps the store locked")

@@ -1,0 +1,107 @@
+"""What one process has asked of a store, and why it missed. A copy is kept in the store itself."""
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+from collections import Counter
+from enum import StrEnum
+
+import msgspec
+from msgspec import Struct
+
+from kvferry.store.medium import Medium
+
+log = logging.getLogger(__name__)
+
+REPORTS = "reports"
+
+_REPORT_DELAY_S = 2.0
+_LOG_EVERY_S = 10.0
+
+
+class Miss(StrEnum):
+    ABSENT = "absent"
+    """Nobody has stored this prefix with this salt and adapter, or it has been evicted."""
+    OTHER_WEIGHTS = "other_weights"
+    """It is there only for other weights, or for settings that give other KV."""
+    DAMAGED = "damaged"
+    TOO_SLOW = "too_slow"
+    UNAVAILABLE = "unavailable"
+    """The directory or the bucket gave an error."""
+
+
+class StoreStats(Struct, frozen=True, kw_only=True):
+    hits: int = 0
+    """Loads that brought any tokens."""
+    hit_tokens: int = 0
+    misses: dict[str, int] = {}
+    """Lookups that found nothing and loads that fell short, by their `Miss`."""
+    read_bytes: int = 0
+    written_objects: int = 0
+    written_bytes: int = 0
+    failed_saves: int = 0
+    cancelled_saves: int = 0
+    last_error: str | None = None
+
+
+class Report(Struct, frozen=True):
+    model_id: str
+    stats: StoreStats
+
+
+class Tally:
+    """Any thread may call it."""
+
+    def __init__(self, medium: Medium, model_id: str) -> None:
+        self._medium, self._model_id = medium, model_id
+        self._path = f"{REPORTS}/{secrets.token_hex(16)}"
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._misses: Counter[str] = Counter()
+        self._last_error: str | None = None
+        self._log_again_at_s = 0.0
+        self._report: threading.Timer | None = None
+
+    @property
+    def read_bytes(self) -> int:
+        return self._counts["read_bytes"]
+
+    def add(self, **counts: int) -> None:
+        with self._lock:
+            self._counts.update(counts)
+            if self._report is None:
+                self._report = threading.Timer(_REPORT_DELAY_S, self._write_report)
+                self._report.daemon = True
+                self._report.start()
+
+    def miss(self, cause: Miss) -> None:
+        with self._lock:
+            self._misses[cause.value] += 1
+        self.add()
+
+    def error(self, message: str) -> None:
+        self._last_error = message
+        if (now_s := time.monotonic()) >= self._log_again_at_s:
+            self._log_again_at_s = now_s + _LOG_EVERY_S
+            log.warning("the KV store: %s", message)
+
+    def stats(self) -> StoreStats:
+        with self._lock:
+            misses = {cause.value: self._misses[cause.value] for cause in Miss}
+            return StoreStats(**self._counts, misses=misses, last_error=self._last_error)
+
+    def close(self, timeout_s: float) -> None:
+        """Write the last report now, unless the medium takes longer than this."""
+        if report := self._report:
+            report.cancel()
+            writer = threading.Thread(target=self._write_report, daemon=True)
+            writer.start()
+            writer.join(timeout_s)
+
+    def _write_report(self) -> None:
+        self._report = None
+        data = msgspec.json.encode(Report(self._model_id, self.stats()))
+        with contextlib.suppress(OSError):
+            self._medium.write(self._path, len(data), [data], time.time_ns())
