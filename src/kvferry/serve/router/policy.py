@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from kvferry.serve.router.config import PolicyName
-from kvferry.serve.router.prefixes import PrefixIndex, Sketch
 
 # A token in a queue delays this prompt alone. A token computed again also delays every prompt
 # behind it, and pushes another out of the cache.
@@ -16,12 +15,27 @@ _QUEUE_WEIGHT = 0.25
 _RECENT_PROMPTS = 64
 _RECENT_WEIGHT = 0.1
 
+_Prompt = TypeVar("_Prompt", contravariant=True)
+
+
+class Prefixes(Protocol[_Prompt]):
+    """What one worker has cached. The policy passes prompts through, so they may be of any type."""
+
+    def uncached_tokens(self, prompt: _Prompt, /) -> int:
+        """How many of the prompt's tokens the worker lacks."""
+
+    def add(self, prompt: _Prompt, /) -> None:
+        """Note that the prompt was just sent to the worker, which will soon have it cached."""
+
+
+_Known = TypeVar("_Known", bound=Prefixes[Any])
+
 
 @dataclass(eq=False)
-class Load:
+class Load(Generic[_Known]):
     """What the router has sent to one worker."""
 
-    prefixes: PrefixIndex
+    prefixes: _Known
     num_sequences: int = 0
     """Unfinished ones."""
     num_tokens: int = 0
@@ -32,18 +46,18 @@ class Load:
 
 
 class _Loaded(Protocol):
-    load: Load
+    load: Load[Any]
 
 
 _Worker = TypeVar("_Worker", bound=_Loaded)
 
 
-def _kv_aware_cost(load: Load, prompt: Sketch) -> float:
-    uncached_tokens = load.prefixes.uncached_tokens(prompt)
+def _kv_aware_cost(load: Load[Any], prompt: object) -> float:
+    uncached_tokens: int = load.prefixes.uncached_tokens(prompt)
     return uncached_tokens + _QUEUE_WEIGHT * load.num_tokens + _RECENT_WEIGHT * load.recent_tokens
 
 
-_COSTS: dict[PolicyName, Callable[[Load, Sketch], float]] = {
+_COSTS: dict[PolicyName, Callable[[Load[Any], object], float]] = {
     "round-robin": lambda load, prompt: 0,
     "least-loaded": lambda load, prompt: load.num_tokens,
     "kv-aware": _kv_aware_cost,
@@ -57,7 +71,7 @@ class Policy:
         self._cost = _COSTS[name]
         self._turns = itertools.count()
 
-    def assign(self, workers: Sequence[_Worker], prompt: Sketch) -> tuple[_Worker, int]:
+    def assign(self, workers: Sequence[_Worker], prompt: object) -> tuple[_Worker, int]:
         """Choose a worker and note the prompt as cached there. Also return the tokens it lacked."""
         chosen = min(workers, key=lambda one: (self._cost(one.load, prompt), one.load.last_turn))
         uncached_tokens = chosen.load.prefixes.uncached_tokens(prompt)
