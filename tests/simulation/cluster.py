@@ -11,6 +11,7 @@ from tests.simulation.clock import Clock
 from tests.simulation.fabric import Network
 from tests.simulation.model import reference
 from tests.simulation.node import Node, leftovers
+from tests.simulation.store import Medium, scaled_down
 
 _LIMIT_S = 300
 _QUIET_S = 15
@@ -27,6 +28,8 @@ class Client:
         """For a choice, the number of tokens at which a stop string is found."""
         self._cluster = cluster
         self._decode, self._prefill, self._order = decode, prefill, order
+        self.lender = None
+        """A worker that is first asked for what it has cached of the prompt."""
         self._unfinished = set(range(request.n))
         self._at = self._prefilled = None
         groups, seed = cluster.nodes[decode].settings.groups, request.sampling.seed or 0
@@ -35,11 +38,24 @@ class Client:
             for i in range(request.n)
         ]
 
+    @property
+    def conversation(self):
+        return self.request.prompt + self._expected[0]
+
     def start(self):
+        if self.lender is None:
+            self._begin(None)
+            return
+        node, request, prefixes = self._cluster.nodes[self.lender], self.request, []
+        node.later(lambda: prefixes.append(node.scheduler.lend(request.prompt, request.salt)))
+        self._cluster.clock.after(0.12, lambda: self._begin(next(iter(prefixes), None)))
+
+    def _begin(self, prefix):
+        request = replace(self.request, prefix=prefix)
         if self._prefill is None:
-            self._send(self._decode, self.request)
+            self._send(self._decode, request)
         else:
-            self._send(self._prefill, replace(self.request, send=self._order))
+            self._send(self._prefill, replace(request, send=self._order))
 
     def disconnect(self):
         if self.ending is None:
@@ -108,6 +124,7 @@ class Cluster:
         self.rng = random.Random(seed)
         self.clock = Clock()
         self.network = Network(self.rng)
+        self.medium = Medium(self.network)
         self.nodes = {}
         self.lives = []
         self.clients = []
@@ -116,14 +133,18 @@ class Cluster:
         self.counts = Counter()
 
     def __enter__(self):
+        self._scaling = scaled_down()
+        self._scaling.__enter__()
         return self
 
     def __exit__(self, *_):
+        self._scaling.__exit__(None, None, None)
         for node in self.lives:
             node.cache.close()
 
     def start(self, name, settings):
-        self.nodes[name] = node = Node(name, settings, self.clock, self.network, self._route)
+        node = Node(name, settings, self.clock, self.network, self._route, self.medium)
+        self.nodes[name] = node
         self.lives.append(node)
         return node
 

@@ -47,6 +47,9 @@ class LateEvent:
     def query(self):
         return self._has_ended
 
+    def synchronize(self):
+        """Only the store waits like this, and only for events whose work is already done."""
+
     def _end(self, work):
         work()
         self._has_ended = True

@@ -12,6 +12,7 @@ from kvferry.memory import HOST
 from tests.simulation.clock import Executor, Process
 from tests.simulation.fabric import LateEvent, SimulatedFabric
 from tests.simulation.model import VOCAB_SIZE, HashModel, layer_groups
+from tests.simulation.store import open_store
 
 KEY = b"k" * 32
 
@@ -22,6 +23,7 @@ class Settings:
     sink_tokens: int = 0
     has_state: bool = False
     is_unequal: bool = False
+    has_store: bool = False
     cache_tokens: int = 64
     host_bytes: int = 0
     tokens_per_page: int = 4
@@ -56,7 +58,7 @@ class _CheckedCache(KVCacheManager):
 class Node:
     """Unlike the real engine it never polls while idle, so a missed wake-up is a hang."""
 
-    def __init__(self, name, settings, clock, network, on_output):
+    def __init__(self, name, settings, clock, network, on_output, medium):
         self.name, self.settings = name, settings
         self.process = process = Process(clock)
         self.steps = []
@@ -83,8 +85,16 @@ class Node:
             checksum=settings.checksum,
             on_progress=self._wake,
         )
+        store = None
+        if settings.has_store and settings.reuse != "off":
+            store = open_store(medium, self.cache.memory, process, network, self._wake)
         self.scheduler = Scheduler(
-            _scheduler_config(settings), self.cache, self.transceiver, fabric.now, self._fence
+            _scheduler_config(settings),
+            self.cache,
+            self.transceiver,
+            fabric.now,
+            self._fence,
+            store,
         )
 
     @property
@@ -145,7 +155,7 @@ class Node:
             self.process.after(delay_s, self._end, running)
         elif self._running:
             self.process.after(0, self._iterate)
-        elif self._has_news or self.cache.busy or is_paused:
+        elif self._has_news or self.scheduler.needs_polling or is_paused:
             self.process.after(0.002, self._iterate)
         else:
             self._is_awake = False

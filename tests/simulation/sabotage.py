@@ -13,6 +13,7 @@ from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.source import Source
 from kvferry.memory.grid import Grid
 from kvferry.memory.page_sums import PageSums
+from kvferry.store import Job, reading
 
 
 def break_lease_checking(patch):
@@ -80,6 +81,16 @@ def keep_stale_sums(patch):
         return [records.setdefault((group, n), SimpleNamespace(sums=None)) for n in numbers]
 
     patch.setattr(SealedPages, "find", find_by_number)
+
+
+def trust_stored_rows(patch):
+    """An object's checksum is not compared."""
+    patch.setattr(reading, "check_trailer", lambda reader, total: None)
+
+
+def let_ended_jobs_copy(patch):
+    """A load or a save that has been given up goes on, in pages that are another's by then."""
+    patch.setattr(Job, "check", lambda self: None)
 
 
 def ignore_other_receivers(patch):

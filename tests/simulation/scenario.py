@@ -26,9 +26,13 @@ def simulate_cluster(seed, **settings):
     # Asking the system for its free memory is slow, and no seed may depend on the answer.
     with mock.patch.object(host, "free_host_bytes", return_value=1 << 40), Cluster(seed) as cluster:
         is_calm = seed % 3 == 0
-        duration_s = cluster.rng.choice([0.1, 2, 6])
-        prefills, decodes = _deploy(cluster, is_calm, {"is_unequal": seed % 4 == 1} | settings)
-        _send_traffic(cluster, prefills, decodes, duration_s)
+        settings = {"is_unequal": seed % 4 == 1, "has_store": seed % 5 < 2} | settings
+        has_loans = seed % 7 < 3
+        # KV can be shared only once an earlier request has ended.
+        is_shared = has_loans or settings["has_store"]
+        duration_s = cluster.rng.choice([0.1, 4, 12] if is_shared else [0.1, 2, 6])
+        prefills, decodes = _deploy(cluster, is_calm, settings)
+        _send_traffic(cluster, prefills, decodes, duration_s, has_loans)
         if not is_calm:
             _add_faults(cluster, duration_s + 2)
         cluster.finish()
@@ -44,13 +48,25 @@ def simulate_cluster(seed, **settings):
             counts["hits_on_state"] += stats.cache.hit_tokens * node.settings.has_state
             counts["hits_on_unequal"] += stats.cache.hit_tokens * node.settings.is_unequal
             counts["reloaded_pages"] += stats.cache.tiers["device"].moved_in_pages
+            for origin in ("store", "peer"):
+                counts[f"from_{origin}"] += (count := stats.prompt_tokens[origin])
+                counts[f"state_from_{origin}"] += count * node.settings.has_state
+                counts[f"windows_from_{origin}"] += count * bool(node.settings.window)
+            if stats.store:
+                counts.update({f"missed_{cause}": n for cause, n in stats.store.misses.items()})
+                counts["cancelled_saves"] += stats.store.cancelled_saves
+                counts["failed_saves"] += stats.store.failed_saves
         counts["restarts"] += len(cluster.lives) - len(cluster.nodes)
         counts["events"] = cluster.clock.num_events
         if is_calm:
             tickets = sum(client.ticket is not None for client in cluster.clients)
             num_requests = len(cluster.clients)
             assert counts["served"] == num_requests, f"with no fault, a request failed: {counts}"
-            assert counts["sent"] == counts["received"] == tickets, f"a hand-off failed: {counts}"
+            # A loan may be declined, or outlast its lease in a queue.
+            is_whole = has_loans or counts["sent"] == counts["received"] == tickets
+            assert is_whole, f"a hand-off failed: {counts}"
+            faults = "missed_damaged", "missed_unavailable", "failed_saves"
+            assert not any(map(counts.get, faults)), f"with no fault, the store failed: {counts}"
             assert not counts["recomputed"], f"with no fault, KV was recomputed: {counts}"
         return +counts
 
@@ -94,14 +110,18 @@ def _deploy(cluster, is_calm, fixed):
     return prefills, decodes
 
 
-def _send_traffic(cluster, prefills, decodes, duration_s):
+def _send_traffic(cluster, prefills, decodes, duration_s, has_loans):
     rng = cluster.rng
     stems = [rng.choices(range(1000), k=40) for _ in range(3)]
-    for _ in range(rng.choice(_NUMS_OF_REQUESTS)):
+    for after_s in sorted(rng.uniform(0, duration_s) for _ in range(rng.choice(_NUMS_OF_REQUESTS))):
         length = rng.randint(1, 40)
         common = rng.choice([0, rng.randint(0, length), length])
+        prompt = rng.choice(stems)[:common] + rng.choices(range(1000), k=length - common)
+        if cluster.clients and rng.random() < 0.4:  # a later turn, or the same prompt again
+            earlier = rng.choice(cluster.clients)
+            prompt = rng.choice([earlier.conversation + prompt[:5], earlier.request.prompt])[:40]
         request = Request(
-            prompt=rng.choice(stems)[:common] + rng.choices(range(1000), k=length - common),
+            prompt=prompt,
             max_tokens=rng.randint(1, 14),
             n=rng.choice([1, 1, 1, 1, 3]),
             sampling=SamplingParams(seed=rng.randrange(3)),
@@ -111,7 +131,9 @@ def _send_traffic(cluster, prefills, decodes, duration_s):
         route = (rng.choice(decodes), rng.choice(prefills), rng.choice(list(Order)))
         if rng.random() < 0.15:
             route = (rng.choice(prefills + decodes),)
-        client = cluster.send(request, *route, after_s=rng.uniform(0, duration_s))
+        client = cluster.send(request, *route, after_s=after_s)
+        if has_loans and rng.random() < 0.7:
+            client.lender = rng.choice([name for name in cluster.nodes if name != route[:2][-1]])
         if rng.random() < 0.2:
             client.stop_after[rng.randrange(request.n)] = rng.randint(1, request.max_tokens)
 
@@ -140,6 +162,8 @@ def _add_faults(cluster, duration_s):
         node.later(node.cache.clear)
 
     faults = [disconnect_a_client] * 5 + [cluster.network.cut, crash, stop, resize, clear]
+    for _ in range(rng.choice([0, 20]) * cluster.nodes[names[0]].settings.has_store):
+        cluster.clock.after(rng.uniform(0, duration_s), cluster.medium.damage)
     for fault in rng.choices(faults, k=rng.randint(0, 12)):
         cluster.clock.after(rng.uniform(0, duration_s), fault)
 

@@ -16,6 +16,9 @@ IN_BOTH = *CAUSES, "quarantined", "restarts", "late_events", "seen_leases", "sum
 IN_CLUSTERS = (
     *("served", "disconnected", "lost", "handoff_failed", "step_failed", "cache_too_small"),
     *("recomputed", "preemptions", "reloaded_pages", "hits_on_state", "hits_on_unequal"),
+    *("from_store", "state_from_store", "windows_from_store", "cancelled_saves"),
+    *("from_peer", "state_from_peer", "windows_from_peer"),
+    *("missed_absent", "missed_damaged", "missed_too_slow", "missed_unavailable"),
 )
 IN_RANKS = (
     *("lost_datagrams", "doubled_datagrams", "kept_sums", "sent_with_no_reader", "timed_failures"),
@@ -57,6 +60,10 @@ def simulate_failing_steps(seed):
     return simulate_cluster(seed, has_state=True, step_faults=1, host_bytes=128 << 10, **settings)
 
 
+def simulate_a_store(seed):
+    return simulate_cluster(seed, has_store=True, cache_tokens=56, reuse="partial")
+
+
 def simulate_one_to_one(seed):
     return Engines(seed, [(1, 1), (1, 1)], checksum=False).run()
 
@@ -78,6 +85,8 @@ def simulate_two_to_two(seed):
         ),
         (simulate_cluster, sabotage.keep_stale_sums, "with no fault|a hand-off failed"),
         (simulate_failing_steps, sabotage.keep_state_of_failed_steps, "wrong KV|wrong token"),
+        (simulate_a_store, sabotage.trust_stored_rows, "wrong KV|wrong token"),
+        (simulate_a_store, sabotage.let_ended_jobs_copy, "wrong KV|wrong token"),
         (simulate_ranks, sabotage.break_quarantine, "written after it was released"),
         (simulate_ranks, sabotage.ignore_other_receivers, "a receiver was never done"),
         (simulate_two_to_two, sabotage.ignore_other_sources, "the ranks disagree"),

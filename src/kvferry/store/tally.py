@@ -71,15 +71,12 @@ class Tally:
     def add(self, **counts: int) -> None:
         with self._lock:
             self._counts.update(counts)
-            if self._report is None:
-                self._report = threading.Timer(_REPORT_DELAY_S, self._write_report)
-                self._report.daemon = True
-                self._report.start()
+            self._report_soon()
 
     def miss(self, cause: Miss) -> None:
         with self._lock:
             self._misses[cause.value] += 1
-        self.add()
+            self._report_soon()
 
     def error(self, message: str) -> None:
         self._last_error = message
@@ -99,6 +96,12 @@ class Tally:
             writer = threading.Thread(target=self._write_report, daemon=True)
             writer.start()
             writer.join(timeout_s)
+
+    def _report_soon(self) -> None:
+        if self._report is None:
+            self._report = report = threading.Timer(_REPORT_DELAY_S, self._write_report)
+            report.daemon = True
+            report.start()
 
     def _write_report(self) -> None:
         self._report = None
