@@ -31,6 +31,7 @@ class Timing:
 
     sent_at: float
     token_times: list[float] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
     ended_at: float = 0.0
     output_tokens: int = 0
     error: str | None = None
@@ -74,6 +75,7 @@ class Driver:
                 if any(one.get("token_ids") or one.get("text") for one in chunk["choices"]):
                     timing.token_times.append(time.perf_counter())
                     timing.output_tokens += 1
+                    timing.token_ids += chunk["choices"][0].get("token_ids") or ()
                 if chunk.get("usage"):
                     timing.output_tokens = chunk["usage"]["completion_tokens"]
         except ServerError as error:

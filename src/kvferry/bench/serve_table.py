@@ -36,6 +36,7 @@ async def compare_on_gpu(
         **{f"first token at {length:,}": partial(_first_token, length) for length in _LENGTHS},
         **{"{} at once, {} in, {} out".format(*load): partial(_load, *load) for load in _LOADS},
         f"longest stall of {_NUM_STREAMS} streams beside long prompts": _longest_stall,
+        "second turn, 1,024 known and 32 new": _second_turn,
     }
     with model_or_shape(model) as (folder, title):
         shared: tuple[str, ...] = ("--max-model-len", str(_MAX_TOKENS))
@@ -72,6 +73,20 @@ async def _turns(
 async def _first_token(length: int, driver: Driver) -> _Figures:
     _, *timings = succeeded(await driver.closed_loop(random_requests(6, length, 2), 1))
     return statistics.median(each.token_times[0] - each.sent_at for each in timings), {}
+
+
+async def _second_turn(driver: Driver) -> _Figures:
+    """Half of what is known was generated, and so only the worker that decoded it has its KV."""
+    seconds = []
+    for first in await asyncio.gather(*(_converse(driver) for _ in range(5))):
+        timing = await driver.send(first + random_prompt(32), 2)
+        seconds.append(succeeded(driver.take())[-1].token_times[0] - timing.sent_at)
+    return statistics.median(seconds), {}
+
+
+async def _converse(driver: Driver) -> list[int]:
+    prompt = random_prompt(512)
+    return prompt + (await driver.send(prompt, 512)).token_ids
 
 
 async def _load(num_clients: int, num_in: int, num_out: int, driver: Driver) -> _Figures:

@@ -2,7 +2,14 @@
 
 import typer
 
-from kvferry.cli import bench_cache, bench_connector, bench_serve, bench_step, bench_transfer
+from kvferry.cli import (
+    bench_cache,
+    bench_connector,
+    bench_serve,
+    bench_step,
+    bench_store,
+    bench_transfer,
+)
 
 app = typer.Typer(
     help="Measure kvferry beside a limit or a peer.", no_args_is_help=True, rich_markup_mode=None
@@ -14,3 +21,4 @@ app.command()(bench_serve.serve)
 app.command()(bench_serve.routing)
 app.command()(bench_step.step)
 app.command()(bench_connector.connector)
+app.command()(bench_store.store)

@@ -27,6 +27,8 @@ class _File(io.FileIO):
         super().__init__(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
         status = os.fstat(self.fileno())
         self.size_bytes = status.st_size if stat.S_ISREG(status.st_mode) else 0
+        if self.size_bytes:
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
 
 class Directory:

@@ -13,7 +13,7 @@ from kvferry.store.format import Section
 
 # On the host a piece stays in the CPU's cache between the read and the copy. On a GPU it is large
 # enough to hide the cost of its launches.
-_HOST_PIECE_BYTES, _GPU_PIECE_BYTES = 2 << 20, 16 << 20
+_HOST_PIECE_BYTES, _GPU_PIECE_BYTES = 4 << 20, 16 << 20
 
 
 class Staging:

@@ -1,0 +1,124 @@
+"""`kvferry bench store`: loads beside a plain read, and lookups as the store fills."""
+
+import os
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from kvferry.bench.report import Row, median_seconds
+from kvferry.cache import CacheConfig, KVCacheManager, Sequence
+from kvferry.errors import KVFerryError
+from kvferry.handoff import Prompt
+from kvferry.memory import HOST, Device, LayerGroup
+from kvferry.store import KVStore
+
+_LLAMA_8B = LayerGroup(layers=tuple(range(32)), num_heads=8, head_dim=128, dtype="bfloat16")
+_TINY = LayerGroup(layers=(0,), num_heads=1, head_dim=2, dtype="bfloat16")
+_MAX_THREADS = 8
+_OBJECT_COUNTS = 2000, 20_000
+_LOOKUP_TOKENS, _LOOKUPS = 25_600, 200
+
+
+def _random_prompt(num_tokens: int) -> Prompt:
+    return Prompt(np.random.randint(1 << 30, size=num_tokens).tolist())
+
+
+def _admit(cache: KVCacheManager, num_tokens: int) -> list[np.ndarray]:
+    if not cache.prepare_context(sequence := Sequence([0] * num_tokens)):
+        raise KVFerryError(f"the cache has no room for {num_tokens} tokens")
+    return cache.pages(sequence)
+
+
+def _save(store: KVStore, prompt: Prompt, pages: list[np.ndarray]) -> None:
+    if not store.save(prompt, pages).result():
+        raise KVFerryError(f"cannot write to the store: {store.stats().last_error}")
+
+
+def time_loads(folder: Path, device: Device, num_tokens: int, repeats: int) -> list[Row]:
+    """A load counts its lookup and its verification. A plain read only fills host memory."""
+    prompt = _random_prompt(num_tokens)
+    with (
+        KVCacheManager([_LLAMA_8B], CacheConfig(num_tokens=num_tokens), device) as cache,
+        KVStore(folder, cache.memory, "loads", timeout_s=60) as store,
+        ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as threads,
+    ):
+        pages = _admit(cache, num_tokens)
+        cache.pools[0].tensor()[: num_tokens * _LLAMA_8B.token_bytes].random_()
+        _save(store, prompt, pages)
+        files = list(folder.rglob("*-chunk-*"))
+        buffers = [np.ones(file.stat().st_size, np.uint8) for file in files]
+
+        def load() -> None:
+            hit = store.find(prompt, max_tokens=num_tokens).result()
+            if hit is None or store.load(prompt, hit, pages).result() != num_tokens:
+                raise KVFerryError(f"a load fell short: {store.stats().last_error}")
+
+        systems: dict[str, Callable[[], object]] = {
+            "read, one thread": lambda: list(map(_read, files, buffers)),
+            "read, a thread a core": lambda: list(threads.map(_read, files, buffers)),
+            "kvferry": load,
+        }
+        times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for state in ("cold", "warm"):
+            for name, work in [*systems.items()] * repeats:
+                for file in files if state == "cold" else ():
+                    _forget(file)
+                started_s = time.perf_counter()
+                work()
+                times[state, name].append(time.perf_counter() - started_s)
+    size_gb = sum(map(len, buffers)) / 1e9
+    medians = {key: statistics.median(each) for key, each in times.items()}
+    return [
+        Row(f"{num_tokens:,} tokens, {state}", name, seconds, {"gb_per_s": size_gb / seconds})
+        for (state, name), seconds in medians.items()
+    ]
+
+
+def _read(file: Path, buffer: np.ndarray) -> None:
+    with file.open("rb", buffering=0) as stream:
+        stream.readinto(buffer.data)
+
+
+def _forget(file: Path) -> None:
+    """Drop a file from the page cache."""
+    with file.open("rb") as stream:
+        os.fsync(stream.fileno())
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def time_lookups(folder: Path) -> list[Row]:
+    """Two stores of tiny objects take turns. Each is half short prompts, and half long ones."""
+    prompt, memory_mib = _random_prompt(_LOOKUP_TOKENS), []
+    longer, unknown = Prompt([*prompt.tokens, *range(300)]), _random_prompt(_LOOKUP_TOKENS)
+    with (
+        KVCacheManager([_TINY], CacheConfig(num_tokens=_LOOKUP_TOKENS), HOST) as cache,
+        KVStore(folder / "few", cache.memory, "lookups") as few,
+        KVStore(folder / "many", cache.memory, "lookups") as many,
+    ):
+        pages = _admit(cache, _LOOKUP_TOKENS)
+        stores = dict(zip(_OBJECT_COUNTS, (few, many), strict=True))
+        for count, store in stores.items():
+            _save(store, prompt, pages)
+            while (written := store.stats().written_objects) < count:
+                _save(store, _random_prompt(100 if written < count / 2 else _LOOKUP_TOKENS), pages)
+            memory_mib.append(psutil.Process().memory_info().rss >> 20)
+        rows = []
+        for case, wanted in (("a hit", longer), ("a miss", unknown)):
+            lookups = {f"{n:,} objects": partial(_find, each, wanted) for n, each in stores.items()}
+            medians = zip(median_seconds(lookups, _LOOKUPS).items(), memory_mib, strict=True)
+            rows += [
+                Row(f"lookup of {_LOOKUP_TOKENS:,} tokens, {case}", *median, {"process_mib": mib})
+                for median, mib in medians
+            ]
+    return rows
+
+
+def _find(store: KVStore, prompt: Prompt) -> None:
+    store.find(prompt).result()
