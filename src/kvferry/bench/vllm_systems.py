@@ -1,4 +1,4 @@
-"""vLLM's servers as the benchmarks start them, alone or as a pair behind our router."""
+"""vLLM's servers as the benchmarks start them, alone, with a cache, or as a routed pair."""
 
 import ctypes.util
 import json
@@ -26,6 +26,7 @@ CONNECTORS: dict[str, dict[str, Any]] = {
 _LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "UCX_NET_DEVICES": "lo",
@@ -83,6 +84,29 @@ class Vllm(Struct, frozen=True):
         command = self.command(port, share_cores(num_shares)[0].cores, cache_bytes)
         return System(name, (command,), port)
 
+    def with_store(self, directory: str) -> System:
+        settings = {"kv_connector_extra_config": {"store": directory}}
+        return self._with_connector("kvferry", CONNECTORS["kvferry"] | settings)
+
+    def with_lmcache(self, adapter: str, chunk_tokens: int, directory: str) -> System:
+        """LMCache's own server keeps the directory, and vLLM's connector asks it."""
+        port, tier = free_port(), json.dumps({"type": adapter, "base_path": directory})
+        arguments = (
+            *(self.python, "-m", "lmcache.cli.main", "server", "--host", "127.0.0.1"),
+            *("--port", str(port), "--http-port", str(free_port()), "--disable-observability"),
+            *("--l1-size-gb", "2", "--no-l1-use-lazy", "--eviction-policy", "LRU"),
+            *("--supported-transfer-mode", "auto", "--periodic-notifier-interval-ms", "1"),
+            *("--chunk-size", str(chunk_tokens), "--l2-adapter", tier),
+        )
+        settings = {"host": "tcp://127.0.0.1", "port": port, "eager_prefetch": True}
+        transfer = {
+            "kv_connector": "LMCacheMPConnector",
+            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+            "kv_connector_extra_config": {f"lmcache.mp.{k}": v for k, v in settings.items()},
+        }
+        system = self._with_connector(f"lmcache, {adapter}, chunks of {chunk_tokens}", transfer)
+        return replace(system, commands=(Command(arguments, _LOOPBACK), *system.commands))
+
     def pair(self, connector: str = "nixl", cache_bytes: Sequence[int] = (1 << 30,) * 2) -> System:
         """Prefill and decode, with the cores divided as ours are."""
         transfer, ports, commands = dict(CONNECTORS[connector]), (free_port(), free_port()), []
@@ -97,6 +121,10 @@ class Vllm(Struct, frozen=True):
             commands.append(Command((*worker.arguments, *flags), env))
         router = router_system(f"vllm-{connector}", ports)
         return replace(router, commands=(*commands, *router.commands))
+
+    def _with_connector(self, name: str, transfer: dict[str, Any]) -> System:
+        flags = ("--kv-transfer-config", json.dumps(transfer | {"kv_role": "kv_both"}))
+        return replace(replace(self, flags=self.flags + flags).alone(), name=name)
 
     def _cpu_env(self, cores: Sequence[int]) -> dict[str, str]:
         # vLLM's manual advises both libraries for speed. The second comes with vLLM.

@@ -5,6 +5,7 @@ import typer
 from kvferry.cli import (
     bench_cache,
     bench_connector,
+    bench_restart,
     bench_serve,
     bench_step,
     bench_store,
@@ -22,3 +23,4 @@ app.command()(bench_serve.routing)
 app.command()(bench_step.step)
 app.command()(bench_connector.connector)
 app.command()(bench_store.store)
+app.command()(bench_restart.restart)
