@@ -145,6 +145,10 @@ class Server:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
+    def stop(self):
+        self._process.terminate()
+        self.exit_code()
+
     def kill(self):
         self.signal(9)
         self._process.wait()

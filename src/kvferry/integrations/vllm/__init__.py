@@ -1,6 +1,6 @@
-"""kvferry's hand-off as vLLM's KV connector. This package is the `kv_connector_module_path`.
+"""kvferry's hand-off and store as vLLM's KV connector.
 
-Nothing here imports vLLM until vLLM asks for the class.
+This package is the `kv_connector_module_path`. It imports vLLM only when asked for the class.
 """
 
 from typing import TYPE_CHECKING

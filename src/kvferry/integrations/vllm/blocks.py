@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.states import Parts, state_as_a_whole, state_by_heads
-from kvferry.integrations.vllm.tables import BlockTable
+from kvferry.integrations.vllm.tables import NULL_BLOCK, BlockTable
 from kvferry.memory import KVMemory
 from kvferry.memory.spans import Ints
 from kvferry.memory.tensors import WatchedTensors
@@ -46,7 +46,8 @@ class Blocks:
         owners = WatchedTensors(views)
         layouts = tuple(layout for _, layout in self._layouts)
         self.memory = KVMemory(found[0][1].device, layouts, owners.extents(), owners)
-        self.has_state = any(table.lifetime == "state" for table in tables)
+        self._is_state = [table.lifetime == "state" for table in tables]
+        self.has_state = any(self._is_state)
 
     def pages(self, blocks: Sequence[Sequence[int]]) -> list[Ints]:
         """From a list for each of vLLM's tables, one for each of the memory's layer groups.
@@ -70,6 +71,14 @@ class Blocks:
         ]
         if views:
             torch._foreach_zero_(views)
+
+    def zero_from(self, blocks: Sequence[Sequence[int]], token: int) -> None:
+        """Of a request's blocks, those of attention layers that hold this token or later ones."""
+        tables = zip(blocks, self._tensors, self._block_sizes, self._is_state, strict=True)
+        for own, tensors, size, is_state in tables:
+            chosen = [block for block in own[token // size :] if block != NULL_BLOCK]
+            for tensor in tensors if chosen and not is_state else ():
+                tensor.view(torch.uint8).unflatten(0, (-1, size // tensor.shape[2]))[chosen] = 0
 
 
 def _describe(table: BlockTable, caches: Mapping[str, Any], sharding: Sharding) -> list[KVMemory]:

@@ -2,10 +2,12 @@
 
 import logging
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
+import vllm
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -13,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
@@ -30,16 +33,23 @@ from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt, issue_ticket
 from kvferry.integrations.vllm import versions
 from kvferry.integrations.vllm.blocks import Blocks
-from kvferry.integrations.vllm.commands import Command
+from kvferry.integrations.vllm.commands import Command, StoreReport
 from kvferry.integrations.vllm.cores import on_all_cores
 from kvferry.integrations.vllm.host_cache import MappableCache
-from kvferry.integrations.vllm.identity import identify_model
+from kvferry.integrations.vllm.identity import identify_for_store, identify_model
 from kvferry.integrations.vllm.scheduler import SchedulerHalf
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import Sharding, has_drafter_kv, has_one_group, total_heads
-from kvferry.integrations.vllm.stats import HandoffMetrics, HandoffStats
-from kvferry.integrations.vllm.support import check_config, check_tables
+from kvferry.integrations.vllm.stats import ConnectorMetrics, ConnectorStats
+from kvferry.integrations.vllm.store.adapters import Adapters
+from kvferry.integrations.vllm.store.lookups import Lookups
+from kvferry.integrations.vllm.store.prompts import Prompts
+from kvferry.integrations.vllm.store.rank import Place
+from kvferry.integrations.vllm.store.saves import Saves
+from kvferry.integrations.vllm.support import check_config, check_tables, why_no_store
 from kvferry.integrations.vllm.worker import WorkerHalf
+from kvferry.store import StoreStats
+from kvferry.store.names import Schema
 from kvferry.transport import load_key
 
 log = logging.getLogger(__name__)
@@ -60,12 +70,25 @@ class _Step(KVConnectorMetadata):  # type: ignore[misc]
 class _Rank(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     model_id: str
     endpoint: str
+    schema: Schema | None
+    """None if the server uses no store."""
+
+
+@dataclass
+class _Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    store: StoreReport
+
+    def aggregate(self, other: Self) -> "_Report":
+        ours, theirs = self.store, other.store
+        return _Report(StoreReport(ours.fell_short + theirs.fell_short, ours.saved + theirs.saved))
 
 
 class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """Hands a prompt's KV from the vLLM server that prefills it to the one that decodes."""
+    """Hands a prompt's KV from the vLLM server that prefills it to the one that decodes.
 
-    _cache_hit_source = CacheHitSource.P2P
+    With a store, it also keeps KV there for any server that uses the same one, now or later.
+    """
+
     supports_transfer_polling = True
 
     def __init__(
@@ -77,7 +100,9 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         check_tables(self._tables)
         _log_through_vllm()
         self._worker: WorkerHalf | None = None
+        self._lookups: Lookups | None = None
         self._is_idle = False
+        self._store_totals = StoreStats()
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -97,6 +122,12 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _Rank]) -> None:
         ranks = [metadata[place] for place in sorted(metadata)]
         key, endpoints = load_key(self._settings.key_file), [rank.endpoint for rank in ranks]
+        saves = None
+        if schema := ranks[0].schema:
+            config, adapters = self._vllm_config, Adapters(self._settings.store_timeout_s)
+            prompts = Prompts(adapters, config.num_prefill_lookahead_tokens, _hashes_media(config))
+            self._lookups = Lookups(self._settings, schema, prompts)
+            saves = Saves(self._tables, prompts, self, len(ranks))
         self._scheduler = SchedulerHalf(
             key,
             issue_ticket(key, ranks[0].model_id, Prompt(()), endpoints),
@@ -106,6 +137,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             loads=self._kv_transfer_config.is_kv_consumer,
             draft_lookahead=self._vllm_config.num_prefill_lookahead_tokens,
             needs_zeros=self._kv_cache_config.needs_kv_cache_zeroing,
+            lookups=self._lookups,
+            saves=saves,
         )
 
     def cut_prompt(self, request: Request, length: int) -> None:
@@ -114,6 +147,37 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def cache_all_but(self, request: Request, blocks: set[int]) -> None:
         self._kv_cache_manager.cache_blocks(request, request.num_computed_tokens)
         self._kv_cache_manager.evict_blocks(blocks)
+
+    def start_over(self, request: Request, num_good: int) -> None:
+        """As vLLM does for a failed load under `recompute`. It then admits the request afresh."""
+        if num_good:
+            self._kv_cache_manager.cache_blocks(request, num_good)
+        request.num_computed_tokens = 0
+        self._kv_cache_manager.free(request)
+
+    def blocks_of(self, request: Request) -> tuple[list[int], ...]:
+        blocks: tuple[list[int], ...] = self._kv_cache_manager.get_block_ids(request.request_id)
+        return blocks
+
+    def hold(self, blocks: list[int]) -> Callable[[], None]:
+        pool = self._kv_cache_manager.block_pool
+        pool.touch(held := [pool.blocks[block] for block in blocks])
+        return lambda: pool.free_blocks(reversed(held))  # so that a prefix outlasts its tail
+
+    def has_pending_push_work(self) -> bool:
+        """The ranks can report that a save has ended only while vLLM takes steps."""
+        return self._scheduler.has_saves()
+
+    def has_pending_block_frees(self) -> bool:
+        """vLLM asks before it preempts a request."""
+        return self._scheduler.ask_for_blocks()
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        is_stored = self._scheduler.is_fetching(request.request_id)
+        source = CacheHitSource.DISK if is_stored else CacheHitSource.P2P
+        return {source: num_external_tokens} if num_external_tokens else {}
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """vLLM zeroes the new blocks of any other group, and might do so after our copy."""
@@ -139,9 +203,14 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         parallel = self._vllm_config.parallel_config
         is_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
         is_idle = is_alone and not scheduler_output.total_num_scheduled_tokens
-        return _Step(self._scheduler.take_commands(), is_idle)
+        state = scheduler_output.kv_connector_block_state
+        snapshots = state.boundary_state_offloads if state else None
+        commands = self._scheduler.take_commands(scheduler_output.num_scheduled_tokens, snapshots)
+        return _Step(commands, is_idle)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        if report := connector_output.kv_connector_worker_meta:
+            self._scheduler.hear(report.store)
         finished, failed = connector_output.finished_recving, connector_output.failed_recving
         self._scheduler.loaded(finished or (), failed or ())
 
@@ -176,6 +245,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             num_ranks=pp.world_size * tp.world_size,
             engine_index=config.parallel_config.data_parallel_index,
             has_drafter=has_drafter_kv(config),
+            place=self._place_in_store(blocks, rank),
         )
         log.info("rank %d hands off %s at %s", rank, self._model_id, self._worker.endpoint)
 
@@ -185,7 +255,8 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_handshake_metadata(self) -> _Rank:
         assert self._worker is not None
-        return _Rank(self._model_id, self._worker.endpoint)
+        store = self._worker.store
+        return _Rank(self._model_id, self._worker.endpoint, store.schema if store else None)
 
     def bind_connector_metadata(self, connector_metadata: _Step) -> None:
         """Act here, before the forward pass: vLLM calls `start_load_kv` only after it."""
@@ -206,9 +277,34 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             failed_recving=finished.failed,
         )
 
+    def build_connector_worker_meta(self) -> _Report | None:
+        report = self._worker.store.take_report() if self._worker and self._worker.store else None
+        return _Report(report) if report else None
+
     def shutdown(self) -> None:
+        if self._lookups is not None:
+            self._lookups.close()
         if self._worker is not None:
             self._worker.close()
+
+    def _place_in_store(self, blocks: Blocks, rank: int) -> Place | None:
+        """Every rank must call this, since they exchange their layouts."""
+        config, settings = self._vllm_config, self._settings
+        if settings.store is None:
+            return None
+        if reason := why_no_store(config, self._tables):
+            if rank == 0:
+                log.warning("the store is not used with %s", reason)
+            return None
+        store_id = None
+        if rank == 0:
+            named = self._model_id, settings.weights_id, vllm.__version__
+            store_id = identify_for_store(config, *named)
+            log.info("KV is kept in the store %s, as %s", settings.store, store_id)
+        own = store_id, blocks.memory.layouts
+        stages = _gather(get_pp_group(), _gather(get_tp_group(), own))
+        ids, layouts = zip(*(each for stage in stages for each in stage), strict=True)
+        return Place(ids[0], layouts, rank)
 
     def _sharding(self) -> Sharding:
         config, tp = self._vllm_config, get_tp_group()
@@ -239,24 +335,48 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     # Statistics
 
-    def get_kv_connector_stats(self) -> HandoffStats | None:
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
         outcomes = None if self._worker is None else self._worker.take_outcomes()
-        return HandoffStats.of(outcomes) if outcomes else None
+        store = self._worker.store if self._worker else self._lookups
+        totals = store.take_stats() if store else None
+        if not outcomes and totals is None:
+            return None
+        stats = ConnectorStats.of(outcomes) if outcomes else ConnectorStats()
+        if totals is not None:
+            stats.add_store(self._store_totals, totals)
+            self._store_totals = totals
+        return stats
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> HandoffStats:
-        stats = HandoffStats()
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        stats = ConnectorStats()
         stats.data.update(data or {})
         return stats
 
     @classmethod
-    def build_prom_metrics(cls, *arguments: Any) -> HandoffMetrics:
-        return HandoffMetrics(*arguments)
+    def build_prom_metrics(cls, *arguments: Any) -> ConnectorMetrics:
+        return ConnectorMetrics(*arguments)
 
 
 def _check(config: VllmConfig) -> Settings:
     check_config(config, current_platform.device_name)
     return Settings.read(config.kv_transfer_config.kv_connector_extra_config)
+
+
+def _gather(group: Any, own: object) -> list[Any]:
+    """What each rank of one of vLLM's groups passes, in their order."""
+    gathered = [own] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(gathered, own, group.cpu_group)
+    return gathered
+
+
+def _hashes_media(config: VllmConfig) -> bool:
+    """vLLM saves itself the hashing if none of its own caches would use the result."""
+    media = config.model_config.multimodal_config
+    return bool(
+        config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)
+    )
 
 
 def _spans_machines(config: VllmConfig) -> bool:

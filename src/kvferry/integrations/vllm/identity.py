@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvferry.errors import KVFerryError
+from kvferry.integrations.vllm.sharding import has_drafter_kv
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
 _PART_BYTES = 64 << 20
 _READ_BYTES = 1 << 20
 _MAX_THREADS = 16
@@ -27,7 +29,7 @@ def identify_model(config: VllmConfig, weights_id: str | None) -> str:
     model = config.model_config
     if weights_id is None:
         is_dummy = config.load_config.load_format == "dummy"
-        weights_id = "dummy" if is_dummy else _hash_files(_weight_files(config))
+        weights_id = "dummy" if is_dummy else hash_files(_weight_files(model, config))
     settings = json.dumps(_without_provenance(model.hf_config.to_dict()), default=str)
     if "longrope" in settings:  # vLLM picks its factors by --max-model-len, for every position
         text = model.hf_text_config.to_dict()
@@ -36,6 +38,35 @@ def identify_model(config: VllmConfig, weights_id: str | None) -> str:
     precision = model.dtype, model.quantization or "unquantized", config.cache_config.cache_dtype
     digest = hashlib.sha256(settings.encode()).hexdigest()[:16]
     return "/".join(map(str, (model.architecture, *precision, digest, weights_id)))
+
+
+def identify_for_store(
+    config: VllmConfig, model_id: str, weights_id: str | None, vllm_version: str
+) -> str:
+    """The model's id, with what else may differ between servers that never meet each other.
+
+    A release of vLLM may change what a row holds, and the model's id leaves out the drafter.
+    """
+    model, drafter, parallel = (
+        config.model_config,
+        config.speculative_config,
+        config.parallel_config,
+    )
+    media = model.multimodal_config
+    settings: list[object] = [model.disable_sliding_window]
+    settings += [getattr(media, name, None) or None for name in _MEDIA_SETTINGS]
+    is_dummy = config.load_config.load_format == "dummy"
+    if is_dummy:  # each rank draws its own shard, with its device's generator
+        settings += [parallel.tensor_parallel_size, config.device_config.device_type]
+    if has_drafter_kv(config) and drafter.draft_model_config:
+        draft_model = drafter.draft_model_config
+        settings += [drafter.method, config.num_prefill_lookahead_tokens, draft_model.quantization]
+        if draft_model.model != model.model:
+            settings.append(_without_provenance(draft_model.hf_config.to_dict()))
+            if weights_id is None and not is_dummy:
+                settings.append(hash_files(_weight_files(draft_model, config)))
+    digest = hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()[:16]
+    return f"{model_id}/vllm-{'.'.join(vllm_version.split('.')[:2])}/{digest}"
 
 
 def _without_provenance(value: object) -> object:
@@ -48,12 +79,12 @@ def _without_provenance(value: object) -> object:
     )
 
 
-def _weight_files(config: VllmConfig) -> list[Path]:
-    name = config.model_config.model_weights or config.model_config.model
+def _weight_files(model: ModelConfig, config: VllmConfig) -> list[Path]:
+    name = model.model_weights or model.model
     if os.path.isfile(name):
         return [Path(name)]
     for pattern in _WEIGHT_PATTERNS:
-        folder = name if os.path.isdir(name) else _downloaded(name, pattern, config)
+        folder = name if os.path.isdir(name) else _downloaded(name, pattern, model, config)
         if folder and (files := sorted(Path(folder).glob(pattern))):
             return files
     raise KVFerryError(
@@ -62,13 +93,13 @@ def _weight_files(config: VllmConfig) -> list[Path]:
     )
 
 
-def _downloaded(name: str, pattern: str, config: VllmConfig) -> str | None:
+def _downloaded(name: str, pattern: str, model: ModelConfig, config: VllmConfig) -> str | None:
     from huggingface_hub import snapshot_download
 
     try:
         return snapshot_download(
             name,
-            revision=config.model_config.revision,
+            revision=model.revision,
             cache_dir=config.load_config.download_dir,
             allow_patterns=pattern,
             ignore_patterns="*/*",
@@ -78,7 +109,7 @@ def _downloaded(name: str, pattern: str, config: VllmConfig) -> str | None:
         return None
 
 
-def _hash_files(files: list[Path]) -> str:
+def hash_files(files: list[Path]) -> str:
     parts = [(file, at) for file in files for at in range(0, file.stat().st_size, _PART_BYTES)]
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as threads:
         digests = threads.map(lambda part: _hash_part(*part), parts)

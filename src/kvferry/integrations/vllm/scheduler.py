@@ -3,15 +3,18 @@
 arrive ─► count_missing … ─► allocated ─► loaded           a request that brings a ticket
 arrive ─► allocated ─► finish ─► a ticket for the reply    a request for remote decode
 
+A request with no ticket takes the first path too, if the store has a part of its prompt.
+
 A proxy that calls both servers at once gives them a label, from which each makes the ticket.
 """
 
 from __future__ import annotations
 
 import logging
+import math
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from kvferry.handoff import Prompt
@@ -21,11 +24,15 @@ from kvferry.integrations.vllm.commands import (
     Command,
     Decline,
     Expect,
+    Fetch,
     Load,
     Offer,
     Publish,
     Skip,
+    StoreReport,
 )
+from kvferry.integrations.vllm.store.lookups import Lookups
+from kvferry.integrations.vllm.store.saves import Saves, Snapshots
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.transport.handshake import PROTOCOL_VERSION
 
@@ -46,6 +53,9 @@ class Vllm(Protocol):
     def cache_all_but(self, request: Request, blocks: set[int]) -> None:
         """Put the tokens that a request has loaded in the prefix cache, without these blocks."""
 
+    def start_over(self, request: Request, num_good: int) -> None:
+        """Take back a loading request's blocks, and leave its first tokens in the prefix cache."""
+
 
 class SchedulerHalf:
     def __init__(
@@ -59,11 +69,14 @@ class SchedulerHalf:
         loads: bool,
         draft_lookahead: int = 0,
         needs_zeros: bool = False,
+        lookups: Lookups | None = None,
+        saves: Saves | None = None,
     ) -> None:
         """`source` is a ticket for no tokens, which names this engine's model and ranks.
 
         A drafter's KV for a token depends on the `draft_lookahead` tokens after it.
         With `needs_zeros`, a new block may hold another group's bytes, which can read as NaN.
+        A server with a store has `lookups` and `saves`.
         """
         self._key, self._source, self._tables, self._vllm = key, source, tables, vllm
         self._sends, self._loads, self._needs_zeros = sends, loads, needs_zeros
@@ -80,6 +93,10 @@ class SchedulerHalf:
         self._loading: dict[str, tuple[Request, set[int]]] = {}
         """Each with the blocks that must stay out of the prefix cache."""
         self._has_warned_of_version = False
+        self._lookups, self._saves = lookups, saves
+        self._fetching: dict[str, float] = {}
+        """The loads from the store. If one fell short, the fewest tokens that any rank holds."""
+        self._is_short_of_blocks = self._is_unallocated = False
 
     def arrive(self, request: Request) -> None:
         """Claim its ticket now, so that the lease is renewed however long the request queues."""
@@ -103,10 +120,29 @@ class SchedulerHalf:
 
     def count_missing(self, request: Request, num_cached: int) -> int | None:
         """The tokens to load. None asks vLLM to ask again later."""
-        if choice := _LATER_CHOICE.fullmatch(request.request_id):
+        request_id, lookups = request.request_id, self._lookups
+        if choice := _LATER_CHOICE.fullmatch(request_id):
             first = f"0_{choice[1]}"  # what it loads, the others find in the prefix cache
-            return None if first in self._expected or first in self._loading else 0
-        return max(self._expected.get(request.request_id, 0) - num_cached, 0)
+            if first in self._expected or first in self._loading or first in (lookups or ()):
+                return None
+        if lookups is None or request_id in self._expected:
+            num_missing: int | None = max(self._expected.get(request_id, 0) - num_cached, 0)
+        else:
+            num_missing = lookups.count_missing(request, num_cached)
+        # vLLM does not say when a request gets no blocks. It only does not call `allocated`.
+        self._is_unallocated = num_missing is not None
+        return num_missing
+
+    def is_fetching(self, request_id: str) -> bool:
+        return request_id in self._fetching
+
+    def has_saves(self) -> bool:
+        return bool(self._saves)
+
+    def ask_for_blocks(self) -> bool:
+        """A running request lacks blocks. Return whether saves will soon give some back."""
+        self._is_short_of_blocks = True
+        return self.has_saves()
 
     def allocated(self, request: Request, blocks: Sequence[list[int]], num_missing: int) -> None:
         """A ticket is good once: after a failure or a preemption, vLLM computes the prompt."""
@@ -114,16 +150,30 @@ class SchedulerHalf:
         label = (request.kv_transfer_params or {}).get("label")
         if request_id in self._prefilling and isinstance(label, str):
             self._offer(request_id, label)  # or decode's claim would not outlast a long prefill
-        if (end := self._expected.pop(request_id, None)) is None:
-            return
-        if not num_missing:
-            self._commands.append(Skip(request_id, end))
-            return
-        start, tables = end - num_missing, list(zip(self._tables, blocks, strict=True))
-        incomplete = {n for table, own in tables for n in table.behind_window(own, start, end)}
-        self._loading[request_id] = request, incomplete
-        to_zero = [t.partly_filled(own, start, end) for t, own in tables if self._needs_zeros]
-        self._commands.append(Load(request_id, self._to_move(blocks, end), start, to_zero))
+        self._is_unallocated = False
+        if self._saves is not None:
+            self._saves.admit(request, is_loading=bool(num_missing))
+        lookup = self._lookups.take(request_id) if self._lookups else None
+        if (end := self._expected.pop(request_id, None)) is not None:
+            if num_missing:
+                load = self._begin_load(request, blocks, end - num_missing, end)
+                self._commands.append(Load(request_id, *load))
+            else:
+                self._commands.append(Skip(request_id, end))
+        elif lookup and num_missing:
+            hit, end = lookup.job.result(), lookup.start + num_missing
+            hit = hit if hit and hit.num_tokens == end else None
+            load = self._begin_load(request, blocks, lookup.start, end)
+            self._fetching[request_id] = math.inf
+            self._commands.append(Fetch(request_id, lookup.prompt, hit, *load))
+
+    def hear(self, report: StoreReport) -> None:
+        """A rank's report comes no later than its word that the request has been received."""
+        for request_id, num_good in report.fell_short:
+            if request_id in self._fetching:
+                self._fetching[request_id] = min(self._fetching[request_id], num_good)
+        if self._saves is not None:
+            self._saves.ended(report.saved)
 
     def loaded(self, finished: Iterable[str], failed: Iterable[str]) -> None:
         """One rank's failure may be reported before all ranks have finished."""
@@ -131,12 +181,23 @@ class SchedulerHalf:
             self._cache_nothing(request_id)
         for request_id in finished:
             request, incomplete = self._loading.pop(request_id, (None, None))
-            if incomplete:
+            num_good = self._fetching.pop(request_id, math.inf)
+            if self._lookups and num_good < math.inf:
+                # Reporting a failure would leave the request to `kv_load_failure_policy`.
+                unit = math.lcm(*(table.block_size for table in self._tables))
+                self._vllm.start_over(request, int(num_good) // unit * unit)
+                self._lookups.give_up(request_id)
+            elif incomplete:
                 self._vllm.cache_all_but(request, incomplete)
 
     def finish(self, request: Request, blocks: Sequence[list[int]]) -> dict[str, Any] | None:
         """Returns the reply's `kv_transfer_params`, if vLLM is to keep the blocks for decode."""
         request_id, params = request.request_id, None
+        self._fetching.pop(request_id, None)
+        if self._lookups:
+            self._lookups.finish(request_id)
+        if self._saves is not None:
+            self._saves.finish(request, blocks)
         if self._expected.pop(request_id, None) is not None or request_id in self._loading:
             self._cache_nothing(request_id)
             self._commands.append(Cancel(request_id))
@@ -154,9 +215,30 @@ class SchedulerHalf:
             self._commands.append(Cancel(request_id))
         return params
 
-    def take_commands(self) -> list[Command]:
+    def take_commands(
+        self,
+        num_scheduled: Mapping[str, int] | None = None,
+        snapshots: Mapping[str, Snapshots] | None = None,
+    ) -> list[Command]:
+        """End a step, in which each request runs its `num_scheduled` tokens."""
         commands, self._commands = self._commands, []
+        if self._lookups:
+            self._lookups.end_step()
+        if self._saves is not None:
+            is_short = self._is_short_of_blocks or self._is_unallocated
+            commands += self._saves.step(num_scheduled or {}, snapshots or {}, is_short)
+        self._is_short_of_blocks = self._is_unallocated = False
         return commands
+
+    def _begin_load(
+        self, request: Request, blocks: Sequence[list[int]], start: int, end: int
+    ) -> tuple[list[list[int]], int, list[list[int]]]:
+        """Return a command's `blocks`, `start` and `to_zero`."""
+        tables = list(zip(self._tables, blocks, strict=True))
+        incomplete = {n for table, own in tables for n in table.behind_window(own, start, end)}
+        self._loading[request.request_id] = request, incomplete
+        to_zero = [t.partly_filled(own, start, end) for t, own in tables if self._needs_zeros]
+        return self._to_move(blocks, end), start, to_zero
 
     def _offer(self, request_id: str, label: str) -> str:
         """Return the request's ticket, which is made from `label` unless it has one already."""

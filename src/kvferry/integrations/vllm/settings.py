@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
-from kvferry.serve.config import Port, Seconds
+from kvferry.serve.config import Port, Seconds, parse_size
+from kvferry.store.finder import DEFAULT_TIMEOUT_S
 from kvferry.transport import Address
 
 _Text = Annotated[str, Meta(min_length=1)]
@@ -29,6 +30,24 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     checksum: bool = True
     weights_id: _Text | None = None
     """Stands for the hash of the checkpoint's files."""
+    store: _Text | None = None
+    """A directory, or `s3://BUCKET/PREFIX`."""
+    store_size: int | str | None = None
+    store_timeout_s: Seconds = DEFAULT_TIMEOUT_S
+
+    def __post_init__(self) -> None:
+        if self.store_size is not None and self.store is None:
+            raise ValueError("store_size is set, but store is not")
+        try:
+            size_bytes = self.store_size_bytes
+        except KVFerryError as error:
+            raise ValueError(f"store_size: {error}") from None
+        if size_bytes is not None and not 0 < size_bytes <= 2**60:
+            raise ValueError(f"store_size must be from 1 to 2^60 bytes, not {self.store_size!r}")
+
+    @property
+    def store_size_bytes(self) -> int | None:
+        return parse_size(self.store_size) if isinstance(self.store_size, str) else self.store_size
 
     @classmethod
     def read(cls, extra_config: Mapping[str, object]) -> Self:

@@ -1,4 +1,4 @@
-"""Hand-offs in vLLM's log and in its /metrics. Every rank reports its own part of each."""
+"""Hand-offs and the store in vLLM's log and in its /metrics. Every rank reports its own part."""
 
 import statistics
 from collections import Counter
@@ -11,14 +11,26 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from kvferry.handoff import Progress
+from kvferry.store import StoreStats
 
 _DIRECTIONS = ("sent", "received")
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
+_STORE_COUNTS = {
+    "hits": "Loads from the store that brought any tokens.",
+    "hit_tokens": "Tokens whose KV was loaded from the store.",
+    "read_bytes": "Bytes read from the store.",
+    "written_bytes": "Bytes written to the store.",
+    "failed_saves": "Saves that the store refused, or that made no progress.",
+    "cancelled_saves": "Saves that gave their blocks back to requests.",
+}
 
 
 @dataclass
-class HandoffStats(KVConnectorStats):  # type: ignore[misc]
-    """`data` has `(tokens, bytes, seconds)` under `sent` and `received`, causes under `failed`."""
+class ConnectorStats(KVConnectorStats):  # type: ignore[misc]
+    """`data` has `(tokens, bytes, seconds)` under `sent` and `received`, causes under `failed`.
+
+    Under `store` and `store_misses` it has `(name, count)`.
+    """
 
     @classmethod
     def of(cls, outcomes: Progress) -> Self:
@@ -27,6 +39,12 @@ class HandoffStats(KVConnectorStats):  # type: ignore[misc]
         for name, receipts in zip(_DIRECTIONS, (outcomes.sent, outcomes.received), strict=True):
             stats.data[name] = [(r.num_tokens, r.size_bytes, r.seconds) for r in receipts.values()]
         return stats
+
+    def add_store(self, before: StoreStats, now: StoreStats) -> None:
+        counts = ((name, getattr(now, name) - getattr(before, name)) for name in _STORE_COUNTS)
+        misses = ((cause, n - before.misses.get(cause, 0)) for cause, n in now.misses.items())
+        self.data["store"] = [each for each in counts if each[1]]
+        self.data["store_misses"] = [each for each in misses if each[1]]
 
     def reset(self) -> None:
         self.data.clear()
@@ -48,10 +66,14 @@ class HandoffStats(KVConnectorStats):  # type: ignore[misc]
                 summary[direction] = len(receipts)
                 summary[f"{direction} MB"] = round(sum(sizes) / 1e6, 1)
                 summary[f"{direction} median ms"] = round(1e3 * statistics.median(seconds), 2)
+        for key, title in (("store", "store {}"), ("store_misses", "store misses ({})")):
+            for name, count in self.data.get(key, ()):
+                label = title.format(name.replace("_", " "))
+                summary[label] = summary.get(label, 0) + count
         return summary
 
 
-class HandoffMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
+class ConnectorMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         by_direction = [*self._labelnames, "direction"]
@@ -70,6 +92,15 @@ class HandoffMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         self._failures = self._counter_cls(
             "vllm:kvferry_handoff_failures", "Failed hand-offs.", [*self._labelnames, "cause"]
         )
+        self._store = {
+            name: self._counter_cls(f"vllm:kvferry_store_{name}", meaning, self._labelnames)
+            for name, meaning in _STORE_COUNTS.items()
+        }
+        self._misses = self._counter_cls(
+            "vllm:kvferry_store_misses",
+            "Lookups in the store that found nothing, and loads that fell short.",
+            [*self._labelnames, "cause"],
+        )
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
@@ -80,3 +111,7 @@ class HandoffMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
                 self._seconds.labels(*engine, direction).observe(seconds)
         for cause in transfer_stats_data.get("failed", ()):
             self._failures.labels(*engine, cause).inc()
+        for name, count in transfer_stats_data.get("store", ()):
+            self._store[name].labels(*engine).inc(count)
+        for cause, count in transfer_stats_data.get("store_misses", ()):
+            self._misses.labels(*engine, cause).inc(count)

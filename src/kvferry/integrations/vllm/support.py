@@ -31,6 +31,19 @@ def check_config(config: VllmConfig, platform: str) -> None:
             raise _unsupported(what)
 
 
+def why_no_store(config: VllmConfig, tables: Sequence[BlockTable]) -> str | None:
+    """What keeps this server's KV out of the store. It runs and hands off all the same."""
+    model, has_state = config.model_config, any(each.lifetime == "state" for each in tables)
+    reasons = {
+        "a model that does not generate token by token": (
+            model.runner_type != "generate" or model.is_diffusion
+        ),
+        "recurrent state under speculative decoding": has_state and config.speculative_config,
+        "--weight-transfer-config, which changes the weights": config.weight_transfer_config,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
 def check_tables(tables: Sequence[BlockTable]) -> None:
     if not tables:
         raise _unsupported("a model without a KV cache")

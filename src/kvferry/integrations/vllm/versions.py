@@ -24,9 +24,11 @@ _KNOWN = "vLLM {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
 _HOOKS = (
     "bind_connector_metadata",
     "bind_kv_cache_manager",
+    "build_connector_worker_meta",
     "get_handshake_metadata",
     "get_loaded_kv_cache_group_ids",
     "get_transfer_results",
+    "has_pending_push_work",
     "on_new_request",
     "register_kv_caches",
     "set_xfer_handshake_metadata_pp_aware",

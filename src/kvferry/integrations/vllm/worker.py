@@ -1,4 +1,4 @@
-"""The connector's half in each of vLLM's ranks: it has the KV, and a transceiver on it."""
+"""The connector's half in each of vLLM's ranks: it has the KV, a transceiver and the store."""
 
 import logging
 import threading
@@ -9,16 +9,20 @@ from dataclasses import dataclass, field
 from kvferry.handoff import HandoffId, Progress, Transceiver
 from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.commands import (
+    Abandon,
     Cancel,
     Command,
     Decline,
     Expect,
+    Fetch,
     Load,
     Offer,
     Publish,
+    Save,
     Skip,
 )
 from kvferry.integrations.vllm.settings import Settings
+from kvferry.integrations.vllm.store.rank import Place, StoreRank
 from kvferry.memory import record_event
 from kvferry.transport import load_key
 
@@ -55,7 +59,9 @@ class WorkerHalf:
         num_ranks: int = 1,
         engine_index: int = 0,
         has_drafter: bool = False,
+        place: Place | None = None,
     ) -> None:
+        """With a `place` in it, the rank uses the store that `settings` names."""
         self._blocks, self._has_drafter = blocks, has_drafter
         self._news = threading.Event()
         self._offers: dict[HandoffId, str] = {}
@@ -65,6 +71,7 @@ class WorkerHalf:
         self._by_handoff: dict[HandoffId, _Arrival] = {}
         self._finished = Finished()
         self._outcomes = Progress()
+        self.store = StoreRank(blocks, settings, place, self._news.set) if place else None
         self._transceiver = Transceiver(
             blocks.memory,
             model_id,
@@ -87,6 +94,10 @@ class WorkerHalf:
         transceiver = self._transceiver
         for command in commands:
             match command:
+                case Fetch() | Save() | Abandon() if self.store:
+                    self.store.run(command)
+                case Cancel(request_id) if self.store and request_id in self.store.loading:
+                    self.store.cancel(request_id)
                 case Offer():
                     self._offer(command)
                 case Publish():
@@ -128,6 +139,8 @@ class WorkerHalf:
 
     def close(self) -> None:
         self._transceiver.close()
+        if self.store:
+            self.store.close()
 
     def _offer(self, offer: Offer) -> None:
         try:
@@ -158,10 +171,13 @@ class WorkerHalf:
 
     def _is_awaiting_load(self) -> bool:
         is_loading = any(each.is_loading for each in self._arrivals.values())
+        is_loading = is_loading or bool(self.store and self.store.loading)
         return is_loading and not self._finished.loaded
 
     def _poll(self) -> None:
         self._news.clear()
+        if self.store:
+            self._finished.loaded.update(self.store.poll())
         progress = self._transceiver.poll()
         self._outcomes.sent |= progress.sent
         self._outcomes.failed |= progress.failed
