@@ -251,3 +251,47 @@ def test_a_suspended_prefill_that_now_fits_only_chunk_by_chunk_starts_again(clus
     node.later(node.cache.resize, 68 * sum(group.token_bytes for group in node.cache.groups))
     assert endings(cluster) == ["served"] * 2
     assert node.scheduler.stats().preemptions == 1
+
+
+def origins(node):
+    return {name: count for name, count in node.scheduler.stats().prompt_tokens.items() if count}
+
+
+@pytest.mark.parametrize("model", [{}, {"window": 6}, {"has_state": True}], ids=str)
+def test_prefill_fetches_the_last_answer_from_the_decode_worker_that_made_it(cluster, model):
+    prefill = cluster.start("p", Settings(cache_tokens=256, **model))
+    decode = cluster.start("d", Settings(cache_tokens=256, **model))
+    first = cluster.send(request(10, 21), "d", "p", Order.CONTEXT_FIRST)
+    cluster.finish()
+    turn = Request(prompt=[*first.conversation, 1, 2], max_tokens=2)
+    cluster.send(turn, "d", "p", Order.GENERATION_FIRST).lender = "d"
+    assert endings(cluster) == ["served"] * 2
+    assert computed(prefill) == origins(prefill)["computed"] == 10 + 3
+    assert [sum(origins(node).values()) for node in (prefill, decode)] == [10 + 33] * 2
+
+
+def test_the_store_wins_over_a_peer_that_has_less(cluster):
+    writer = cluster.start("w", Settings(cache_tokens=256, has_store=True))
+    long = request(40)
+    cluster.send(long, "w")
+    cluster.start("peer", Settings())
+    cluster.send(replace(long, prompt=long.prompt[:10]), "peer")
+    cluster.finish()
+    writer.cache.clear()
+    cluster.send(long, "w").lender = "peer"
+    assert endings(cluster) == ["served"] * 3
+    assert origins(writer) == {"store": 39, "computed": 40 + 1}
+    assert cluster.counts["cancelled"] == 1, "the loan is declined, and not left to its lease"
+
+
+def test_a_prefix_is_lent_from_a_lower_tier_and_hits_are_counted_by_tier(cluster):
+    holder = cluster.start("h", Settings(cache_tokens=64, host_bytes=1 << 20))
+    borrower = cluster.start("b", Settings())
+    for seed in range(5):
+        cluster.send(request(41, 1, seed), "h")
+        cluster.finish()
+    cluster.send(request(41, 1, 0), "b").lender = "h"
+    cluster.send(request(41, 1, 1), "h", after_s=2)
+    cluster.finish()
+    assert origins(borrower) == {"peer": 40, "computed": 1}
+    assert origins(holder) == {"host": 40, "computed": 5 * 41 + 1}
