@@ -22,6 +22,8 @@ DEFAULT_TIMEOUT_S = 2.0
 _NUM_THREADS = 8
 _PROBES = 8
 """Chunks that are asked for at once. A bucket answers them side by side."""
+_LOOK_BACK_TOKENS = 2048
+"""How far before the last whole chunks a resume object is sought. A listing covers 32 tokens."""
 _REST_S = 5.0
 """After a timeout or an error, lookups miss at once for this long, and delay no request."""
 
@@ -50,36 +52,43 @@ class _Search:
         spare = 0 if has_resume else -max_tokens % size
         last = min(max_tokens + spare, self._namer.num_tokens)
         frontier = size * self._count_chunks(start // size, last // size)
-        # A chunk is no place to resume from, so the place may lie in the chunk before.
-        first = max(start + 1, FOLDER_TOKENS, frontier - size + 1 if has_resume else frontier + 1)
-        last = min(last, frontier + size - 1)
-        listed = self._list(range(first - first % FOLDER_TOKENS, last + 1, FOLDER_TOKENS))
-        kinds = list(Kind) if has_resume else [Kind.CHUNK]
+        least = max(start + 1, FOLDER_TOKENS)
+        # A chunk is no place to resume from, so the place may lie in the chunks before.
+        first = max(least, frontier - size + 1 if has_resume else frontier + 1)
+        end = self._last_end(first, min(last, frontier + size - 1))
+        if not end and has_resume:
+            end = self._last_end(max(least, first - _LOOK_BACK_TOKENS), first - 1)
+        elif not end and frontier > start:
+            end = frontier
+        return Hit(min(end, max_tokens), end) if end else self._cause
+
+    def _last_end(self, first: int, last: int) -> int:
+        """The last place in this range where a prompt was saved, or 0. It lists no whole chunk."""
+        places = range(first - first % FOLDER_TOKENS, last + 1, FOLDER_TOKENS)
+        folders = map(self._namer.folder_of_ends, places if first <= last else ())
+        listed = list_names(self._medium, folders)
         for end in sorted({name.end for name in listed if first <= name.end <= last}, reverse=True):
-            if all(self._has(kind, end, listed) for kind in kinds):
-                return Hit(min(end, max_tokens), end)
-        if frontier > start and not has_resume:
-            return Hit(min(frontier, max_tokens), frontier)
-        return self._cause
+            kinds = [Kind.CHUNK] if end % self._schema.chunk_tokens else []
+            kinds += [Kind.RESUME] if self._schema.has_resume else []
+            if kinds and all(self._has(self._namer.name(kind, end), listed) for kind in kinds):
+                return end
+        return 0
 
     def _count_chunks(self, low: int, high: int) -> int:
         """Later chunks are evicted first, so those that are stored are taken to be a prefix."""
         size, counts = self._schema.chunk_tokens, [low + 1]
         while low < high:
-            listed = self._list(count * size for count in counts)
-            for count in counts:
-                if not self._has(Kind.CHUNK, count * size, listed):
+            names = [self._namer.name(Kind.CHUNK, count * size) for count in counts]
+            listed = list_names(self._medium, (name.folder for name in names))
+            for count, name in zip(counts, names, strict=True):
+                if not self._has(name, listed):
                     high = count - 1
                     break
                 low = count
             counts = sorted(range(high, low, -max(math.ceil((high - low) / _PROBES), 1)))
         return low
 
-    def _list(self, ends: Iterable[int]) -> list[Name]:
-        return list_names(self._medium, map(self._namer.folder, ends))
-
-    def _has(self, kind: Kind, end: int, listed: list[Name]) -> bool:
-        wanted = self._namer.name(kind, end)
+    def _has(self, wanted: Name, listed: list[Name]) -> bool:
         if wanted.shards_among(listed):
             return True
         models = {name.model for name in listed if name.prefix == wanted.prefix}

@@ -1,8 +1,11 @@
 """The bytes of an object, version 1. Nothing in them is trusted until it has been checked.
 
-magic | version | header's length | header's CRC-32 | header | rows | checksum of the rows
+magic | version | header's length | header's CRC-32 | header | rows | checksum of the rows | seal
+
+docs/store-format.md describes them in full.
 """
 
+import hashlib
 import struct
 import zlib
 from typing import Annotated
@@ -23,7 +26,9 @@ MAX_PLANE_BYTES = 1 << 28
 _MAGIC = b"KVFSTORE"
 _PREAMBLE = struct.Struct("<8sIII")
 _TRAILER = struct.Struct("<I")
-_MAX_HEADER_BYTES = 16 << 20
+_SEAL_BYTES = 4
+_MAX_HEADER_BYTES = 1 << 20
+_MAX_SECTIONS = 4096
 _Position = Annotated[int, Meta(ge=0, le=1 << 29)]
 
 
@@ -31,7 +36,7 @@ class DamagedError(KVFerryError):
     """An object is not what its name promises."""
 
 
-class Section(Struct, frozen=True, array_like=True):
+class Section(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """Planes whose rows are alike. Their rows follow each other, plane after plane."""
 
     planes: Annotated[bytes, Meta(min_length=8, max_length=8 * MAX_PLANES)]
@@ -82,20 +87,28 @@ class Section(Struct, frozen=True, array_like=True):
         ).packed(address)
 
 
-class Header(Struct, frozen=True, array_like=True):
+class Header(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     path: str
     """The name that it was written under, so that an object in another's place is refused."""
     model_id: str
-    sections: tuple[Section, ...]
+    sections: Annotated[tuple[Section, ...], Meta(max_length=_MAX_SECTIONS)]
 
     def encode(self) -> bytes:
         body = msgspec.msgpack.encode(self)
+        if len(body) > _MAX_HEADER_BYTES or len(self.sections) > _MAX_SECTIONS:
+            raise ValueError(f"one rank's heads take over {_MAX_HEADER_BYTES} bytes to describe")
         return _PREAMBLE.pack(_MAGIC, VERSION, len(body), zlib.crc32(body)) + body
+
+    @property
+    def seal(self) -> bytes:
+        """An object's last bytes. Without them, another prompt's rows would pass with their sum."""
+        return hashlib.sha256(self.path.encode()).digest()[:_SEAL_BYTES]
 
     @property
     def rest_bytes(self) -> int:
         """The size of all that follows it."""
-        return sum(each.num_planes * each.plane_bytes for each in self.sections) + _TRAILER.size
+        rows_bytes = sum(each.num_planes * each.plane_bytes for each in self.sections)
+        return rows_bytes + _TRAILER.size + _SEAL_BYTES
 
 
 _HEADERS = msgspec.msgpack.Decoder(Header)
@@ -127,6 +140,11 @@ def encode_trailer(total: int) -> bytes:
 def check_trailer(reader: Reader, total: int) -> None:
     if _read(reader, _TRAILER.size) != encode_trailer(total):
         raise DamagedError("the checksum of its KV differs")
+
+
+def check_seal(reader: Reader, header: Header) -> None:
+    if _read(reader, _SEAL_BYTES) != header.seal:
+        raise DamagedError("it ends as another object does")
 
 
 def read_exactly(reader: Reader, buffer: memoryview) -> None:

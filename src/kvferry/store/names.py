@@ -4,8 +4,9 @@ A prompt's full-attention KV is cut into *chunk* objects. Sliding windows and re
 of use only at the position where they were saved, and go into one *resume* object for it.
 
 An object is named by a hash of the prompt up to its end. Its folder is named by the hash at the
-last multiple of `FOLDER_TOKENS`, so listing a few folders finds objects that end anywhere. The
-model is not in the folder's name, so a listing also shows that only other weights have the KV.
+last multiple of `FOLDER_TOKENS`, so listing a few folders finds objects that end anywhere. Many
+prompts may end in one such folder, so a whole chunk, which they all need, has a folder of its own.
+The model is not in a folder's name, so a listing also shows that only other weights have the KV.
 """
 
 import hashlib
@@ -52,11 +53,11 @@ class Schema(Struct, frozen=True):
                 (
                     (buffer.role, buffer.dtype, buffer.head_dim, buffer.num_rows),
                     (layout.group.window, layout.group.sink_tokens, layout.group.state),
-                    _packing(layout),
+                    _packing(layout, index),
                 )
             )
             for layout in layouts
-            for buffer in layout.group.all_buffers
+            for index, buffer in enumerate(layout.group.all_buffers)
         }
         identity = msgspec.msgpack.encode((model_id, sorted(traits)))
         unit = whole_pages([grid for layout in layouts for grid in make_grids([layout])])
@@ -71,11 +72,19 @@ class Schema(Struct, frozen=True):
             yield range(first, min(first + size, end))
 
 
-def _packing(layout: PageLayout) -> object:
-    """Opaque pages can be read only into pages of the same size, and of the same inner order."""
+def _packing(layout: PageLayout, index: int) -> object:
+    """Opaque pages can be read only into pages of the same shape, and of the same inner order."""
     if layout.opaque is None:
         return None
-    return layout.opaque, 0 if layout.group.state else layout.tokens_per_page, layout.token_stride
+    page_stride, head_stride, token_stride = layout.strides(index)
+    return (
+        layout.opaque,
+        0 if layout.group.state else layout.tokens_per_page,
+        layout.group.all_buffers[index].num_heads,
+        # A stride from head to head that spans pages depends on the cache's size.
+        head_stride if head_stride < page_stride else 0,
+        token_stride,
+    )
 
 
 def kind_of(layout: PageLayout) -> Kind:
@@ -123,7 +132,7 @@ class Namer:
 
     def __init__(self, schema: Schema, prompt: Prompt, rank: int = 0, num_ranks: int = 1) -> None:
         self.num_tokens = len(prompt.tokens)
-        self._model, self._shard = schema.digest, (rank, num_ranks)
+        self._schema, self._shard = schema, (rank, num_ranks)
         self._tokens = np.asarray(prompt.tokens, "<i8")
         self._contents = prompt.contents
         scope = Prompt((), prompt.salt, prompt.adapter).digest()
@@ -134,11 +143,14 @@ class Namer:
             running.update(self._tokens[start : start + CHUNK_TOKENS].data)
 
     def name(self, kind: Kind, end: int) -> Name:
-        return Name(self.folder(end), self._model, kind, end, self.prefix(end), *self._shard)
+        prefix = self.prefix(end)
+        is_whole = kind is Kind.CHUNK and not end % self._schema.chunk_tokens
+        folder = f"{prefix[:2]}/{prefix[2:]}" if is_whole else self.folder_of_ends(end)
+        return Name(folder, self._schema.digest, kind, end, prefix, *self._shard)
 
-    def folder(self, end: int) -> str:
+    def folder_of_ends(self, end: int) -> str:
         prefix = self.prefix(end - end % FOLDER_TOKENS)
-        return f"{prefix[:2]}/{prefix[2:]}"
+        return f"{prefix[:2]}/{prefix[2:]}-ends"
 
     def prefix(self, end: int) -> str:
         running = self._running[end // CHUNK_TOKENS].copy()

@@ -152,7 +152,7 @@ class Save:
                         total += staging.copy(rows.packed(staging.address), rows)
                         staging.download(len(buffer))
                     yield buffer
-            yield encode_trailer(total)
+            yield encode_trailer(total) + header.seal
 
         size_bytes = len(opening) + header.rest_bytes
         self._medium.write(name.path, size_bytes, contents(), self._used_at_ns(name))
