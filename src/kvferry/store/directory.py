@@ -10,14 +10,19 @@ import fcntl
 import io
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from kvferry.errors import KVFerryError
+from kvferry.store.format import DamagedError
 from kvferry.store.medium import MAX_LISTED, ROOT, Entry
 from kvferry.store.quota import UNFINISHED, USAGE_FILE, Quota
+
+_UNREADABLE = errno.EIO, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO
+"""Errors that are the fault of one file, so that writing it again is the cure."""
 
 
 class _File(io.FileIO):
@@ -40,7 +45,8 @@ class Directory:
         try:
             Path(self._root).parent.mkdir(0o700, parents=True, exist_ok=True)
             Path(self._root).mkdir(0o700, exist_ok=True)
-            if (owner := os.stat(self._root).st_uid) != os.geteuid():
+            # Another user's link could point eviction at any folder of ours.
+            for owner in {os.stat(self._root).st_uid, os.lstat(self._root).st_uid} - {os.geteuid()}:
                 raise PermissionError(errno.EPERM, f"it belongs to the user with id {owner}")
         except OSError as error:
             raise KVFerryError(f"cannot keep a store in {location!r}: {error.strerror}") from None
@@ -48,12 +54,22 @@ class Directory:
     def list(self, folders: Sequence[str]) -> list[str]:
         paths = []
         for folder in folders:
-            with contextlib.suppress(FileNotFoundError), os.scandir(self._at(folder)) as entries:
+            with (
+                contextlib.suppress(FileNotFoundError, NotADirectoryError),
+                os.scandir(self._at(folder)) as entries,
+            ):
                 paths += [f"{folder}/{each.name}" for each in islice(entries, MAX_LISTED)]
         return paths
 
-    def open(self, path: str) -> _File:
-        return _File(self._at(path))
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[_File]:
+        try:
+            with _File(self._at(path)) as file:
+                yield file
+        except OSError as error:
+            if error.errno in _UNREADABLE:
+                raise DamagedError(f"it cannot be read: {error.strerror}") from None
+            raise
 
     def write(
         self, path: str, size_bytes: int, parts: Iterable[bytes | memoryview], used_at_ns: int
@@ -104,6 +120,11 @@ class Directory:
         with self._quota.locked():
             self._quota.remove_abandoned()
 
+    def recount(self) -> None:
+        """Needed after files have been deleted that the quota may never have counted."""
+        with self._quota.locked():
+            self._quota.search()
+
     def close(self) -> None:
         return
 
@@ -120,12 +141,18 @@ class Directory:
         return file
 
     def _make_folders(self, path: str) -> None:
+        for folder in Path(path).parents[:-1]:
+            if os.path.isfile(self._at(str(folder))):
+                self._quota.remove(str(folder))
         for folder in reversed(Path(path).parents):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self._at(str(folder)), 0o700)
 
     def _unlink(self, path: str) -> None:
-        os.unlink(self._at(path))
+        try:
+            os.unlink(self._at(path))
+        except IsADirectoryError:
+            shutil.rmtree(self._at(path))
         with contextlib.suppress(OSError):  # at the first folder that is not empty
             for folder in () if path.startswith(UNFINISHED) else Path(path).parents[:-1]:
                 os.rmdir(self._at(str(folder)))

@@ -30,7 +30,7 @@ class Medium(Protocol):
         """The paths in these folders, up to `MAX_LISTED` of each. A missing folder is empty."""
 
     def open(self, path: str) -> AbstractContextManager[Reader]:
-        """Raises `FileNotFoundError` if there is no such object."""
+        """Raises `FileNotFoundError` if there is no such object, and may raise `DamagedError`."""
 
     def write(
         self, path: str, size_bytes: int, parts: Iterable[bytes | memoryview], used_at_ns: int

@@ -31,7 +31,7 @@ _MAX_CANDIDATES = 16_384
 _SEARCH_LIFE = 100
 
 
-def _charge(size_bytes: int) -> int:
+def charge(size_bytes: int) -> int:
     """Whole blocks, and one for each of the two folders that a file may have to itself."""
     return size_bytes + -size_bytes % _BLOCK_BYTES + 2 * _BLOCK_BYTES
 
@@ -66,15 +66,15 @@ class Quota:
                 data = os.pread(self._file, _COUNTER.size, 0).ljust(_COUNTER.size, b"\0")
                 self._used_bytes, complement = _COUNTER.unpack(data)
                 if self._used_bytes != ~complement or self._used_bytes < 0:
-                    self._search()
+                    self.search()
                 yield
             finally:
                 os.close(self._file)
 
     def reserve(self, size_bytes: int) -> None:
         """Count a file that is about to be made, and evict others to make room for it."""
-        needed = _charge(size_bytes)
-        if needed + _charge(0) > self._size_bytes:
+        needed = charge(size_bytes)
+        if needed + charge(0) > self._size_bytes:
             raise OSError(errno.EFBIG, f"an object of {size_bytes} bytes exceeds the store's size")
         if not self._evict_down_to(self._size_bytes - needed):
             raise OSError(errno.EBUSY, "objects that are being written fill the store's size")
@@ -93,11 +93,11 @@ class Quota:
 
     def remove(self, path: str, used_at_ns: int | None = None) -> None:
         """With `used_at_ns`, only if it has not been used since."""
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.lstat(f"{self._root}/{path}")
             if used_at_ns in (None, status.st_mtime_ns):
                 self._unlink(path)
-                self._set(self._used_bytes - _charge(status.st_size))
+                self._set(self._used_bytes - charge(status.st_size))
 
     def _evict_down_to(self, size_bytes: int) -> bool:
         while self._used_bytes > size_bytes:
@@ -105,18 +105,19 @@ class Quota:
                 oldest = self._candidates.pop()
                 self.remove(oldest.path, oldest.used_at_ns)
                 continue
-            self._search()
+            self.search()
             if not self._candidates:
                 break
         return self._used_bytes <= size_bytes
 
-    def _search(self) -> None:
-        started_s, used_bytes = time.monotonic(), _charge(0)
+    def search(self) -> None:
+        """Count every file anew, and note the oldest."""
+        started_s, used_bytes = time.monotonic(), charge(0)
 
         def counted() -> Iterator[Entry]:
             nonlocal used_bytes
             for entry in self._walk():
-                used_bytes += _charge(entry.size_bytes)
+                used_bytes += charge(entry.size_bytes)
                 if not entry.path.startswith(UNFINISHED):
                     yield entry
 

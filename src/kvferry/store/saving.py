@@ -43,10 +43,13 @@ class Claims:
         found_at_s = self._damaged.get(name.prefix)
         return found_at_s is not None and self._clock() - found_at_s < _SUSPECT_S
 
+    def is_rewritten(self, name: Name) -> bool:
+        return name.path in self._rewritten
+
     def take(self, name: Name, *, is_suspect: bool) -> bool:
         """False if another save has it, or has just replaced it."""
         with self._lock:
-            if name.path in self._writing or (is_suspect and name.path in self._rewritten):
+            if name.path in self._writing or (is_suspect and self.is_rewritten(name)):
                 return False
             self._writing.add(name.path)
             return True
@@ -81,11 +84,12 @@ class Save:
         """Mark what is stored as used, and `submit` a task for each other object."""
 
         def plan() -> None:
-            is_suspect = False
+            follows_damage = False
             for kind, tokens in objects_of(self._schema, 0, self._namer.num_tokens):
                 job.check()
                 name = self._namer.name(kind, tokens.stop)
-                is_suspect = is_suspect or self._claims.follows_damage(name)
+                follows_damage = follows_damage or self._claims.follows_damage(name)
+                is_suspect = follows_damage and not self._claims.is_rewritten(name)
                 if is_suspect or not self._medium.touch(name.path, self._used_at_ns(name)):
                     with self._lock:
                         self._num_left += 1

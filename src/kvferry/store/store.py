@@ -106,6 +106,8 @@ class KVStore(Finder):
             raise wrong_type("hit", "a Hit from find", hit)
         if not 0 <= start <= hit.num_tokens <= hit.saved_at <= namer.num_tokens:
             raise ValueError(f"cannot load {hit} from {start} in a prompt of {namer.num_tokens}")
+        if self._schema.has_resume and hit.num_tokens != hit.saved_at:
+            raise ValueError(f"windows and state load only where they were saved, not at {hit}")
         if start < hit.num_tokens and start % whole_pages(self._grids):
             raise ValueError(f"opaque pages are loaded whole, so a load cannot start at {start}")
         target = self._pages(pages, range(start, hit.num_tokens), after, is_written=True)
