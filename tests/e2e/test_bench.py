@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvferry.bench.trace import sample_trace
+from kvferry.replay.sample import sample_trace
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from kvferry.cache.chain import TOKEN_BYTES
 from kvferry.cache.config import Tier
+from kvferry.cache.journal import Journal
 from kvferry.cache.page import Page
 from kvferry.cache.sequence import Sequence
 from kvferry.memory import Content
@@ -51,18 +52,32 @@ class Cleared(Struct, frozen=True):
 CacheEvent = PageStored | PageMoved | PageRemoved | Cleared
 
 
-class EventLog:
-    """Collects events. Only whole pages and snapshots in the prefix tree have any."""
+def snapshot_hash(parent: bytes, tokens: bytes) -> bytes:
+    """The name of a snapshot whose position is inside a page."""
+    return sha256(parent + tokens).digest()
 
-    def __init__(self, tokens_per_page: int, listener: Callable[[list[CacheEvent]], None]) -> None:
+
+class EventLog:
+    """Names whole pages and snapshots in the prefix tree, and reports what happens to them.
+
+    Events are built only for a `listener`. A `journal` is told the names alone.
+    """
+
+    def __init__(
+        self,
+        tokens_per_page: int,
+        listener: Callable[[list[CacheEvent]], None] | None,
+        journal: Journal | None,
+    ) -> None:
         self._listener = listener
-        self._tokens_per_page = tokens_per_page
-        self.events: list[CacheEvent] = []
+        self._journal = journal
+        self._page_bytes = tokens_per_page * TOKEN_BYTES
+        self._events: list[CacheEvent] = []
 
     def deliver(self) -> None:
         """Each event is delivered once, even if the listener raises or calls the manager."""
-        if self.events:
-            events, self.events = self.events, []
+        if self._events and self._listener is not None:
+            events, self._events = self._events, []
             self._listener(events)
 
     def stored(
@@ -74,24 +89,41 @@ class EventLog:
         is_snapshot: bool = False,
     ) -> None:
         chain = sequence.chain
-        for index, page in enumerate(pages, start):
-            tokens = tuple(array("I", page.tokens))
-            is_whole = len(tokens) == self._tokens_per_page
-            if page.parent is None or not (is_whole or is_snapshot):
-                continue
-            name = (
-                chain.hashes[index + 1] if is_whole else sha256(page.parent + page.tokens).digest()
-            )
-            page.hash, parent = name, chain.hashes[index] if index else None
-            scope = sequence.salt, sequence.adapter, chain.contents_from(index)
-            self.events.append(PageStored(group, name, parent, tokens, *scope))
+        if pages and len(pages[0].tokens) == self._page_bytes:
+            names = chain.hashes[start + 1 : start + 1 + len(pages)]
+        elif is_snapshot:
+            names = [snapshot_hash(chain.parents[start], pages[0].tokens)]
+        else:
+            return  # A partly filled page is offered alone, and has no name.
+        for page, name in zip(pages, names, strict=True):
+            page.hash = name
+        if self._journal:
+            self._journal.note(group, True, pages)
+        if self._listener is None:
+            return
+        for index, (page, name) in enumerate(zip(pages, names, strict=True), start):
+            if page.parent is not None:
+                parent = chain.hashes[index] if index else None
+                tokens = tuple(array("I", page.tokens))
+                scope = sequence.salt, sequence.adapter, chain.contents_from(index)
+                self._events.append(PageStored(group, name, parent, tokens, *scope))
 
     def moved(self, group: int, pages: list[Page], source: Tier, target: Tier) -> None:
-        self.events += [
-            PageMoved(group, page.hash, source, target, len(page.tokens) // TOKEN_BYTES)
-            for page in pages
-            if page.hash and page.parent
-        ]
+        if self._listener is not None:
+            self._events += [
+                PageMoved(group, page.hash, source, target, len(page.tokens) // TOKEN_BYTES)
+                for page in pages
+                if page.hash and page.parent
+            ]
 
     def removed(self, group: int, pages: list[Page], tier: Tier) -> None:
-        self.events += [PageRemoved(group, p.hash, tier) for p in pages if p.hash and p.parent]
+        if self._journal:
+            self._journal.note(group, False, pages)
+        if self._listener is not None:
+            self._events += [PageRemoved(group, p.hash, tier) for p in pages if p.hash and p.parent]
+
+    def cleared(self) -> None:
+        if self._journal:
+            self._journal.note_clear()
+        if self._listener is not None:
+            self._events.append(Cleared())

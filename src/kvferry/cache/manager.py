@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from kvferry.cache.config import CacheConfig, Tier, check_arguments
 from kvferry.cache.events import CacheEvent, EventLog
 from kvferry.cache.holding import Holding
+from kvferry.cache.journal import Journal
 from kvferry.cache.match import Match, Matcher
 from kvferry.cache.roster import Roster
 from kvferry.cache.sequence import Sequence, SequenceState, check_sequence
@@ -48,6 +49,7 @@ class KVCacheManager(Unique):
         *,
         on_events: Callable[[list[CacheEvent]], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
+        journal: Journal | None = None,
     ) -> None:
         self.groups = tuple(groups)
         check_arguments(self.groups, config, on_events, clock)
@@ -58,10 +60,14 @@ class KVCacheManager(Unique):
         self._plans = plan_tiers(config, self.groups, device)
         table = PageTable(self.groups, config.index_slots)
         self._storage = Storage(device, config, self._page_bytes, self._plans) if device else None
-        self._log = EventLog(config.tokens_per_page, on_events) if callable(on_events) else None
+        listener = on_events if callable(on_events) else None
+        is_logged = listener is not None or journal is not None
+        self._log = EventLog(config.tokens_per_page, listener, journal) if is_logged else None
         self._store = PageStore(
             self._plans, self.groups, config.tokens_per_page, self._storage, self._log, clock
         )
+        if isinstance(journal, Journal):
+            journal.attach(self.groups, self._store.trees)
         self._matcher = Matcher(self.groups, self._store, config)
         self._usage = Usage(config.eviction, self._store.capacity())
         self._roster = Roster(self._store, table, self._usage, config)

@@ -1,6 +1,7 @@
 """Cache events over ZeroMQ, in vLLM's format, for routers that index vLLM's caches."""
 
 import time
+from collections.abc import Iterable
 from itertools import count
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import msgspec
 from kvferry.cache.config import Tier
 from kvferry.cache.events import CacheEvent, Cleared, PageMoved, PageRemoved, PageStored
 from kvferry.errors import KVFerryError, import_extra
+from kvferry.memory import LayerGroup
 from kvferry.memory.arguments import wrong_type
 from kvferry.memory.lifetime import Lifetime, Unique
 
@@ -24,12 +26,16 @@ class EventPublisher(Unique):
     A message is three frames: the topic, an 8-byte big-endian sequence number, and the msgpack of
     `[time, events, rank]`. A subscriber that falls far behind misses messages, and sees the gap in
     their numbers. Events carry prompts' token ids and salts: bind to a private address.
+
+    Given the manager's `groups`, it says of each stored page what kind of layer it belongs to.
+    llm-d indexes only the pages that it knows to have full attention.
     """
 
-    def __init__(self, endpoint: str, topic: str = "") -> None:
+    def __init__(self, endpoint: str, topic: str = "", groups: Iterable[LayerGroup] = ()) -> None:
         for name, value in (("endpoint", endpoint), ("topic", topic)):
             if not isinstance(value, str):
                 raise wrong_type(name, "a string", value)
+        self._kinds = dict(enumerate(map(_kind, groups)))
         zmq = import_extra("zmq", "events")
         self._lifetime = Lifetime("event publisher")
         self._topic = topic.encode()
@@ -56,6 +62,8 @@ class EventPublisher(Unique):
             for message in _translate(event):
                 if not (messages and _merge(messages[-1], message)):
                     messages.append(message)
+                    if message["type"] == "BlockStored":
+                        message.update(self._kinds.get(message["group_idx"], {}))
         payload = msgspec.msgpack.encode([time.time(), messages, 0])
         self._socket.send_multipart([self._topic, next(self._numbers).to_bytes(8, "big"), payload])
 
@@ -70,6 +78,17 @@ class EventPublisher(Unique):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _kind(group: LayerGroup) -> _Message:
+    if not isinstance(group, LayerGroup):
+        raise wrong_type("each of groups", "a LayerGroup", group)
+    if group.window:
+        return {
+            "kv_cache_spec_kind": "sliding_window",
+            "kv_cache_spec_sliding_window": group.window,
+        }
+    return {"kv_cache_spec_kind": "mamba" if group.state else "full_attention"}
 
 
 def _translate(event: CacheEvent) -> list[_Message]:

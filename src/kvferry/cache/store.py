@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from kvferry.cache.allocator import PageAllocator
 from kvferry.cache.config import Tier
-from kvferry.cache.events import Cleared, EventLog
+from kvferry.cache.events import EventLog
 from kvferry.cache.eviction import EvictionQueue
 from kvferry.cache.expiry import Raises
 from kvferry.cache.mover import Mover
@@ -189,7 +189,7 @@ class PageStore:
             self._dequeue(group, idle)
             self._requeue(group, idle)
         if self._log:
-            self._log.events.append(Cleared())
+            self._log.cleared()
 
     def close(self) -> None:
         self.mover.close()

@@ -23,6 +23,7 @@ HELP = {
     "store_size": "The most that a directory may hold, over all its users. [default: 100GiB]",
     "store_timeout_s": "A prompt is computed if the store keeps it waiting for this long.",
     "kv_events": "A ZeroMQ address for cache events. Worker i of several adds i to its port.",
+    "kv_events_topic": "Their topic. By default kv@HOST:PORT@MODEL, which llm-d subscribes to.",
     # Scheduling
     "max_batch_size": "Sequences that a worker runs at once. [default: 256 on a GPU, else 64]",
     "max_batch_tokens": "Tokens in a step or a prefill chunk. [default: 8192 on a GPU, else 2048]",
@@ -51,7 +52,10 @@ HELP = {
         "When decode is called: once prefill has ended (context-first), once it has begun "
         "(generation-first), or, with auto, at the same time as an idle prefill worker."
     ),
-    "local_prefill_tokens": "Skip prefill workers if decode seems to lack fewer tokens than this.",
+    "local_prefill_tokens": (
+        "Skip prefill workers if decode seems to lack fewer tokens than this; 0 never does. By "
+        "default, a prompt that adds only a little to what a decode worker holds skips them."
+    ),
     "worker_timeout_s": "Seconds of silence after which a worker's requests move or fail.",
     "restart_wait_s": "Seconds that requests wait for a worker when none is left.",
     # Serving

@@ -31,7 +31,15 @@ class Options(Struct, frozen=True):
 
 
 @with_settings(
-    omit=(*PER_WORKER, "api_key", "kv_events", "served_model_name", "max_queue", "drain_timeout_s")
+    omit=(
+        *PER_WORKER,
+        "api_key",
+        "kv_events",
+        "kv_events_topic",
+        "served_model_name",
+        "max_queue",
+        "drain_timeout_s",
+    )
 )
 def generate(options: Options, config: WorkerConfig) -> None:
     """Answer prompts through a prefill and a decode process, and report each hand-off."""

@@ -41,6 +41,12 @@ class Members(Struct, frozen=True):
     prefill: Annotated[
         list[str], Meta(description="A prefill worker's URL. With none, decode does both phases.")
     ] = []
+    worker_events: Annotated[
+        list[str],
+        Meta(
+            description="URL=tcp://HOST:PORT[,REPLAY]: a vLLM worker's KV events. Repeat for each."
+        ),
+    ] = []
 
 
 @with_settings(omit=PER_WORKER)
@@ -85,7 +91,7 @@ def router(address: Address, members: Members, config: RouterConfig) -> None:
 
     configure_logging("router")
     with _listen(address, config.api_key) as listener:
-        _run(run_router(config, listener, members.prefill, members.decode))
+        _run(run_router(config, listener, members.prefill, members.decode, members.worker_events))
 
 
 def _run(main: Coroutine[Any, Any, None]) -> None:

@@ -69,6 +69,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     store_timeout_s: Seconds = 2.0
     kv_events: str | None = None
     """A ZeroMQ address to publish cache events on, such as tcp://127.0.0.1:5557."""
+    kv_events_topic: str | None = None
+    """By default kv@HOST:PORT@MODEL, as llm-d expects."""
 
     max_batch_size: _Positive | None = None
     """Sequences in one step, and index slots. By default 256 on a GPU, else 64.

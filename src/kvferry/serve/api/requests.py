@@ -1,10 +1,12 @@
 """The bodies of completion and chat requests. Unknown fields are ignored; null is the default."""
 
 import re
+from array import array
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from kvferry.serve.api import limits
@@ -53,6 +55,13 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
+class LentPrefix(Struct, frozen=True):
+    """The start of a prompt, which another worker has pinned in its cache under a ticket."""
+
+    ticket: str
+    num_tokens: _Length
+
+
 class KVTransferParams(Struct, frozen=True, kw_only=True):
     """The proxy protocol. It has no address field: a ticket names its source, and is signed."""
 
@@ -66,6 +75,9 @@ class KVTransferParams(Struct, frozen=True, kw_only=True):
     ticket: str | None = None
     cached_tokens: _Count | None = None
     """The prefill worker's prefix hit, for `usage`."""
+    prefix: LentPrefix | None = None
+    packed_prompt: bytes | None = None
+    """The prompt's token ids, as `pack_tokens` writes them, so that it is not tokenized again."""
 
     @property
     def is_labelled(self) -> bool:
@@ -167,6 +179,36 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, bool | int | float | str | None] = {}
+
+
+class TokenizeRequest(Struct, frozen=True, kw_only=True):
+    """For a text. A conversation is tokenized from a `ChatRequest`."""
+
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    tokens: list[_Count]
+
+
+class LendRequest(Struct, frozen=True):
+    packed_prompt: bytes
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
+
+
+def pack_tokens(tokens: "array[int]") -> bytes:
+    """Four bytes a token, lowest first. JSON carries them as base64, far faster than as numbers."""
+    return np.asarray(tokens, "<u4").tobytes()
+
+
+def unpack_tokens(data: bytes, param: str) -> list[int]:
+    if not data or len(data) % 4:
+        raise ApiError(400, "packed_prompt must hold token ids of four bytes each", param=param)
+    tokens: list[int] = np.frombuffer(data, "<u4").tolist()
+    return tokens
 
 
 def parse(body: Mapping[str, Any], kind: type[_T]) -> _T:

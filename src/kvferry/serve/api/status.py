@@ -33,6 +33,14 @@ class Handoffs(Struct, frozen=True, kw_only=True):
     """By cause."""
 
 
+class GroupShape(Struct, frozen=True, kw_only=True):
+    """What decides the positions from which a layer group can resume."""
+
+    window: int | None = None
+    sink_tokens: int = 0
+    is_state: bool = False
+
+
 class WorkerStatus(Struct, frozen=True, kw_only=True):
     role: str
     url: str
@@ -57,6 +65,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """Under `fail`, the router does not have it stand in for a missing prefill worker."""
     local_prefill_reason: str | None = None
     """Set by the router: why this decode worker computes all its prompts itself."""
+    cache_knowledge: str | None = None
+    """Set by the router: whether it knows this worker's cache from events, or has to guess."""
     pages: Pages = Pages()
     index_slots: IndexSlots = IndexSlots()
     handoffs: Handoffs = Handoffs()
@@ -68,6 +78,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """The store's statistics, if the worker has one."""
     model: str = ""
     device: str = ""
+    tokenizer: str | None = None
+    """A digest of its tokenizer and chat template. Workers with equal ones share token ids."""
     max_model_len: int = 0
     max_queue: int = 0
     tokens_per_page: int = 0
@@ -77,6 +89,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """The most that one prompt and its output may come to. A window can put it above capacity."""
     windows: dict[int, float] = {}
     """By a sliding window's tokens, sinks included: the share of a token's KV under it."""
+    groups: list[GroupShape] = []
+    """Its layer groups, in the order in which `/cache/watch` numbers them."""
     state_tokens: int = 0
     """How many tokens' KV takes as much room as one sequence's recurrent state."""
 

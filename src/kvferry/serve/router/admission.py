@@ -19,38 +19,12 @@ from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.countdown import Countdown
 from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.jobs import Job
-from kvferry.serve.router.policy import Policy
-from kvferry.serve.router.worker import Charge, Fallback, Worker
+from kvferry.serve.router.planning import Planner, Route
+from kvferry.serve.router.worker import Charge, Worker
 
 
 def no_worker_ready() -> ApiError:
     return ApiError(503, "no worker is ready: see /status", code="not_ready")
-
-
-class Route:
-    """The workers chosen for a job, which counts in their loads until it is done with them."""
-
-    def __init__(self, job: Job, decode: Worker, number: int) -> None:
-        self.job = job
-        self.decode = decode
-        self.number = number
-        """The job's place in the order of arrival."""
-        self.cost = Charge(job.num_sequences, decode.cost(job) if job.generates else 0)
-        """What it takes on the decode worker."""
-        self.prefill: Worker | None = None
-        self.fallback: Fallback | None = None
-        self._charges: dict[Worker, Charge] = {}
-
-    def charge(self, worker: Worker, charge: Charge) -> None:
-        self._charges[worker] = charge
-        worker.load.num_sequences += charge.num_sequences
-        worker.load.num_tokens += charge.num_tokens
-
-    def release(self, worker: Worker | None) -> None:
-        if worker in self._charges:
-            charge = self._charges.pop(worker)
-            worker.load.num_sequences -= charge.num_sequences
-            worker.load.num_tokens -= charge.num_tokens
 
 
 class _Turn:
@@ -70,7 +44,7 @@ class Admission:
     def __init__(self, fleet: Fleet, config: RouterConfig) -> None:
         self._fleet = fleet
         self._config = config
-        self._policy = Policy(config.policy)
+        self.planner = Planner(fleet, config)
         self._numbers = itertools.count()
         self._waiting: OrderedDict[_Turn, None] = OrderedDict()
         self._routes: set[Route] = set()
@@ -113,9 +87,10 @@ class Admission:
 
     @contextlib.asynccontextmanager
     async def route_to(self, worker: Worker, job: Job) -> AsyncIterator[Route]:
-        """Skip the queue and prefill. The worker must be foreign, as those always have room."""
+        """Skip the queue and prefill. The worker must be foreign, or the job need no room."""
         route = Route(job, worker, next(self._numbers))
-        route.charge(worker, route.cost)
+        if worker.is_foreign:
+            route.charge(worker, route.cost)
         try:
             yield route
         finally:
@@ -124,8 +99,7 @@ class Admission:
     def release(self, route: Route) -> None:
         """Give a job's room to others. It may be called again."""
         worker = route.decode
-        route.release(route.prefill)
-        route.release(worker)
+        route.close()
         if route not in self._routes:
             return
         self._routes.remove(route)
@@ -177,10 +151,10 @@ class Admission:
             return True
         able = [worker for worker in serving if worker.could_hold(job)]
         if candidates := [worker for worker in able if worker.has_room(job)] if able else serving:
-            route = self._choose(turn, candidates)
+            route = self.planner.plan(job, turn.number, candidates)
             route.charge(route.decode, route.cost)
         elif candidates := [worker for worker in able if self._is_only_overtaken(turn, worker)]:
-            route = self._choose(turn, candidates)
+            route = self.planner.plan(job, turn.number, candidates)
             self._sent_early[route.decode] = route, self._routes_on(route.decode)
         else:
             return False
@@ -196,19 +170,6 @@ class Admission:
 
     def _routes_on(self, worker: Worker) -> set[Route]:
         return {route for route in self._routes if route.decode is worker}
-
-    def _choose(self, turn: _Turn, candidates: list[Worker]) -> Route:
-        job = turn.job
-        decode, uncached_tokens = self._policy.assign(candidates, job.prompt)
-        route = Route(job, decode, turn.number)
-        can_hand_off = self._fleet.is_disaggregated and job.takes_ticket
-        if can_hand_off and uncached_tokens >= self._config.local_prefill_tokens:
-            if sources := self._fleet.sources(decode):
-                route.prefill, uncached_tokens = self._policy.assign(sources, job.prompt)
-                route.charge(route.prefill, Charge(1, uncached_tokens))
-            else:
-                route.fallback = self._fleet.fallback(decode)
-        return route
 
     def _wait_for_a_worker(self) -> None:
         if not self._may_wait:

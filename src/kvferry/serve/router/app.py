@@ -39,12 +39,19 @@ from kvferry.serve.router.admission import Admission, no_worker_ready
 from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
-from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS, TOKENIZER_PATHS
+from kvferry.serve.router.formats import (
+    CHAT,
+    COMPLETIONS,
+    FORMATS,
+    OWN_TOKENIZER_PATHS,
+    TOKENIZER_PATHS,
+)
 from kvferry.serve.router.jobs import Job, split_request
 from kvferry.serve.router.lists import answer_list
 from kvferry.serve.router.metrics import RouterMetrics
 from kvferry.serve.router.relay import Relay
 from kvferry.serve.router.stored import response_path
+from kvferry.serve.router.vllm_events import EventsAddress
 from kvferry.serve.router.worker import CHECK_TIMEOUT_S, normalize_url
 from kvferry.transport.key import derive_token, load_key
 
@@ -54,9 +61,10 @@ _TRUE_WORDS = ("true", "1", "t", "yes", "y", "on")
 """What vLLM reads as true in a query."""
 
 
-class _Member(Struct, frozen=True):
+class _Member(Struct, frozen=True, omit_defaults=True):
     url: str
     role: Literal["prefill", "decode"] | None = None
+    events: str | None = None
 
 
 class Router:
@@ -128,7 +136,7 @@ class Router:
 
     async def _read_jobs(self, request: web.Request) -> list[Job]:
         path, body = request.path, await read_json(request)
-        if path not in (COMPLETIONS, CHAT):
+        if path not in (COMPLETIONS, CHAT, *OWN_TOKENIZER_PATHS):
             self._require_foreign_worker(request)
         authorization, workers = self._authorization(request), self.fleet.workers
         is_ours = bool(workers) and not any(worker.is_foreign for worker in workers)
@@ -163,7 +171,7 @@ class Router:
             raise ApiError(
                 404,
                 f"{request.method} {request.path} needs vLLM workers: kvferry's own workers "
-                f"serve {COMPLETIONS} and {CHAT}",
+                f"serve {COMPLETIONS}, {CHAT}, /tokenize and /detokenize",
                 code="unsupported_route",
             )
 
@@ -234,7 +242,11 @@ class Router:
         if member.role is None:
             raise ApiError(400, "role must be prefill or decode", param="role")
         try:
-            self.fleet.add(member.role, member.url)
+            events = None if member.events is None else EventsAddress.parse(member.events)
+        except KVFerryError as error:
+            raise ApiError(400, str(error), param="events") from None
+        try:
+            self.fleet.add(member.role, member.url, events=events)
         except KVFerryError as error:
             raise ApiError(409, str(error), param="url") from None
         return json_response(member)
@@ -251,19 +263,37 @@ class Router:
         require_bearer(request, self._admin_token)
         member = parse(await read_json(request), _Member)
         try:
-            return _Member(normalize_url(member.url), member.role)
+            return _Member(normalize_url(member.url), member.role, member.events)
         except KVFerryError as error:
             raise ApiError(400, str(error), param="url") from None
 
 
+def _events_by_url(entries: Sequence[str], urls: Sequence[str]) -> dict[str, EventsAddress]:
+    addresses = {}
+    for entry in entries:
+        url, separator, address = entry.partition("=")
+        if not separator or normalize_url(url) not in map(normalize_url, urls):
+            raise KVFerryError(
+                f"--worker-events cannot be {entry!r}: write URL=ADDRESS, where URL is that of a "
+                "--prefill or --decode worker"
+            )
+        addresses[normalize_url(url)] = EventsAddress.parse(address)
+    return addresses
+
+
 async def run_router(
-    config: RouterConfig, listener: socket.socket, prefill: Sequence[str], decode: Sequence[str]
+    config: RouterConfig,
+    listener: socket.socket,
+    prefill: Sequence[str],
+    decode: Sequence[str],
+    events: Sequence[str] = (),
 ) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of the last request."""
+    addresses = _events_by_url(events, [*prefill, *decode])
     async with Router(config).serving(listener) as router:
         for url in prefill:
-            router.fleet.add("prefill", url)
+            router.fleet.add("prefill", url, events=addresses.get(normalize_url(url)))
         for url in decode:
-            router.fleet.add("decode", url)
+            router.fleet.add("decode", url, events=addresses.get(normalize_url(url)))
         log.info("routing at %s", url_of(listener))
         await until_stopped(router.drain)

@@ -12,8 +12,11 @@ PolicyName = Literal["round-robin", "least-loaded", "kv-aware"]
 class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     policy: PolicyName = "kv-aware"
     handoff_order: Literal["auto", "context-first", "generation-first"] = "auto"
-    local_prefill_tokens: Annotated[int, Meta(ge=0)] = 0
-    """A decode worker computes a prompt itself if it seems to lack fewer tokens than this."""
+    local_prefill_tokens: Annotated[int, Meta(ge=0)] | None = None
+    """A decode worker computes a prompt itself if it seems to lack fewer tokens than this.
+
+    By default it does so if the prompt adds only a little to what a decode worker holds.
+    """
     max_queue: Annotated[int, Meta(ge=1)] = 4096
     """Prompts that may wait for room on a decode worker. More get a 429."""
     worker_timeout_s: Seconds = 10.0

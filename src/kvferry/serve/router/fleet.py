@@ -17,6 +17,9 @@ from kvferry.serve.config import Role
 from kvferry.serve.router.calls import NoRoomYet, WorkerLost
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.countdown import Countdown
+from kvferry.serve.router.following import follow, has_events
+from kvferry.serve.router.peers import Peers
+from kvferry.serve.router.vllm_events import EventsAddress
 from kvferry.serve.router.worker import (
     CHECK_TIMEOUT_S,
     Fallback,
@@ -47,18 +50,21 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()
         self._meeting: set[tuple[Worker, str | None]] = set()
         self.workers: list[Worker] = []
+        self.peers = Peers(self.workers, self._authorization, self._spawn, self._timeout_s)
         self.is_disaggregated = False
         """Stays true while no prefill worker is left, so that this is logged and counted."""
         self._first_prefill: Countdown | None = None
         self._is_prefill_due = False
         """False while the fleet starts: until a prefill worker is ready, or has had its time."""
 
-    def add(self, role: Role, url: str, position: float = math.inf) -> Worker:
+    def add(
+        self, role: Role, url: str, position: float = math.inf, events: EventsAddress | None = None
+    ) -> Worker:
         """Workers are listed by `position`, then in order of arrival."""
         url = normalize_url(url)
         if any(worker.url == url for worker in self.workers):
             raise KVFerryError(f"the worker {url} is listed already")
-        worker = Worker(role, url, position)
+        worker = Worker(role, url, position, events)
         bisect.insort(self.workers, worker, key=lambda one: one.position)
         if role == "prefill" and not self.is_disaggregated:
             self.is_disaggregated = True
@@ -71,6 +77,7 @@ class Fleet:
         if worker in self.workers:
             self.workers.remove(worker)
         worker.is_leaving = True
+        worker.stop_following()
         self._changed()
 
     def prefill_workers(self) -> list[Worker]:
@@ -146,6 +153,7 @@ class Fleet:
                 stage=self.obstacle(worker) or worker.status.stage,
                 handoff_protocol=worker.handoff_protocol,
                 local_prefill_reason=_describe(self.fallback(worker), worker),
+                cache_knowledge=_knowledge(worker),
             )
             for worker in workers
         ]
@@ -189,10 +197,11 @@ class Fleet:
                 log.warning("the decode worker %s prefills for itself: %s", worker.url, reason)
         self._on_change()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _admin(
         self, worker: Worker, path: str, body: object, timeout_s: float | None
@@ -234,7 +243,12 @@ class Fleet:
             worker.problem, has_answered = str(error), not error.is_silent
         if was_up and worker.problem is not None:
             log.warning("the %s worker %s is out: %s", worker.role, worker.url, worker.problem)
+        if not worker.is_up:
+            worker.stop_following()
+        elif worker.follower is None and has_events(worker):
+            worker.follower = self._spawn(follow(worker, self._authorization))
         self._introduce()
+        self.peers.introduce()
         self._changed()
         return has_answered
 
@@ -289,6 +303,12 @@ class Fleet:
             await asyncio.sleep(_CHECK_DOWN_S)
         finally:
             self._meeting.discard((decode, endpoint))
+
+
+def _knowledge(worker: Worker) -> str:
+    if (catalog := worker.load.prefixes.catalog) is None:
+        return "guesses"
+    return "events" if catalog.is_complete else "events and guesses"
 
 
 def _describe(fallback: Fallback | None, decode: Worker) -> str | None:

@@ -9,7 +9,9 @@ from kvferry.serve.api import MESSAGES, RESPONSES
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
-TOKENIZER_PATHS = ("/tokenize", "/detokenize", f"{MESSAGES}/count_tokens")
+OWN_TOKENIZER_PATHS = ("/tokenize", "/detokenize")
+"""kvferry's workers have these too."""
+TOKENIZER_PATHS = (*OWN_TOKENIZER_PATHS, f"{MESSAGES}/count_tokens")
 """These generate nothing, and so have no format."""
 
 _Json = Mapping[str, Any]

@@ -8,14 +8,18 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from kvferry.serve.api import RESPONSES, ApiError, Body, split_prompts
-from kvferry.serve.api.requests import is_prompt_list
+from kvferry.serve.api.limits import MAX_BODY_BYTES
+from kvferry.serve.api.requests import is_prompt_list, pack_tokens
 from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS
 from kvferry.serve.router.prefixes import Sketch
 
 # Clients ask for far more than they get. If this guess is low, the worker preempts.
 _EXPECTED_OUTPUT_TOKENS = 256
+_PACKED_TOKEN_BYTES = 6
+"""Four bytes in base64, rounded up."""
 
 
 class Job(Struct, frozen=True):
@@ -29,6 +33,22 @@ class Job(Struct, frozen=True):
     method: Literal["GET", "POST"] = "POST"
     response_id: str | None = None
     """A stored response that the job reads, cancels or continues. Only one worker has it."""
+    is_plain_text: bool = False
+    """Whether its prompt is a text or a conversation of text alone, which /tokenize takes."""
+    tokenizer: str | None = None
+    """The digest of the kvferry worker's tokenizer that the prompt's tokens came from."""
+
+    @property
+    def salt(self) -> str | None:
+        return _text(self.body, "cache_salt")
+
+    @property
+    def model(self) -> str | None:
+        return _text(self.body, "model")
+
+    @property
+    def prompt_bytes(self) -> int:
+        return self.body.size_bytes if self.own_prompt is None else len(self.own_prompt)
 
     @property
     def generates(self) -> bool:
@@ -62,7 +82,29 @@ class Job(Struct, frozen=True):
         output = min(self.max_tokens or _EXPECTED_OUTPUT_TOKENS, _EXPECTED_OUTPUT_TOKENS)
         return self.prompt.num_tokens + self.num_sequences * output
 
-    def for_prefill(self, label: str, generation_first: bool, source: str | None) -> dict[str, Any]:
+    def for_tokenizer(self) -> dict[str, Any]:
+        """Many fields of a chat request can reach its template, so none is left out."""
+        fields = self._fields()
+        if self.path == CHAT:
+            return fields
+        return {
+            name: fields[name]
+            for name in ("model", "prompt", "add_special_tokens")
+            if name in fields
+        }
+
+    def token_params(self, tokenizer: str | None) -> dict[str, Any]:
+        """The tokens, for a worker with the same tokenizer, if the body has room for them."""
+        tokens = self.prompt.tokens
+        if not (tokens and tokens.ids and tokenizer and tokenizer == self.tokenizer):
+            return {}
+        if self.body.size_bytes + _PACKED_TOKEN_BYTES * len(tokens.ids) > MAX_BODY_BYTES // 2:
+            return {}
+        return {"packed_prompt": pack_tokens(tokens.ids)}
+
+    def for_prefill(
+        self, label: str, generation_first: bool, source: str | None, extra: dict[str, Any]
+    ) -> dict[str, Any]:
         """A kvferry worker sees the real lengths, and so refuses early what could never finish.
 
         It gets its own `source` only if decode has that and the label too, and is waiting already.
@@ -73,7 +115,7 @@ class Job(Struct, frozen=True):
             "label": label,
             "source": source,
         }
-        return self._unstreamed() | {"kv_transfer_params": params}
+        return self._unstreamed() | {"kv_transfer_params": params | extra}
 
     def for_foreign_prefill(self, label: str | None) -> dict[str, Any]:
         """vLLM really generates what it is asked for, so it is asked for one token.
@@ -107,17 +149,27 @@ def split_request(path: str, body: Body, authorization: str | None) -> list[Job]
     """Prompts travel apart: together, they could need more than a prefill worker has."""
     if path not in FORMATS:
         return [Job(path, body, authorization)]
-    salt, is_streamed = str(body.get("cache_salt")), body.get("stream") is True
+    salt, is_streamed = _text(body, "cache_salt"), body.get("stream") is True
     prompt = body.get("prompt") if path == COMPLETIONS else None
     kept = Body(body.raw)  # Decoded, a prompt would take many times the room while it waits.
     if not isinstance(prompt, str | list):
         sketch = Sketch.of_text(msgspec.json.encode(FORMATS[path].prompt_parts(body)), salt)
         previous = _previous_response_id(body) if path == RESPONSES else None
-        return [Job(path, kept, authorization, sketch, is_streamed, response_id=previous)]
+        is_text = path == CHAT and _has_only_text(body.get("messages"))
+        job = Job(path, kept, authorization, sketch, is_streamed)
+        return [replace(job, response_id=previous, is_plain_text=is_text)]
     prompts, written = split_prompts(prompt, _count(body, "n") or 1), body.raw["prompt"]
     parts = msgspec.json.decode(written, type=list[Raw]) if is_prompt_list(prompt) else [None]
     return [
-        Job(path, kept, authorization, _sketch(one, salt), is_streamed, part)
+        Job(
+            path,
+            kept,
+            authorization,
+            _sketch(one, salt, _text(body, "model")),
+            is_streamed,
+            part,
+            is_plain_text=isinstance(one, str),
+        )
         for one, part in zip(prompts, parts, strict=True)
     ]
 
@@ -144,10 +196,24 @@ def _previous_response_id(body: Body) -> str | None:
     raise ApiError(400, "previous_response_id must be a string", param="previous_response_id")
 
 
-def _sketch(prompt: str | list[int], salt: str) -> Sketch:
+def _has_only_text(messages: object) -> bool:
+    """An image's tokens say nothing of which image it is, and counting them would fetch it."""
+    if not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
+        return False
+    lists = (one["content"] for one in messages if isinstance(one.get("content"), list))
+    parts = (part for content in lists for part in content)
+    return all(isinstance(part, dict) and part.get("type") == "text" for part in parts)
+
+
+def _text(body: Body, field: str) -> str | None:
+    value = body.get(field)
+    return value if isinstance(value, str) else None
+
+
+def _sketch(prompt: str | list[int], salt: str | None, model: str | None) -> Sketch:
     if isinstance(prompt, str):
         return Sketch.of_text(prompt.encode(), salt)
-    return Sketch.of_tokens(prompt, salt)
+    return Sketch.of_tokens(prompt, salt, model)
 
 
 def _count(body: Body, field: str) -> int | None:

@@ -37,6 +37,12 @@ class RouterMetrics:
                 registry=registry,
             ),
         }
+        self.loans = Counter(
+            "kvferry_router_loans",
+            "Prefixes asked of a peer's cache, by whether they were lent in time or missed.",
+            ["outcome"],
+            registry=registry,
+        )
         self.refused_clients = Counter(
             "kvferry_router_refused_clients",
             "Requests refused because the router may open no more files.",

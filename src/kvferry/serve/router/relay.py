@@ -13,15 +13,19 @@ import msgspec
 
 from kvferry.serve.api import ApiError
 from kvferry.serve.api.app import WHOLE_REPLY_BYTES
-from kvferry.serve.router.admission import Admission, Route, no_worker_ready
+from kvferry.serve.api.requests import LentPrefix
+from kvferry.serve.router.admission import Admission, no_worker_ready
 from kvferry.serve.router.calls import Call, NoRoomYet, WorkerLost
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
+from kvferry.serve.router.formats import OWN_TOKENIZER_PATHS
 from kvferry.serve.router.jobs import Job, name_ticket_version
 from kvferry.serve.router.metrics import RouterMetrics
+from kvferry.serve.router.planning import Route, adds_little
 from kvferry.serve.router.replies import from_first_token, whole_events
 from kvferry.serve.router.source import confirms
 from kvferry.serve.router.stored import find_store
+from kvferry.serve.router.tokenizing import Tokenizing
 from kvferry.serve.router.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -43,11 +47,15 @@ class Relay:
         self._fleet = fleet
         self._admission = admission
         self._metrics = metrics
+        self._tokenizing = Tokenizing(fleet)
         self._order = config.handoff_order
 
     async def answer(self, job: Job) -> AsyncGenerator[bytes, None]:
         """Yield the reply's body in parts. Those of a streamed job hold whole events."""
         arrived_at, has_begun = time.monotonic(), False
+        job = await self._tokenizing.with_tokens(job)
+        if job.is_plain_text and job.own_prompt is None:
+            self._admission.check_room(1)  # The queue may have filled while it was tokenized.
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             try:
                 async with AsyncExitStack() as stack:
@@ -73,10 +81,27 @@ class Relay:
         route = await stack.enter_async_context(await self._route(job, is_retry=is_retry))
         if job.generates:
             self._metrics.queue_time.observe(time.monotonic() - queued_at)
+        return route
+
+    async def _borrow(self, route: Route) -> LentPrefix | None:
+        """Get the route's loan. A decode worker that relied on it gets a prefill worker instead."""
+        prompt = route.job.prompt
+        if route.loan is None or prompt.tokens is None:
+            return None
+        prefix = await self._fleet.peers.borrow(route.loan, prompt.tokens)
+        self._metrics.loans.labels("lent" if prefix else "missed").inc()
+        if route.needs_loan and not (prefix and adds_little(prompt, prefix.num_tokens)):
+            self._admission.planner.add_prefill(route)
+        if prefix and route.prefill is route.loan.lender:
+            self._fleet.peers.decline(route.loan.lender, prefix)
+            return None
+        return prefix
+
+    def _count(self, route: Route) -> None:
+        if route.job.generates:
             self._metrics.prompts.labels("remote" if route.prefill else "local").inc()
         if route.fallback:
             self._metrics.fallbacks[route.fallback].inc()
-        return route
 
     async def _begin_when_there_is_room(
         self, job: Job, route: Route, stack: AsyncExitStack
@@ -84,22 +109,25 @@ class Relay:
         """A job that the router has admitted keeps its route while a worker's queue is full."""
         pause_s = _FIRST_PAUSE_S
         calls = await stack.enter_async_context(AsyncExitStack())
+        prefix = await self._borrow(route)
+        self._count(route)
         while True:
             try:
-                return await self._begin(job, route, calls)
+                return await self._begin(job, route, prefix, calls)
             except NoRoomYet:
                 await calls.aclose()
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+                prefix = await self._borrow(route)
 
     async def _begin(
-        self, job: Job, route: Route, stack: AsyncExitStack
+        self, job: Job, route: Route, prefix: LentPrefix | None, stack: AsyncExitStack
     ) -> tuple[bytes, AsyncIterator[bytes]]:
         """Call the workers. Return the first part of the reply, and the parts to come."""
         # Unlike a ticket, a label is known even if prefill's reply never gets here.
         label = secrets.token_hex(16)
         try:
-            call = await self._hand_off(job, route, label, stack)
+            call = await self._hand_off(job, route, label, prefix, stack)
             with _blame(route.decode, job):
                 await route.decode.require_success(call)
                 # However slowly the client reads, the worker's room is for others.
@@ -114,21 +142,26 @@ class Relay:
         except BaseException:
             if route.prefill and not route.prefill.is_foreign:
                 self._fleet.decline(route.prefill, label)
+            if route.loan and prefix:
+                self._fleet.peers.decline(route.loan.lender, prefix)
             raise
 
-    async def _hand_off(self, job: Job, route: Route, label: str, stack: AsyncExitStack) -> Call:
+    async def _hand_off(
+        self, job: Job, route: Route, label: str, prefix: LentPrefix | None, stack: AsyncExitStack
+    ) -> Call:
         """Call prefill and then decode, or both at once if decode can be told what to wait for."""
 
         def call_decode(params: _Params | None) -> Call:
+            params = (params or {}) | job.token_params(route.decode.status.tokenizer)
             return stack.enter_context(_call(route.decode, job, job.for_decode(params), label))
 
+        lent = {"prefix": prefix} if prefix else {}
         if (prefill := route.prefill) is None:
-            return call_decode(None)
+            return call_decode(lent)
         foretold = self._foretell(prefill, route.decode, label)
         is_early = not prefill.is_foreign and (bool(foretold) or self._order == "generation-first")
-        with _call(
-            prefill, job, _for_prefill(job, prefill, label, foretold, is_early), label
-        ) as one:
+        body = _for_prefill(job, prefill, label, foretold, is_early, lent)
+        with _call(prefill, job, body, label) as one:
             early = call_decode(foretold) if foretold else None
             # Decode's answer waits for prefill's, since it may only be the echo of a failure there.
             params = await _read_params(prefill, job, one)
@@ -161,6 +194,8 @@ class Relay:
         if job.generates and job.response_id is None:
             return self._admission.route(job, is_retry=is_retry)
         workers = self._fleet.foreign_decode_workers()
+        if job.path in OWN_TOKENIZER_PATHS:
+            workers += [one for one in self._fleet.workers if one.status.tokenizer]
         if job.response_id is not None:
             # No prefill worker has the earlier turns, and this worker is likely to have their KV.
             worker = await find_store(workers, job.response_id, job.authorization)
@@ -179,11 +214,12 @@ def _call(worker: Worker, job: Job, body: _Params | None, label: str) -> Call:
 
 
 def _for_prefill(
-    job: Job, worker: Worker, label: str, foretold: _Params | None, is_early: bool
+    job: Job, worker: Worker, label: str, foretold: _Params | None, is_early: bool, lent: _Params
 ) -> _Params:
     if worker.is_foreign:
         return job.for_foreign_prefill(label if foretold else None)
-    return job.for_prefill(label, is_early, foretold["source"] if foretold else None)
+    extra = lent | job.token_params(worker.status.tokenizer)
+    return job.for_prefill(label, is_early, foretold["source"] if foretold else None, extra)
 
 
 async def _read_params(worker: Worker, job: Job, call: Call) -> _Params | None:

@@ -1,5 +1,6 @@
 """One worker as the router knows it, and the HTTP calls to it."""
 
+import asyncio
 import contextlib
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ from kvferry.serve.config import Role
 from kvferry.serve.router.calls import Call, Calls, NoRoomYet, WorkerLost
 from kvferry.serve.router.jobs import Job
 from kvferry.serve.router.policy import Load
-from kvferry.serve.router.prefixes import PrefixIndex
+from kvferry.serve.router.prefixes import Prefixes
 from kvferry.serve.router.source import Source
+from kvferry.serve.router.vllm_events import EventsAddress
 
 CHECK_TIMEOUT_S = 2.0
 
@@ -71,17 +73,25 @@ def normalize_url(url: str) -> str:
 class Worker:
     """A kvferry worker, or a foreign one such as vLLM, which has /health but no /status."""
 
-    def __init__(self, role: Role, url: str, position: float) -> None:
+    def __init__(
+        self, role: Role, url: str, position: float, events: EventsAddress | None = None
+    ) -> None:
         self.role = role
         self.url = url
         self.position = position
+        self.events = events
+        """Where it publishes KV events, if it is foreign."""
         self.status = WorkerStatus(role=role, url=url)
         self.problem: str | None = "not checked yet"
         """Why it gets no new requests."""
         self.is_foreign = False
         self.has_served = False
         self.is_leaving = False
-        self.load = Load(PrefixIndex(_FOREIGN_CAPACITY_TOKENS))
+        self.load = Load(Prefixes(_FOREIGN_CAPACITY_TOKENS))
+        self.follower: asyncio.Task[None] | None = None
+        """The task that reads its events. It may have given up."""
+        self.lenders: dict[str | None, bool] = {}
+        """By the endpoint of each peer that it was introduced to: False if they could not meet."""
         self.source = Source()
         self.meetings: dict[str | None, str | None] = {}
         """By a prefill worker's endpoint: None if this worker can fetch from it, else why not."""
@@ -149,15 +159,22 @@ class Worker:
             self.source.learn({"source": status.source})
         if (status.pid, status.endpoint) != (self.status.pid, self.status.endpoint):
             self.meetings, self.has_our_key, self.fallback = {}, None, None
-            self.load.prefixes = PrefixIndex(status.capacity_tokens or _FOREIGN_CAPACITY_TOKENS)
+            self.lenders = {}
+            self.stop_following()
+            self.load.prefixes = Prefixes(status.capacity_tokens or _FOREIGN_CAPACITY_TOKENS)
         elif status.capacity_tokens:
-            self.load.prefixes.capacity_tokens = status.capacity_tokens
+            self.load.prefixes.guesses.capacity_tokens = status.capacity_tokens
         self.status = status
         self.has_served |= status.ready
         self.is_foreign = not status.pid
         self.problem = None if status.ready else status.stage
         if status.role not in (self.role, "both"):
             self.problem = f"its role is {status.role}, not {self.role}"
+
+    def stop_following(self) -> None:
+        if self.follower:
+            self.follower.cancel()
+        self.follower = None
 
     async def read(
         self,

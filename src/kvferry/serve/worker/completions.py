@@ -22,18 +22,17 @@ from kvferry.serve.api import (
 from kvferry.serve.api.body import QUICK_BYTES
 from kvferry.serve.api.limits import PROXY_BYTES
 from kvferry.serve.api.open_files import require_spare_files
+from kvferry.serve.api.requests import is_prompt_list, unpack_tokens
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.generation import Generation
 from kvferry.serve.worker.replies import Reply
 from kvferry.serve.worker.tokenizer import Tokenizer
+from kvferry.serve.worker.tokenizing import QUICK_TEXT_BYTES, check_model
 from kvferry.serve.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 _Body = CompletionRequest | ChatRequest
-
-# Text of this size is tokenized in about a millisecond.
-_QUICK_TEXT_BYTES = 2048
 
 
 async def complete(worker: Worker, request: web.Request, kind: type[_Body]) -> web.StreamResponse:
@@ -67,8 +66,11 @@ async def _start(
         prompts = await off_loop(
             size_bytes,
             lambda: _tokenize(body, worker.parts.tokenizer),
-            QUICK_BYTES if _is_token_ids(body) else _QUICK_TEXT_BYTES,
+            QUICK_BYTES if _is_token_ids(body) else QUICK_TEXT_BYTES,
         )
+        if (lent := body.kv_transfer_params.prefix) and lent.num_tokens >= len(prompts[0]):
+            message = "a lent prefix must be shorter than the prompt"
+            raise ApiError(400, message, param="kv_transfer_params")
         generation = Generation(worker, body, prompts, arrived_s)
         stack.callback(generation.close)
         if not body.kv_transfer_params.do_remote_decode:
@@ -104,15 +106,20 @@ async def _prefill(
 
 def _check(body: _Body, config: WorkerConfig) -> None:
     """Refuse what is well typed, but makes no sense together or on this worker."""
-    if body.model and body.model not in (config.name, config.model):
-        message = f"this server has {config.name!r}, and no model {body.model!r}"
-        raise ApiError(404, message, param="model", code="model_not_found")
+    check_model(body.model, config)
     params = body.kv_transfer_params
     if params.do_remote_decode and (config.role == "decode" or body.stream):
         message = "do_remote_decode needs a prefill worker, and stream=false"
         raise ApiError(400, message, param="kv_transfer_params")
     if params.names_kv and (config.role == "prefill" or params.do_remote_decode):
         raise ApiError(400, "a prefill worker takes no ticket", param="kv_transfer_params")
+    if params.prefix and params.names_kv:
+        message = "give a ticket for the whole prompt or a lent prefix, not both"
+        raise ApiError(400, message, param="kv_transfer_params")
+    is_list = isinstance(body, CompletionRequest) and is_prompt_list(body.prompt)
+    if is_list and (params.prefix or params.packed_prompt is not None):
+        message = "prefix and packed_prompt are for one prompt, not a list"
+        raise ApiError(400, message, param="kv_transfer_params")
     if body.echo and (isinstance(body, ChatRequest) or body.logprobs is not None):
         message = "echo is supported only in completions without logprobs"
         raise ApiError(400, message, param="echo", code="unsupported_parameter")
@@ -121,6 +128,8 @@ def _check(body: _Body, config: WorkerConfig) -> None:
 
 
 def _is_token_ids(body: _Body) -> bool:
+    if body.kv_transfer_params.packed_prompt is not None:
+        return True
     if isinstance(body, ChatRequest) or not body.prompt:
         return False
     return isinstance(body.prompt[0], int)
@@ -129,6 +138,8 @@ def _is_token_ids(body: _Body) -> bool:
 def _tokenize(body: _Body, tokenizer: Tokenizer) -> list[list[int]]:
     if body.stops:
         tokenizer.require("stop")
+    if (packed := body.kv_transfer_params.packed_prompt) is not None:
+        return [unpack_tokens(packed, "kv_transfer_params")]
     if isinstance(body, ChatRequest):
         return [tokenizer.encode_chat(body)]
     prompts = split_prompts(body.prompt, body.n)

@@ -1,6 +1,7 @@
 """One HTTP request's work in the engine: its prompts go in, and each choice's text comes out."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Iterator
@@ -15,6 +16,7 @@ from kvferry.engine import (
     Issued,
     Order,
     Output,
+    Prefix,
     QueueFullError,
     RefusedError,
     Request,
@@ -23,7 +25,7 @@ from kvferry.engine import (
     Token,
 )
 from kvferry.engine.step import Logprobs
-from kvferry.handoff import Receipt
+from kvferry.handoff import Failure
 from kvferry.serve.api import ApiError, ChatRequest, CompletionRequest
 from kvferry.serve.worker.text import Detokenizer, StopFilter
 from kvferry.serve.worker.worker import Worker
@@ -100,11 +102,12 @@ class Generation:
         self._positions: dict[RequestId, int] = {}
         self._transcripts: dict[int, _Transcript] = {}
         self._cached = [0] * len(prompts)
+        self._most_cached = math.inf
         self._handed_over = False
 
     @property
     def cached_tokens(self) -> int:
-        return sum(self._cached)
+        return int(min(sum(self._cached), self._most_cached))
 
     async def submit(self, send: Order | None = None) -> None:
         """Once a list's first prompt is in, the others wait for room in the engine's queue."""
@@ -182,10 +185,10 @@ class Generation:
     def _note(self, output: Output) -> None:
         if isinstance(output, Failed):
             raise ApiError(_STATUS.get(output.cause, 500), output.message, code=output.cause)
-        if isinstance(output, HandoffEnded) and isinstance(output.outcome, Receipt):
-            # Of the KV that arrived, only the prefill worker's own hit was served from a cache.
-            claimed = self.body.kv_transfer_params.cached_tokens or 0
-            self._cached[0] = min(claimed, len(self.prompts[0]) - 1)
+        has_failed = isinstance(output, HandoffEnded) and isinstance(output.outcome, Failure)
+        if has_failed and (cached_there := self.body.kv_transfer_params.cached_tokens) is not None:
+            # What this worker finds in its own cache instead, the prefill worker may have computed.
+            self._most_cached = cached_there
 
     def _transcript(self, position: int) -> _Transcript:
         decode = self._worker.parts.tokenizer.decoder(self.body.skip_special_tokens)
@@ -211,6 +214,7 @@ class Generation:
             priorities=_priorities(body),
             send=send,
             ticket=params.ticket,
+            prefix=Prefix(*astuple(params.prefix)) if params.prefix else None,
             label=params.label if is_labelled else None,
             source=params.source if is_labelled and not send else None,
         )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from kvferry.cache import CacheConfig, EventPublisher, KVCacheManager
+from kvferry.cache.journal import Journal
 from kvferry.engine import Engine, SchedulerConfig
 from kvferry.engine.pacing import Pacer
 from kvferry.errors import KVFerryError
@@ -47,6 +48,7 @@ class Parts:
     eos_tokens: frozenset[int]
     device: Device
     groups: tuple[LayerGroup, ...]
+    journal: Journal
     max_model_len: int
 
 
@@ -71,10 +73,12 @@ def load(
     key: bytes,
     report: Callable[[str], None],
     sharing: Sharing | None = None,
+    url: str = "",
 ) -> Iterator[Parts]:
     """The transceiver listens on `host`. `report` is told each stage as it begins.
 
-    Without `sharing`, the worker loads a copy of the weights for itself.
+    Without `sharing`, the worker loads a copy of the weights for itself. `url` names the worker in
+    the events that it publishes.
     """
     report("importing torch")
     import torch
@@ -95,8 +99,10 @@ def load(
 
     with ExitStack() as stack:
         report("allocating the cache")  # before the weights, so that a bad size fails quickly
-        events = stack.enter_context(EventPublisher(config.kv_events)) if config.kv_events else None
-        cache = stack.enter_context(_cache(config, facts, device, events))
+        journal, events = Journal(), _publisher(config, facts, url)
+        if events:
+            stack.enter_context(events)
+        cache = stack.enter_context(_cache(config, facts, device, events, journal))
         report("loading the tokenizer")
         tokenizer = Tokenizer(facts.name, limits.max_model_len)
         report(LOADING_WEIGHTS)
@@ -125,6 +131,7 @@ def load(
             eos_tokens=frozenset(token for token in eos if token < facts.vocab_size),
             device=device,
             groups=cache.groups,
+            journal=journal,
             max_model_len=limits.max_model_len,
         )
 
@@ -187,8 +194,20 @@ def scheduler_limits(config: WorkerConfig, facts: ModelFacts, device: Device) ->
     )
 
 
+def _publisher(config: WorkerConfig, facts: ModelFacts, url: str) -> EventPublisher | None:
+    if not config.kv_events:
+        return None
+    # llm-d subscribes to "kv@", and reads the worker's address and the model from the topic.
+    topic = config.kv_events_topic or f"kv@{url.removeprefix('http://')}@{config.name}"
+    return EventPublisher(config.kv_events, topic, facts.groups)
+
+
 def _cache(
-    config: WorkerConfig, facts: ModelFacts, device: Device, events: EventPublisher | None
+    config: WorkerConfig,
+    facts: ModelFacts,
+    device: Device,
+    events: EventPublisher | None,
+    journal: Journal,
 ) -> KVCacheManager:
     try:
         settings = CacheConfig(
@@ -204,7 +223,9 @@ def _cache(
             eviction=config.eviction,
             reuse=config.reuse,
         )
-        return KVCacheManager(_groups(config, facts), settings, device, on_events=events)
+        return KVCacheManager(
+            _groups(config, facts), settings, device, on_events=events, journal=journal
+        )
     except ValueError as error:
         raise KVFerryError(f"cannot build the cache: {error}") from None
 

@@ -98,6 +98,7 @@ class _StatusCollector(Collector):
             yield from _for_llm_d(status)
             yield from _scheduler(status)
             yield from _cache(status)
+            yield from _origins(status)
 
 
 def _for_llm_d(status: WorkerStatus) -> Iterator[Metric]:
@@ -132,6 +133,32 @@ def _scheduler(status: WorkerStatus) -> Iterator[Metric]:
         ("cache_corrupt_pages", "Pages that came back damaged", status.cache["corrupt_pages"]),
     ):
         yield CounterMetricFamily(f"kvferry_{name}", text, value)
+
+
+def _origins(status: WorkerStatus) -> Iterator[Metric]:
+    text = "Prompt tokens taken in, by where their KV came from"
+    yield _by_label("prompt_tokens_by_origin", text, "origin", status.prompt_tokens)
+    if status.store is None:
+        return
+    text = "Lookups in the store that found nothing, and loads that fell short"
+    yield _by_label("store_misses", text, "cause", status.store["misses"])
+    for name, text in (
+        ("hits", "Loads from the store that brought any tokens"),
+        ("hit_tokens", "Tokens loaded from the store"),
+        ("read_bytes", "Bytes read from the store"),
+        ("written_objects", "Objects written to the store"),
+        ("written_bytes", "Bytes written to the store"),
+        ("failed_saves", "Saves to the store that met an error"),
+        ("cancelled_saves", "Saves that were given up because requests needed their pages"),
+    ):
+        yield CounterMetricFamily(f"kvferry_store_{name}", text, status.store[name])
+
+
+def _by_label(name: str, text: str, label: str, counts: dict[str, int]) -> Metric:
+    metric = CounterMetricFamily(f"kvferry_{name}", text, labels=[label])
+    for value, count in counts.items():
+        metric.add_metric([value], count)
+    return metric
 
 
 def _cache(status: WorkerStatus) -> Iterator[Metric]:

@@ -85,7 +85,7 @@ def serve_worker(
     # HTTP starts first and yet stops first, so that no route finds the cache closed.
     with ExitStack() as resources, _http_thread(app, listener) as loop:
         host = listener.getsockname()[0]
-        parts = resources.enter_context(load(config, host, key, worker.report, sharing))
+        parts = resources.enter_context(load(config, host, key, worker.report, sharing, url))
         worker.start_serving(parts)
         on_ready()
         logger.info("%s worker serves %s on %s", config.role, config.name, url)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated
 
 from aiohttp import web
@@ -21,13 +22,16 @@ from kvferry.serve.api import (
     Status,
     json_response,
     make_app,
+    off_loop,
     parse,
     read_json,
     require_bearer,
 )
 from kvferry.serve.api.limits import MAX_LABEL_CHARS
+from kvferry.serve.api.requests import LendRequest, unpack_tokens
 from kvferry.serve.config import parse_size
 from kvferry.serve.worker.completions import complete
+from kvferry.serve.worker.tokenizing import detokenize, tokenize
 from kvferry.serve.worker.worker import Worker
 
 _MAX_MEETINGS = 32
@@ -55,6 +59,7 @@ def worker_app(worker: Worker, admin_token: str) -> web.Application:
     app = make_app(worker.config.api_key)
     app.add_routes(_public(worker))
     app.add_routes(_admin(worker, admin_token))
+    app.on_shutdown.append(worker.feed.close)
     return app
 
 
@@ -69,6 +74,9 @@ def _public(worker: Worker) -> web.RouteTableDef:
     @routes.post("/v1/chat/completions")
     async def chat(request: web.Request) -> web.StreamResponse:
         return await complete(worker, request, ChatRequest)
+
+    routes.post("/tokenize")(partial(tokenize, worker))
+    routes.post("/detokenize")(partial(detokenize, worker))
 
     @routes.get("/v1/models")
     async def models(request: web.Request) -> web.Response:
@@ -141,6 +149,20 @@ def _admin(worker: Worker, admin_token: str) -> web.RouteTableDef:
         except ValueError as error:
             raise ApiError(400, str(error), param="endpoint") from None
 
+    @admin("/cache/lend")
+    async def lend(request: web.Request) -> web.Response:
+        fields = await read_json(request)
+
+        def read() -> tuple[list[int], str | None]:
+            body = parse(fields, LendRequest)
+            return unpack_tokens(body.packed_prompt, "packed_prompt"), body.cache_salt
+
+        return json_response(await worker.lend(*await off_loop(fields.size_bytes, read)))
+
+    @admin("/cache/watch")
+    async def watch(request: web.Request) -> web.StreamResponse:
+        return await worker.feed.stream(request, worker.parts)
+
     @admin("/cache/resize")
     async def resize(request: web.Request) -> web.Response:
         body = parse(await read_json(request), _Resize)
@@ -154,6 +176,7 @@ def _admin(worker: Worker, admin_token: str) -> web.RouteTableDef:
     @admin("/cache/clear")
     async def clear(request: web.Request) -> web.Response:
         await worker.with_cache(KVCacheManager.clear)
+        worker.feed.send(at_once=True)
         return await _cache_stats(worker)
 
     return routes

@@ -1,7 +1,9 @@
 """Between text and token ids, through the model's own tokenizer."""
 
 import functools
+import hashlib
 import inspect
+import json
 import logging
 import re
 import textwrap
@@ -29,6 +31,7 @@ class Tokenizer:
         self._max_tokens = max_tokens
         self._backend = _load(model)
         self._decode = _decoder(self._backend)
+        self.digest = _digest(self._backend)
         self.token_bytes = functools.cache(self._token_bytes)
 
     @property
@@ -85,6 +88,17 @@ class Tokenizer:
     def decoder(self, skip_special_tokens: bool = True) -> Callable[[list[int]], str]:
         return functools.partial(self._decode, skip_special_tokens=skip_special_tokens)
 
+    def decode(self, tokens: list[int]) -> str:
+        self.require("tokens")
+        if tokens and max(tokens) >= len(self._backend):
+            message = f"token id {max(tokens)} is outside the vocabulary of {len(self._backend)}"
+            raise ApiError(400, message, param="tokens")
+        return self._decode(tokens, skip_special_tokens=False)
+
+    def pieces(self, tokens: list[int]) -> list[str]:
+        """The tokens as the vocabulary writes them."""
+        return list(self._backend.convert_ids_to_tokens(tokens))
+
     def _token_bytes(self, token: int) -> bytes:
         """What one token spells, which may be part of a character."""
         piece = self._backend.convert_ids_to_tokens(token) if self.has_text else None
@@ -116,6 +130,15 @@ def _decoder(backend: Any) -> Callable[..., str]:
     if hasattr(backend, "backend_tokenizer"):
         return functools.partial(backend.backend_tokenizer.decode)
     return functools.partial(backend.decode, clean_up_tokenization_spaces=False)
+
+
+def _digest(backend: Any) -> str:
+    parts: list[object] = []
+    if backend is not None:
+        fast = getattr(backend, "backend_tokenizer", None)
+        rules = fast.to_str() if fast else sorted(backend.get_vocab().items())
+        parts = [rules, backend.chat_template, backend.special_tokens_map]
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:16]
 
 
 def _load(model: str) -> Any:

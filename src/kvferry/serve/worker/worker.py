@@ -6,17 +6,19 @@ import logging
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import msgspec
 
 from kvferry.cache import KVCacheManager, Tier
-from kvferry.engine import HandoffEnded, Issued, Output, Request, RequestId
+from kvferry.engine import HandoffEnded, Issued, Output, Prefix, Request, RequestId, Token
 from kvferry.handoff import Failure, Prompt
 from kvferry.memory import HOST, LayerGroup, OutOfMemoryError
 from kvferry.serve.api import ApiError, Handoffs, IndexSlots, Pages, Rounds, WorkerStatus
+from kvferry.serve.api.status import GroupShape
 from kvferry.serve.config import WorkerConfig
+from kvferry.serve.worker.feed import Feed
 from kvferry.serve.worker.loading import LOADING_WEIGHTS, Parts, available_bytes
 from kvferry.serve.worker.metrics import Metrics
 from kvferry.transport.handshake import PROTOCOL_VERSION
@@ -40,6 +42,7 @@ class Worker:
         self.config = config
         self.stage = "starting"
         self.metrics = Metrics(lambda: self._last_status)
+        self.feed = Feed()
         self._url = url
         self._is_quiet = True
         self._parts: Parts | None = None
@@ -100,6 +103,7 @@ class Worker:
             self.parts.engine.cancel(request_id)
 
     def dispatch(self, outputs: list[Output]) -> None:
+        self.feed.send(at_once=any(map(_leaves_kv, outputs)))
         for output in outputs:
             if isinstance(output, Issued) and output.ticket is not None:
                 self._offers[output.request_id] = asyncio.Event()
@@ -118,10 +122,29 @@ class Worker:
             return
         transceiver = self._parts.transceiver
         match params:
+            case {"prefix": {"ticket": str(ticket)}}:
+                transceiver.decline(ticket)
+        match params:
             case {"ticket": str(ticket)}:
                 transceiver.decline(ticket)
             case {"source": str(source), "label": str(label)}:
                 transceiver.decline(transceiver.labelled(source, label, Prompt(())))
+
+    async def lend(self, prompt: list[int], salt: str | None) -> Prefix | None:
+        """Pin what the cache has of a prompt. If the caller leaves, the loan is taken back."""
+
+        def take_back(loan: Future[Prefix | None]) -> None:
+            if not loan.cancelled() and not loan.exception() and (prefix := loan.result()):
+                loop.call_soon_threadsafe(self.decline, {"ticket": prefix.ticket})
+
+        loop = asyncio.get_running_loop()
+        with self.open_request():
+            loan = self.parts.engine.lend(prompt, salt)
+            try:
+                return await asyncio.wrap_future(loan)
+            except asyncio.CancelledError:
+                loan.add_done_callback(take_back)
+                raise
 
     def label(self, label: str, request_id: RequestId) -> None:
         if label in self._labels and self._labels[label] is None:
@@ -226,12 +249,14 @@ class Worker:
             prompt_tokens=stats.prompt_tokens,
             store=msgspec.to_builtins(stats.store),
             device=str(parts.device),
+            tokenizer=parts.tokenizer.digest,
             max_model_len=parts.max_model_len,
             max_queue=config.max_queue,
             tokens_per_page=config.tokens_per_page,
             capacity_tokens=stats.capacity_tokens,
             max_request_tokens=stats.max_request_tokens,
             windows=_windows(parts.groups),
+            groups=list(map(_shape, parts.groups)),
             state_tokens=_state_tokens(parts.groups),
         )
 
@@ -242,6 +267,19 @@ class Worker:
 
     def _unavailable(self) -> ApiError:
         return ApiError(503, f"the worker is not ready: {self.stage}", code="not_ready")
+
+
+def _leaves_kv(output: Output) -> bool:
+    """Whether a sequence has just ended, so that a prompt that continues it may come at once."""
+    if isinstance(output, Token):
+        return output.finish_reason is not None
+    return isinstance(output, HandoffEnded) and output.direction == "sent"
+
+
+def _shape(group: LayerGroup) -> GroupShape:
+    return GroupShape(
+        window=group.window, sink_tokens=group.sink_tokens, is_state=bool(group.state)
+    )
 
 
 def _windows(groups: Sequence[LayerGroup]) -> dict[int, float]:

@@ -1,0 +1,59 @@
+"""The reply to `/cache/watch`: a stream of changes to what a worker's cache holds, in any tier.
+
+Each change is four bytes of length and then msgpack. A stream begins by emptying the reader's
+picture and listing all that is cached, so a reader that has lost its stream only asks for another.
+"""
+
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from enum import IntEnum
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+_LENGTH_BYTES = 4
+_NAME_BYTES = 8
+
+
+class Verb(IntEnum):
+    CLEARED = 0
+    STORED = 1
+    REMOVED = 2
+
+
+class Change(Struct, frozen=True, array_like=True):
+    verb: Verb
+    group: int = 0
+    names: bytes = b""
+    """Of whole pages, or of snapshots, as `shorten` writes them."""
+    parents: bytes = b""
+    """For each snapshot, the name of the last whole page before it."""
+
+
+_CHANGE = msgspec.msgpack.Decoder(Change)
+
+
+def shorten(hashes: Sequence[bytes]) -> bytes:
+    """A name is the start of a hash. A collision could only send a prompt to a worse worker."""
+    return b"".join([each[:_NAME_BYTES] for each in hashes])
+
+
+def as_numbers(names: bytes) -> list[int]:
+    numbers: list[int] = np.frombuffer(names, "<u8").tolist()
+    return numbers
+
+
+def frame(change: Change) -> bytes:
+    data = msgspec.msgpack.encode(change)
+    return len(data).to_bytes(_LENGTH_BYTES) + data
+
+
+async def read_changes(pieces: AsyncIterable[bytes]) -> AsyncIterator[Change]:
+    """Raises ValueError at bytes that are no change."""
+    pending = bytearray()
+    async for piece in pieces:
+        pending += piece
+        while len(pending) >= (end := _LENGTH_BYTES + int.from_bytes(pending[:_LENGTH_BYTES])):
+            change = _CHANGE.decode(pending[_LENGTH_BYTES:end])
+            del pending[:end]
+            yield change
