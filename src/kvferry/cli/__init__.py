@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kvferry import __version__
-from kvferry.cli import bench, doctor, generate, replay, serve
+from kvferry.cli import bench, doctor, generate, replay, serve, store
 from kvferry.errors import KVFerryError
 
 __all__ = ["main"]
@@ -23,6 +23,7 @@ app.command()(serve.serve)
 app.command()(serve.worker)
 app.command()(serve.router)
 app.command()(replay.replay)
+app.add_typer(store.app, name="store")
 app.add_typer(bench.app, name="bench")
 app.command()(doctor.doctor)
 

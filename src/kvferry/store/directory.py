@@ -116,9 +116,9 @@ class Directory:
                         status = entry.stat(follow_symlinks=False)
                         yield Entry(status.st_mtime_ns, path, status.st_size)
 
-    def remove_abandoned(self) -> None:
+    def remove_abandoned(self) -> int:
         with self._quota.locked():
-            self._quota.remove_abandoned()
+            return self._quota.remove_abandoned()
 
     def recount(self) -> None:
         """Needed after files have been deleted that the quota may never have counted."""

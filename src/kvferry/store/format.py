@@ -124,7 +124,7 @@ def read_header(reader: Reader, path: str) -> Header:
         raise DamagedError("its header's checksum differs")
     try:
         header = _HEADERS.decode(body)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise DamagedError(f"its header is malformed: {error}") from None
     if header.path != path:
         raise DamagedError("it was written under another name")

@@ -84,12 +84,15 @@ class Quota:
         """Free this much, or everything."""
         self._evict_down_to(self._used_bytes - size_bytes)
 
-    def remove_abandoned(self) -> None:
-        """Delete what writers left when they were killed."""
+    def remove_abandoned(self) -> int:
+        """Delete what writers left when they were killed. Returns the number of files."""
+        count = 0
         for path in Path(self._root, UNFINISHED).glob("*"):
             with contextlib.suppress(OSError), path.open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self.remove(f"{UNFINISHED}/{path.name}")
+                count += 1
+        return count
 
     def remove(self, path: str, used_at_ns: int | None = None) -> None:
         """With `used_at_ns`, only if it has not been used since."""
