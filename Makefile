@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-models test-vllm test-vllm-gpu
+.PHONY: setup demo lint test test-models test-s3 test-vllm test-vllm-gpu
 
 setup: .venv/.installed
 
@@ -29,6 +29,18 @@ test: lint
 # Tries every causal model type in transformers, and rewrites the list in docs/models.md.
 test-models: setup
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.sweep --write
+
+MICROMAMBA ?= micromamba
+WEED ?= $(CURDIR)/.venv-s3/bin/weed
+
+$(WEED):
+	$(MICROMAMBA) create -q -y -p $(CURDIR)/.venv-s3 -c conda-forge seaweedfs=4.18
+
+# The store against a real S3 server, which the tests start in a network with nothing but loopback.
+# Set WEED to use a SeaweedFS of your own.
+test-s3: setup $(WEED)
+	unshare --map-root-user --net sh -c 'ip link set lo up && KVFERRY_TEST_WEED=$(WEED) \
+		$(BIN)/pytest $(addprefix tests/store/test_,store.py inspection.py bucket.py)'
 
 VLLM_BIN := .venv-vllm/bin
 

@@ -14,7 +14,7 @@ from kvferry.errors import KVFerryError, import_extra
 from kvferry.store.medium import MAX_LISTED, ROOT, Entry
 
 _LOCATION = re.compile(r"s3://([A-Za-z0-9._-]+)(?:/(.*))?", re.DOTALL)
-_ENDPOINT = re.compile(r"https?://(\[[0-9a-fA-F:]+\]|[\w.-]+)(:[0-9]{1,5})?(/[\w./-]*)?", re.ASCII)
+_ENDPOINT = re.compile(r"https?://(\[[0-9a-fA-F:]+\]|[\w.-]+)(?::(\d{1,5}))?(/[\w./-]*)?", re.ASCII)
 _ENDPOINT_VARIABLES = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
 _HEADER_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"
 
@@ -83,13 +83,14 @@ class Bucket:
         s3_store = import_extra("obstore.store", "s3").S3Store
         self._error: type[Exception] = import_extra("obstore.exceptions", "s3").BaseError
         prefix = "/".join([*filter(None, (match[2] or "").split("/")), ROOT])
-        endpoint = _check_environment()
+        endpoint, timeout_s = _check_environment(), min(timeout_s, 3600)
 
         def client(**timeouts: int) -> Any:
             options = {name: timedelta(seconds=timeout_s * n) for name, n in timeouts.items()}
             return s3_store(
                 match[1],
                 prefix=prefix,
+                disable_bulk_delete=True,  # which some S3 servers lack
                 client_options=options | {"allow_http": endpoint.startswith("http://")},
                 retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=timeout_s)},
             )
@@ -203,7 +204,8 @@ def _check_environment() -> str:
             raise KVFerryError(f"{name} must be printable ASCII, with no space or line break")
     for name in _ENDPOINT_VARIABLES:
         if name in os.environ:
-            if not _ENDPOINT.fullmatch(os.environ[name]):
+            match = _ENDPOINT.fullmatch(os.environ[name])
+            if not match or int(match[2] or 0) > 65535:
                 raise KVFerryError(f"{name} must be like https://HOST or http://HOST:PORT")
             return os.environ[name]
     return ""
