@@ -1,4 +1,4 @@
-"""Plays vLLM's part around the connector's two halves, with real tensors and real transceivers."""
+"""Plays vLLM's part around the connector's two halves, with real tensors, sockets and files."""
 
 import pickle
 from collections import Counter
@@ -12,6 +12,11 @@ from kvferry.integrations.vllm.blocks import Blocks
 from kvferry.integrations.vllm.scheduler import SchedulerHalf
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import Sharding
+from kvferry.integrations.vllm.store.adapters import Adapters
+from kvferry.integrations.vllm.store.lookups import Lookups
+from kvferry.integrations.vllm.store.prompts import Prompts
+from kvferry.integrations.vllm.store.rank import Place
+from kvferry.integrations.vllm.store.saves import Saves
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.worker import WorkerHalf
 from kvferry.transport import load_key
@@ -26,6 +31,12 @@ def request(request_id, num_tokens, params=None, first_token=0, **fields):
     defaults = {
         "request_id": request_id,
         "prompt_token_ids": list(range(first_token, first_token + num_tokens)),
+        "all_token_ids": list(range(first_token, first_token + num_tokens)),
+        "num_tokens": num_tokens,
+        "num_prompt_tokens": num_tokens,
+        "num_in_flight_tokens": 0,
+        "num_nans_in_logits": 0,
+        "resumable": False,
         "kv_transfer_params": params,
         "num_computed_tokens": num_tokens,
         "status": SimpleNamespace(name="FINISHED_LENGTH_CAPPED"),
@@ -34,13 +45,13 @@ def request(request_id, num_tokens, params=None, first_token=0, **fields):
         "mm_features": [],
         "cache_salt": None,
         "lora_request": None,
-        "sampling_params": SimpleNamespace(skip_reading_prefix_cache=False),
+        "sampling_params": SimpleNamespace(skip_reading_prefix_cache=False, prompt_logprobs=None),
     }
     return SimpleNamespace(**defaults | fields)
 
 
 class Rank:
-    def __init__(self, cache, rank, tp_size, pp_size, settings):
+    def __init__(self, cache, rank, tp_size, pp_size):
         pp_rank, tp_rank = divmod(rank, tp_size)
         self._cache, self._first_layer = cache, pp_rank * NUM_LAYERS // pp_size
         # As vLLM's QKV projection shards its weights: too few heads are each repeated.
@@ -60,10 +71,7 @@ class Rank:
             total_heads=cache.heads if cache.knows_heads else None,
             packings=dict.fromkeys(specs if cache.packing else (), cache.packing),
         )
-        blocks = Blocks(self.tables, self._layers, sharding)
-        self.half = WorkerHalf(
-            blocks, cache.model_id, settings, rank=rank, num_ranks=tp_size * pp_size
-        )
+        self.blocks = Blocks(self.tables, self._layers, sharding)
 
     def count(self, word):
         return self._words.eq(word).sum().item()
@@ -102,13 +110,26 @@ class Engine:
             | shape
         )
         settings = Settings.read(settings or {})
-        self.ranks = [Rank(cache, n, tp_size, pp_size, settings) for n in range(tp_size * pp_size)]
+        self.ranks = [Rank(cache, n, tp_size, pp_size) for n in range(tp_size * pp_size)]
+        layouts = [rank.blocks.memory.layouts for rank in self.ranks]
+        for n, rank in enumerate(self.ranks):
+            place = Place(cache.model_id, layouts, n) if settings.store else None
+            rank.half = WorkerHalf(
+                rank.blocks, cache.model_id, settings, rank=n, num_ranks=len(layouts), place=place
+            )
+        self.now_s, self.lookups, saves = 0.0, None, None
+        if settings.store:
+            prompts = Prompts(Adapters(30), cache.options.get("draft_lookahead", 0))
+            self.lookups = Lookups(settings, self.ranks[0].half.store.schema, prompts)
+            saves = Saves(self.ranks[0].tables, prompts, self, len(layouts), lambda: self.now_s)
+        options = cache.options | {"lookups": self.lookups, "saves": saves}
         key, endpoints = load_key(settings.key_file), [rank.half.endpoint for rank in self.ranks]
         self.source = issue_ticket(key, cache.model_id, Prompt(()), endpoints)
         self.scheduler = SchedulerHalf(
-            key, self.source, self.ranks[0].tables, self, sends=sends, loads=loads, **cache.options
+            key, self.source, self.ranks[0].tables, self, sends=sends, loads=loads, **options
         )
-        self.uncached = []
+        self.uncached, self.restarts = [], []
+        self.pinned = Counter()
         self.held = Counter()
         """For each request whose blocks vLLM would be keeping, the ranks yet to report."""
         self.failed, self.causes, self.receipts = set(), [], []
@@ -119,6 +140,16 @@ class Engine:
 
     def cache_all_but(self, _, blocks):
         self.uncached += sorted(blocks)
+
+    def start_over(self, restarted, num_good):
+        self.restarts.append((restarted.request_id, num_good))
+
+    def blocks_of(self, running):
+        return running.blocks
+
+    def hold(self, blocks):
+        self.pinned.update(blocks)
+        return lambda: self.pinned.subtract(blocks)
 
     def prefill(self, request_id, num_tokens, blocks=(9, 2, 7, 4, 11), **fields):
         for rank in self.ranks:
@@ -137,14 +168,16 @@ class Engine:
             self.held[arrived.request_id] = len(self.ranks)
         return num_missing
 
-    def step(self):
-        commands = pickle.dumps(self.scheduler.take_commands())
+    def step(self, **num_scheduled):
+        commands = pickle.dumps(self.scheduler.take_commands(num_scheduled))
         for rank in self.ranks:
             rank.half.run(pickle.loads(commands))
             finished, outcomes = rank.half.take_finished(), rank.half.take_outcomes()
             assert finished.failed <= finished.loaded
             assert finished.sent | finished.loaded <= set(self.held)
             self.held -= Counter([*finished.sent, *finished.loaded])
+            if report := rank.half.store and rank.half.store.take_report():
+                self.scheduler.hear(report)
             self.scheduler.loaded(finished.loaded - set(self.held), finished.failed)
             self.failed |= finished.failed
             self.causes += [failure.cause for failure in outcomes.failed.values()]
@@ -155,12 +188,14 @@ class Engine:
         return all(rank.holds_only(blocks, tokens) for rank in self.ranks)
 
     def close(self):
+        if self.lookups:
+            self.lookups.close()
         for rank in self.ranks:
             rank.half.close()
 
 
 def settle(*engines):
-    eventually(lambda: not any([engine.step().held for engine in engines]))  # noqa: C419
+    eventually(lambda: not sum(bool(each.step().held or +each.pinned) for each in engines))
 
 
 def hand_off(prefill, decode, num_tokens, num_cached=0):

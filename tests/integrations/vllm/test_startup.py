@@ -11,10 +11,11 @@ import pytest
 
 from kvferry.errors import KVFerryError
 from kvferry.integrations import vllm as package
-from kvferry.integrations.vllm.identity import identify_model
+from kvferry.integrations.vllm.identity import identify_for_store, identify_model
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import total_heads
-from kvferry.integrations.vllm.support import check_config, check_tables
+from kvferry.integrations.vllm.support import check_config, check_tables, why_no_store
+from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.versions import check_hooks, checking_version, read_tables
 
 
@@ -31,6 +32,12 @@ def config(model="model", *, hf=(), drafter=None, load_format="auto", cache_dir=
         "hf_config": SimpleNamespace(to_dict=lambda: {"_name_or_path": str(model), **dict(hf)}),
         "hf_text_config": SimpleNamespace(to_dict=lambda: dict(hf)),
         "get_total_num_kv_heads": lambda: 2,
+        "runner_type": "generate",
+        "is_diffusion": False,
+        "disable_sliding_window": False,
+        "multimodal_config": None,
+        "device_type": "cpu",
+        "tensor_parallel_size": 1,
         "decode_context_parallel_size": 1,
         "prefill_context_parallel_size": 1,
     }
@@ -39,6 +46,9 @@ def config(model="model", *, hf=(), drafter=None, load_format="auto", cache_dir=
         model_config=every,
         parallel_config=every,
         cache_config=every,
+        device_config=every,
+        weight_transfer_config=None,
+        num_prefill_lookahead_tokens=1,
         speculative_config=drafter and SimpleNamespace(method=drafter),
         load_config=SimpleNamespace(load_format=load_format, download_dir=cache_dir),
     )
@@ -162,6 +172,38 @@ def test_unsupported_caches_are_named(tables_of, refused, message):
 def test_a_bad_setting_is_named(bad):
     with pytest.raises(KVFerryError, match=f"kv_connector_extra_config: .*{next(iter(bad))}`"):
         Settings.read(bad)
+
+
+def test_a_stores_size_is_bytes_or_text():
+    sizes = [Settings.read({"store": "kv", "store_size": each}) for each in (2048, "2KiB")]
+    assert [each.store_size_bytes for each in sizes] == [2048, 2048]
+    for bad in ({"store": "kv", "store_size": "big"}, {"store": "kv", "store_size": 0}):
+        with pytest.raises(KVFerryError, match="kv_connector_extra_config: store_size"):
+            Settings.read(bad)
+    with pytest.raises(KVFerryError, match="but store is not"):
+        Settings.read({"store_size": 2048})
+
+
+def test_what_keeps_a_server_out_of_the_store_is_named():
+    state = [BlockTable("state", 16, None, {})]
+    assert not why_no_store(config(), state)
+    assert not why_no_store(config(drafter="ngram"), [])
+    assert "recurrent state under speculative" in why_no_store(config(drafter="ngram"), state)
+    assert "does not generate" in why_no_store(config(runner_type="pooling"), [])
+
+
+def test_the_store_tells_apart_releases_drafters_and_shards_of_dummy_weights(checkpoint):
+    def identify(configured, version="0.35.0"):
+        return identify_for_store(configured, "model", None, version)
+
+    assert identify(config()) == identify(config(tensor_parallel_size=2), "0.35.1")
+    drafted = config(drafter="eagle")
+    drafted.speculative_config.draft_model_config = config(checkpoint).model_config
+    ids = [identify(config()), identify(config(), "0.34.0"), identify(drafted)]
+    (checkpoint / "b.safetensors").write_bytes(b"other")
+    ids.append(identify(drafted))
+    ids += [identify(config(load_format="dummy", tensor_parallel_size=n)) for n in (1, 2)]
+    assert len(set(ids)) == len(ids)
 
 
 def test_each_rank_has_ports_of_its_own():
