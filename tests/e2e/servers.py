@@ -125,8 +125,8 @@ def slow_steps():
     """A worker's `prepare`, with which a long answer outlasts the test."""
     from kvferry.engine.model import ModelRunner
 
-    run = ModelRunner.run
-    ModelRunner.run = lambda *arguments: time.sleep(0.05) or run(*arguments)
+    launch = ModelRunner.launch
+    ModelRunner.launch = lambda *arguments: time.sleep(0.05) or launch(*arguments)
 
 
 def _run_forked(arguments, log, env, prepare):
