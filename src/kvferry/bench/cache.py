@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -18,11 +19,11 @@ from msgspec import Struct
 
 from kvferry.bench.cache_tiers import reload_rows
 from kvferry.bench.report import Report, Row
-from kvferry.bench.trace import read_trace
 from kvferry.cache import CacheConfig, KVCacheManager, Sequence
 from kvferry.errors import KVFerryError
 from kvferry.memory import LayerGroup
 from kvferry.memory.allocate import pick_device
+from kvferry.replay.trace import Trace
 
 _TOKENS_PER_PAGE = 16
 _GROUP = LayerGroup(layers=(0,), num_heads=1, head_dim=1, dtype="bfloat16")
@@ -125,9 +126,8 @@ def _serve(manager: KVCacheManager, prompts: list[bytes]) -> float:
 
 
 def _trace_workload(path: Path, num_pages: int) -> Workload:
-    requests = [each for each in read_trace(path, timed=False).requests if each.input_tokens][
-        :_TRACE_REQUESTS
-    ]
+    with Trace(path, timed=False) as trace:
+        requests = list(islice((each for each in trace if each.input_tokens), _TRACE_REQUESTS))
     if not requests:
         raise KVFerryError(f"{path} holds only empty prompts")
     prompts = [request.prompt(_VOCABULARY).tobytes() for request in requests]

@@ -5,6 +5,7 @@ import contextlib
 import statistics
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ from kvferry.bench.plot import new_figure
 from kvferry.bench.report import Report, Row, Value
 from kvferry.bench.serve_load import TOKEN_IDS, Driver, Timing, random_prompt, summarize
 from kvferry.bench.serve_systems import Running, System, kvferry_system, running
-from kvferry.bench.trace import Trace
 from kvferry.bench.vllm_systems import Vllm
+from kvferry.replay.trace import Trace
 from kvferry.serve.client import Client
 from kvferry.serve.router.worker import normalize_url
 
@@ -67,7 +68,7 @@ def _row(case: str, system: str, rounds: Sequence[_Summary], **more: Value) -> R
 
 
 def trace_load(trace: Trace, count: int | None, speed: float) -> _Loads:
-    requests = sorted(trace.requests, key=lambda request: request.arrival_s)[:count]
+    requests = list(islice(trace, count))
     arrivals = (
         (
             request.arrival_s / speed,

@@ -71,7 +71,7 @@ def serve(
     """Throughput and latency of a server at --url, or of servers that it starts here."""
     from kvferry.bench import serve as bench
     from kvferry.bench.plot import check_plot_path
-    from kvferry.bench.trace import read_trace
+    from kvferry.replay.trace import Trace
 
     check_plot_path(plot)
     configure_logging("bench")
@@ -103,7 +103,8 @@ def serve(
         report = asyncio.run(comparison.run(case or [Case.colocated, Case.disaggregated]))
     else:
         if trace:
-            loads = bench.trace_load(read_trace(trace), requests, speed)
+            with Trace(trace) as recorded:
+                loads = bench.trace_load(recorded, requests, speed)
         elif rate:
             loads = workload.at_rate(rate, requests)
         else:
@@ -113,7 +114,7 @@ def serve(
 
 
 def routing(
-    trace: Annotated[Path, typer.Argument(help="A trace in Mooncake's format.")],
+    trace: Annotated[Path, typer.Argument(help="A trace with prefixes, as for `kvferry replay`.")],
     workers: Annotated[int, Option(min=1, max=1024, help="Prefill workers.")] = 4,
     cache_tokens: Annotated[int, Option(min=512, max=2**30, help="For each.")] = 2**21,
     as_json: _Json = False,
@@ -122,7 +123,8 @@ def routing(
     """Hit rate and balance of each routing policy on a trace, with real cache managers."""
     from kvferry.bench.plot import check_plot_path
     from kvferry.bench.routing import compare_policies
-    from kvferry.bench.trace import read_trace
+    from kvferry.replay.trace import Trace
 
     check_plot_path(plot)
-    compare_policies(read_trace(trace), workers, cache_tokens).show(as_json, plot)
+    with Trace(trace) as recorded:
+        compare_policies(recorded, workers, cache_tokens).show(as_json, plot)

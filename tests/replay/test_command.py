@@ -5,9 +5,9 @@ import pytest
 from typer.testing import CliRunner
 
 from kvferry.bench.shapes import LLAMA_8B
-from kvferry.bench.trace import sample_trace
 from kvferry.cli import app
 from kvferry.errors import KVFerryError
+from kvferry.replay.sample import sample_trace
 
 
 def replay(*arguments):
@@ -61,6 +61,22 @@ def test_a_sweep_gives_bytes_for_a_model(trace, tmp_path):
     assert sizes[0]["hit_rate"] < sizes[-1]["hit_rate"] <= unlimited["hit_rate"]
 
 
+def test_a_fleet_reports_where_tokens_came_from_and_who_did_the_work(trace):
+    fleet = ["--workers=3", "--policy=round-robin", "--cache-tokens=32768"]
+    fleet += ["--host-cache-tokens=65536", "--store-tokens=unlimited"]
+    result = json.loads(replay(trace, *fleet, "--json").stdout)
+    origins = result["prompt_tokens"]
+    assert list(origins) == ["device", "host", "peer", "store", "computed"]
+    assert all(origins.values())
+    assert sum(origins.values()) == result["input_tokens"]
+    assert result["hit_tokens"] == plain_lru_hits(trace, 10**9)
+    assert [worker["requests"] for worker in result["by_worker"]] == [100] * 3
+    assert sum(worker["computed_tokens"] for worker in result["by_worker"]) == origins["computed"]
+    table = " ".join(replay(trace, *fleet).stdout.split())
+    assert "hit rate device host peer store computed busiest" in table
+    assert f"32,768 {result['hit_rate']:.2%}" in table
+
+
 def test_no_prefixes_and_oversized_prompts_are_warned_of(tmp_path):
     path = tmp_path / "azure.csv"
     path.write_text("ContextTokens\n600\n600\n0\n5000\n")
@@ -76,6 +92,9 @@ def test_no_prefixes_and_oversized_prompts_are_warned_of(tmp_path):
         ("--cache-tokens=2GiB", "a number of tokens or 'unlimited'"),
         ("--cache-tokens=0", "too small for one page"),
         ("--eviction=fifo", "use adaptive or lru"),
+        ("--store-tokens=1TB", "--store-tokens takes a number of tokens"),
+        ("--host-cache-tokens=100", "host cache of 100 tokens is too small"),
+        ("--policy=random", "use round-robin, "),
         ("--plot=hits.txt", "end its name in"),
         ("--plot=/absent/hits.png", "no folder"),
     ],

@@ -1,0 +1,1 @@
+"""`kvferry replay`: how much cache a request trace needs, for one worker or a fleet."""

@@ -1,0 +1,140 @@
+"""The outcomes of a sweep as a table, as JSON or as a plot."""
+
+import json
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from kvferry.replay.fleet import ORIGINS, Outcome
+from kvferry.replay.trace import Trace
+
+_ROOM_NOTE = (
+    "These sizes hold prompts, served one at a time. Running requests need room on top: "
+    "about concurrent requests x (prompt + output) tokens."
+)
+
+
+class Report:
+    """Sizes are given in bytes too if the fleet has the layer groups of a real model."""
+
+    def __init__(self, trace: Trace, outcomes: list[Outcome], has_model: bool) -> None:
+        self._trace, self._outcomes, self._has_model = trace, outcomes, has_model
+        self._config = outcomes[-1].config
+        self.warnings = [
+            f"{outcome.oversized_requests:,} of the prompts would not fit in a cache of "
+            f"{outcome.config.cache_tokens:,} tokens: those count as misses"
+            for outcome in outcomes
+            if outcome.oversized_requests
+        ]
+        if not trace.has_prefixes:
+            self.warnings.insert(
+                0, "this trace carries no prefixes (no hash_ids), so no size can show a hit"
+            )
+
+    def to_json(self) -> str:
+        """The largest size stands at the top level, and every size under `sizes`."""
+        config = self._config
+        sizes = [
+            {
+                "cache_tokens": outcome.config.cache_tokens,
+                "cache_bytes": self._size_bytes(outcome.config.cache_tokens),
+                "hit_tokens": outcome.hit_tokens,
+                "hit_rate": outcome.hit_rate,
+                "oversized_requests": outcome.oversized_requests,
+                "prompt_tokens": outcome.prompt_tokens,
+                "balance": outcome.balance(),
+                "by_worker": msgspec.to_builtins(outcome.workers),
+            }
+            for outcome in self._outcomes
+        ]
+        summary = {
+            "requests": self._trace.num_requests,
+            "input_tokens": self._trace.input_tokens,
+            "output_tokens": self._trace.output_tokens,
+            "tokens_per_page": config.tokens_per_page,
+            "eviction": config.eviction,
+            "workers": config.num_workers,
+            "policy": config.policy,
+            "host_cache_tokens": config.host_cache_tokens,
+            "host_cache_bytes": self._size_bytes(config.host_cache_tokens),
+            "store_tokens": config.store_tokens,
+            "store_bytes": self._size_bytes(config.store_tokens),
+        }
+        notes = [*self.warnings, _ROOM_NOTE]
+        return json.dumps({**summary, **sizes[-1], "sizes": sizes, "notes": notes}, indent=2)
+
+    def print_table(self) -> None:
+        rows = [self._cells(outcome) for outcome in self._outcomes]
+        table = Table(box=None, pad_edge=False) if len(rows[0]) > 4 else Table()
+        for name in rows[0]:
+            table.add_column(name, justify="right", overflow="fold")
+        for row in rows:
+            table.add_row(*row.values())
+        Console(highlight=False).print(*self._heading(), table, _ROOM_NOTE, sep="\n")
+
+    def draw(self, axes: Any) -> None:
+        """Plot the hit rate against the size of a device's cache, on matplotlib axes."""
+        points = {
+            (self._size_bytes(size) or 0) / 2**30 or size: 100 * each.hit_rate
+            for each in self._outcomes
+            if (size := each.config.cache_tokens)
+        }
+        if points:
+            axes.plot(list(points), list(points.values()), marker="o", label=self._config.eviction)
+            axes.set_xscale("log", base=2)
+        if self._config.cache_tokens is None:
+            limit = 100 * self._outcomes[-1].hit_rate
+            axes.axhline(limit, color="gray", linestyle="--", label="unlimited")
+        whose = " of each worker" if self._config.num_workers > 1 else ""
+        label = f"cache size{whose}, {'GiB' if self._has_model else 'tokens'}"
+        axes.set(xlabel=label, ylabel="prefix hit rate, %", ylim=(0, None))
+        axes.grid(alpha=0.3)
+        axes.legend()
+
+    def _heading(self) -> list[str]:
+        trace, config = self._trace, self._config
+        lines = [
+            f"{trace.num_requests:,} requests, {trace.input_tokens:,} input tokens, "
+            f"{config.tokens_per_page} tokens a page, {config.eviction} eviction"
+        ]
+        if config.num_workers > 1:
+            lines.append(
+                f"{config.num_workers} workers, each with a cache, {config.policy} routing"
+            )
+        if config.host_cache_tokens != 0:
+            lines.append(f"Host cache of each worker: {self._size(config.host_cache_tokens)}")
+        if config.store_tokens != 0:
+            lines.append(f"Store: {self._size(config.store_tokens)}")
+        return lines
+
+    def _cells(self, outcome: Outcome) -> dict[str, str]:
+        config = outcome.config
+        cells = {"cache, tokens": f"{size:,}" if (size := config.cache_tokens) else "unlimited"}
+        if self._has_model:
+            cells["GiB"] = f"{config.bytes_for(size) / 2**30:,.2f}" if size else ""
+        has_origin = {
+            "host": config.host_cache_tokens != 0,
+            "peer": config.num_workers > 1,
+            "store": config.store_tokens != 0,
+        }
+        if not any(has_origin.values()):
+            cells["hit tokens"] = f"{outcome.hit_tokens:,}"
+            return cells | {"hit rate": f"{outcome.hit_rate:.2%}"}
+        cells["hit rate"] = f"{outcome.hit_rate:.2%}"
+        for origin in ORIGINS:
+            if has_origin.get(origin, True):
+                cells[origin] = f"{outcome.share(outcome.prompt_tokens[origin]):.1%}"
+        if config.num_workers > 1:
+            cells["busiest"] = f"{outcome.balance()['most_computed_tokens_over_mean']:.2f}x"
+        return cells
+
+    def _size(self, num_tokens: int | None) -> str:
+        if num_tokens is None:
+            return "unlimited"
+        size_bytes = self._size_bytes(num_tokens)
+        return f"{num_tokens:,} tokens" + (f", {size_bytes / 2**30:,.2f} GiB" if size_bytes else "")
+
+    def _size_bytes(self, num_tokens: int | None) -> int | None:
+        return self._config.bytes_for(num_tokens) if self._has_model and num_tokens else None
