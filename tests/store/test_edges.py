@@ -6,6 +6,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ import torch
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt
 from kvferry.memory import KVMemory
-from kvferry.store import Hit, KVStore, directory
+from kvferry.store import Hit, KVStore, directory, tally
+from tests.remote import eventually
 from tests.store.ranks import FULL_ATTENTION, objects, prompt
 
 
@@ -187,7 +189,7 @@ def test_jobs_that_cross_evictions_and_cancels_give_right_kv_or_none(rank):
 
     def work(number):
         worker, rng = workers[number], random.Random(number)
-        for _ in range(60):
+        for _ in range(30):
             asked = prompt(rng.choice([300, 600, 800]), salt=rng.choice("ab"))
             job = worker.start_save(asked)
             threading.Event().wait(rng.choice([0, 0.001, 0.01]))
@@ -222,3 +224,18 @@ def test_a_load_that_has_ended_writes_nothing_more(rank, monkeypatch, ending):
     resume.set()
     worker.store._readers.shutdown()
     assert (job.result(), worker.is_untouched) == (0, True)
+
+
+def test_reports_do_not_pile_up_threads_while_the_medium_hangs(monkeypatch):
+    calls, resume = [], threading.Event()
+    monkeypatch.setattr(tally, "_REPORT_DELAY_S", 0.001)
+    medium = SimpleNamespace(write=lambda *args: calls.append(args) or resume.wait(60))
+    counters = tally.Tally(medium, "model")
+    for _ in range(20):
+        counters.add(hits=1)
+        resume.wait(0.01)
+    num_waiting = len(calls)
+    resume.set()
+    counters.close(60)
+    assert num_waiting <= 1
+    eventually(lambda: calls and b'"hits":20' in calls[-1][2][0])

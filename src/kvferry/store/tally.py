@@ -63,6 +63,7 @@ class Tally:
         self._last_error: str | None = None
         self._log_again_at_s = 0.0
         self._report: threading.Timer | None = None
+        self._writing = threading.Lock()
 
     @property
     def read_bytes(self) -> int:
@@ -104,7 +105,8 @@ class Tally:
             report.start()
 
     def _write_report(self) -> None:
-        self._report = None
-        data = msgspec.json.encode(Report(self._model_id, self.stats()))
-        with contextlib.suppress(OSError):
+        """No timer starts while this one waits its turn, so a hung medium holds two threads."""
+        with self._writing, contextlib.suppress(OSError):
+            self._report = None
+            data = msgspec.json.encode(Report(self._model_id, self.stats()))
             self._medium.write(self._path, len(data), [data], time.time_ns())
