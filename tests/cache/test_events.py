@@ -4,7 +4,7 @@ import pytest
 from kvferry.cache import Cleared, EventPublisher, PageMoved, PageRemoved, PageStored, Tier
 from kvferry.errors import KVFerryError
 from kvferry.memory import Content
-from tests.cache.contents import make_manager, page_bytes, prompt, serve
+from tests.cache.contents import group, make_manager, page_bytes, prompt, serve
 
 
 def churn(on_events):
@@ -31,7 +31,7 @@ def test_events_follow_whole_pages_through_the_tiers():
 def test_events_are_published_in_vllms_format():
     zmq = pytest.importorskip("zmq")
     with (
-        EventPublisher("tcp://127.0.0.1:*", topic="kv") as publisher,
+        EventPublisher("tcp://127.0.0.1:*", topic="kv", groups=[group()]) as publisher,
         zmq.Context() as context,
         context.socket(zmq.SUB) as subscriber,
     ):
@@ -58,6 +58,7 @@ def test_events_are_published_in_vllms_format():
         "lora_name": "lora",
         "extra_keys": [["lora", "tenant"], ["lora", "ab"]],
         "group_idx": 0,
+        "kv_cache_spec_kind": "full_attention",
     }
     assert (offloaded["block_hashes"], offloaded["medium"]) == (hashes[:1], "CPU")
     assert removed == {

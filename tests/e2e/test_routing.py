@@ -62,13 +62,18 @@ def test_a_one_token_prompt_is_served(router, tiny_model):
 def test_only_kv_aware_keeps_a_conversation_on_one_worker(
     servers, prefills, decode, new_prompt, policy, expected
 ):
-    router = servers.router(prefills, [decode], "--policy", policy).wait_ready()
-    before, prompt = handoffs(prefills), new_prompt(256)
+    flags = ("--policy", policy, "--local-prefill-tokens", 0)
+    router = servers.router(prefills, [decode], *flags).wait_ready()
+
+    def tokens_taken():
+        return [sum(worker.status().prompt_tokens.values()) for worker in prefills]
+
+    turns, prompt = [0, 0], new_prompt(256)
     for _ in range(6):
+        before = tokens_taken()
         prompt += router.tokens(prompt) + new_prompt(24)
-    assert (
-        sorted(new - old for new, old in zip(handoffs(prefills), before, strict=True)) == expected
-    )
+        turns[tokens_taken()[1] > before[1]] += 1
+    assert sorted(turns) == expected
 
 
 def test_decode_prefills_what_it_nearly_has(servers, prefills, decode, tiny_model, new_prompt):

@@ -136,7 +136,8 @@ class Router:
 
     async def _read_jobs(self, request: web.Request) -> list[Job]:
         path, body = request.path, await read_json(request)
-        if path not in (COMPLETIONS, CHAT, *OWN_TOKENIZER_PATHS):
+        can_tokenize = any(worker.status.tokenizer for worker in self.fleet.workers)
+        if path not in (COMPLETIONS, CHAT, *(OWN_TOKENIZER_PATHS if can_tokenize else ())):
             self._require_foreign_worker(request)
         authorization, workers = self._authorization(request), self.fleet.workers
         is_ours = bool(workers) and not any(worker.is_foreign for worker in workers)
@@ -171,7 +172,7 @@ class Router:
             raise ApiError(
                 404,
                 f"{request.method} {request.path} needs vLLM workers: kvferry's own workers "
-                f"serve {COMPLETIONS}, {CHAT}, /tokenize and /detokenize",
+                f"serve {COMPLETIONS} and {CHAT}, and recent ones /tokenize and /detokenize",
                 code="unsupported_route",
             )
 

@@ -50,7 +50,7 @@ class Feed:
             await response.prepare(request)
             while not self._is_closed:
                 news.clear()
-                for number, data in enumerate(_take(entries)):
+                for number, data in enumerate(take_changes(entries)):
                     if number:
                         await asyncio.sleep(0)
                     async with asyncio.timeout(_STALL_S):
@@ -71,7 +71,7 @@ class Feed:
         self.send(at_once=True)
 
 
-def _take(entries: Entries) -> Iterator[bytes]:
+def take_changes(entries: Entries) -> Iterator[bytes]:
     """Empty `entries`, and yield their changes in as few writes as `_MAX_NAMES` allows."""
     frames, num_names = [], 0
     while entries:
