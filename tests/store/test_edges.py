@@ -239,3 +239,15 @@ def test_reports_do_not_pile_up_threads_while_the_medium_hangs(monkeypatch):
     counters.close(60)
     assert num_waiting <= 1
     eventually(lambda: calls and b'"hits":20' in calls[-1][2][0])
+
+
+def test_a_disk_that_is_smaller_than_the_quota_keeps_the_newest_objects(location, monkeypatch):
+    def statvfs(_):
+        used_bytes = sum(entry.size_bytes for entry in medium.walk())
+        return SimpleNamespace(f_frsize=1, f_blocks=800_000, f_bavail=800_000 - used_bytes)
+
+    medium = directory.Directory(location, 1 << 30)
+    monkeypatch.setattr(os, "statvfs", statvfs)
+    for number in range(20):
+        medium.write(f"ab/{number}", 100_000, [bytes(100_000)], number)
+    assert sorted(entry.used_at_ns for entry in medium.walk()) == list(range(14, 20))

@@ -131,6 +131,8 @@ class Directory:
     def _begin(self, path: str, size_bytes: int) -> io.BufferedWriter:
         """A new file that has its full size at once, so that a recount agrees with the quota."""
         with self._quota.locked(), contextlib.ExitStack() as on_failure:
+            if self._is_disk_full(size_bytes):
+                self._quota.evict(size_bytes)
             self._quota.reserve(size_bytes)
             self._make_folders(path)
             descriptor = os.open(self._at(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -139,6 +141,12 @@ class Directory:
             file.truncate(size_bytes)
             on_failure.pop_all()
         return file
+
+    def _is_disk_full(self, size_bytes: int) -> bool:
+        """It leaves some room, since files that others are writing do not take their space yet."""
+        disk = os.statvfs(self._root)
+        spare_bytes = min(16 * size_bytes, disk.f_blocks * disk.f_frsize // 4)
+        return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < size_bytes + spare_bytes
 
     def _make_folders(self, path: str) -> None:
         for folder in Path(path).parents[:-1]:
