@@ -197,6 +197,13 @@ def test_other_spellings_of_a_table(read, text):
     assert read(text) == read(AZURE)
 
 
+def test_a_decimal_comma_is_read_unless_it_could_mark_thousands(read):
+    text = BURSTGPT.replace(",", ";")
+    assert read(text.replace("4.5", "4,5")) == read(BURSTGPT)
+    with pytest.raises(KVFerryError, match=r"line 3: the timestamp must be seconds.*'4,500'"):
+        read(text.replace("4.5", "4,500"))
+
+
 def test_an_indented_array_is_read(read):
     assert read(json.dumps(RECORDS, indent=2)) == read(MOONCAKE)
 
@@ -230,6 +237,7 @@ def test_an_ambiguous_date_matters_only_if_times_do(read):
         ('{"requests": 3}', "requests must be a list"),
         ('{"requests": []}', "holds no requests"),
         (json.dumps(RECORDS)[:-1], "ends before its array is closed"),
+        (BURSTGPT.replace("4.5", "#N/A"), "line 3: the timestamp.*#N/A"),
         ("", "holds no requests"),
         ("a,b\n1,2", "holds no requests"),
         (gzip.compress(AZURE.encode())[:-9], "cannot read"),

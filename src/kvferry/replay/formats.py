@@ -197,6 +197,9 @@ def _id_number(text: str) -> int:
 def _parse_time(value: object, row_format: _Format) -> float:
     """Seconds, from a number in the format's unit or from a date."""
     text = str(value).strip()
+    # A decimal comma is read unless three digits follow, since 1,500 has two meanings.
+    if re.fullmatch(r"\d+,(\d\d?|\d{4,})", text):
+        text = text.replace(",", ".")
     try:
         if re.match(r"\d{4}[-/]\d", text):
             moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
@@ -207,5 +210,6 @@ def _parse_time(value: object, row_format: _Format) -> float:
         pass
     unit = "seconds" if row_format.ticks_per_s == 1 else "milliseconds"
     raise ValueError(
-        f"the timestamp must be {unit} or a date like 2023-11-16 18:17:03, not {text[:40]!r}"
+        f"the timestamp must be {unit} written like 1500.25, or a date like 2023-11-16 18:17:03, "
+        f"not {text[:40]!r}"
     )

@@ -48,7 +48,8 @@ _CONVERSATION_FIELDS = {
 _BLOCK_CHARS = 1 << 16
 _HEADER_LINES = 100
 _TOO_LONG = f"the limit of {MAX_LINE_CHARS >> 20} MiB"
-_COMMENT = re.compile(r"(?m)^[ \t]*(#|//|```).*")
+# A row that starts with a spreadsheet's error, such as #N/A or #####, is broken and no comment.
+_COMMENT = re.compile(r"(?m)^[ \t]*+(?!#(N/A|[A-Z/0]+[!?]|#{3,})[,;\t|])(#|//|```).*")
 _JSON_GAP = re.compile(r"[\s,]*")
 
 
