@@ -19,9 +19,9 @@ from kvferry.errors import KVFerryError
 
 logger = logging.getLogger(__name__)
 
-_LMCACHE_SETTINGS = (("fs", 256), ("fs_native", 256), ("fs_native", 64))
-"""Its two adapters for a directory, and tokens a chunk. It computes what follows the last chunk."""
+_LMCACHE_ADAPTERS = ("fs", "fs_native")
 _MOST_COMPUTED = 256
+"""LMCache keeps chunks of this many tokens, and vLLM computes what follows the last."""
 _SETTLE_S = 0.5
 
 
@@ -40,9 +40,9 @@ class RestartBench:
         flags = ("--max-model-len", str(max(self._lengths) + 16))
         vllm = Vllm(python, model, "bfloat16", flags=flags)
         rows = await self._stored(vllm.with_store)
-        for settings in _LMCACHE_SETTINGS if lmcache_python else ():
+        for adapter in _LMCACHE_ADAPTERS if lmcache_python else ():
             peer = replace(vllm, python=lmcache_python)
-            rows += await self._stored(partial(peer.with_lmcache, *settings))
+            rows += await self._stored(partial(peer.with_lmcache, adapter))
         rows += await self._time(replace(vllm.alone(), name="computing"), is_stored=False)
         notes = ["The files are in the page cache. Each time is the median of distinct prompts."]
         notes += [] if lmcache_python else ["LMCache is left out: give --lmcache-python."]

@@ -88,7 +88,7 @@ class Vllm(Struct, frozen=True):
         settings = {"kv_connector_extra_config": {"store": directory}}
         return self._with_connector("kvferry", CONNECTORS["kvferry"] | settings)
 
-    def with_lmcache(self, adapter: str, chunk_tokens: int, directory: str) -> System:
+    def with_lmcache(self, adapter: str, directory: str) -> System:
         """LMCache's own server keeps the directory, and vLLM's connector asks it."""
         port, tier = free_port(), json.dumps({"type": adapter, "base_path": directory})
         arguments = (
@@ -96,7 +96,7 @@ class Vllm(Struct, frozen=True):
             *("--port", str(port), "--http-port", str(free_port()), "--disable-observability"),
             *("--l1-size-gb", "2", "--no-l1-use-lazy", "--eviction-policy", "LRU"),
             *("--supported-transfer-mode", "auto", "--periodic-notifier-interval-ms", "1"),
-            *("--chunk-size", str(chunk_tokens), "--l2-adapter", tier),
+            *("--l2-adapter", tier),
         )
         settings = {"host": "tcp://127.0.0.1", "port": port, "eager_prefetch": True}
         transfer = {
@@ -104,7 +104,7 @@ class Vllm(Struct, frozen=True):
             "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
             "kv_connector_extra_config": {f"lmcache.mp.{k}": v for k, v in settings.items()},
         }
-        system = self._with_connector(f"lmcache, {adapter}, chunks of {chunk_tokens}", transfer)
+        system = self._with_connector(f"lmcache, {adapter}", transfer)
         return replace(system, commands=(Command(arguments, _LOOPBACK), *system.commands))
 
     def pair(self, connector: str = "nixl", cache_bytes: Sequence[int] = (1 << 30,) * 2) -> System:
