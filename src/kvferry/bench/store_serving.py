@@ -20,7 +20,7 @@ _CACHE_SIZE, _STORE_SIZE = "16GiB", "32GiB"
 
 
 async def time_serving(folder: Path, rounds: int) -> list[Row]:
-    """A colocated server with a store takes turns with one that has none."""
+    """A colocated server fills a store and is restarted. Then one with no store joins it."""
     with model_or_shape(None) as (model, _):
 
         def system(name: str, *more: str) -> System:
@@ -30,15 +30,14 @@ async def time_serving(folder: Path, rounds: int) -> list[Row]:
 
         store = f"--store={folder}", f"--store-size={_STORE_SIZE}"
         prompts = [random_prompt(_PROMPT_TOKENS) for _ in range(rounds)]
-        async with running(system("no store"), system("store", *store)) as (plain, storing):
-            rows = await _throughputs([plain, storing], rounds)
-            rows.append(await _first_tokens(plain, prompts))
-            await _first_tokens(storing, prompts)
-        async with running(system("store, after a restart", *store)) as (restarted,):
-            rows.append(await _first_tokens(restarted, prompts))
-            if (loaded := (await _status(restarted))["store"]["hit_tokens"]) < rounds * 32_000:
+        async with running(system("store", *store)) as (first_life,):
+            await _first_tokens(first_life, prompts)
+        async with running(system("no store"), system("store", *store)) as servers:
+            rows = [await _first_tokens(server, prompts) for server in servers]
+            loaded = (await _status(servers[1]))["prompt_tokens"]["store"]
+            if loaded < rounds * (_PROMPT_TOKENS - 1):
                 raise KVFerryError(f"only {loaded} tokens came from the store")
-    return rows
+            return rows + await _throughputs(servers, rounds)
 
 
 async def _throughputs(servers: list[Running], rounds: int) -> list[Row]:
@@ -64,7 +63,11 @@ async def _first_tokens(server: Running, prompts: list[list[int]]) -> Row:
         (timing,) = succeeded(await server.driver.closed_loop([(prompt, 1)], 1))
         seconds.append(timing.token_times[0] - timing.sent_at)
         await _until_idle(server)
-    return Row(f"first token at {_PROMPT_TOKENS:,}", server.name, statistics.median(seconds))
+    return Row(
+        f"first token at {_PROMPT_TOKENS:,}, after a restart",
+        server.name,
+        statistics.median(seconds),
+    )
 
 
 async def _status(server: Running) -> Any:
