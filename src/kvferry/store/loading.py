@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvferry.memory import Event, KVMemory
+from kvferry.memory import Event, KVMemory, cuda
 from kvferry.memory.grid import Grid
 from kvferry.memory.spans import Ints
 from kvferry.store.finder import Hit, list_names
@@ -27,6 +27,12 @@ class Pages(Struct, frozen=True):
     memory: KVMemory
     lists: Sequence[tuple[Grid, Ints]]
     after: Event
+
+    def wait(self) -> None:
+        """On a thread that never chose a GPU, an event would open a context on GPU 0."""
+        device = self.memory.device
+        with cuda.context(device.index) if device.is_cuda else contextlib.nullcontext():
+            self.after.synchronize()
 
     def rows(
         self, kind: Kind, total: int, tokens: range, held: int = 0
@@ -82,7 +88,7 @@ class Load:
         @contextlib.contextmanager
         def copying(size_bytes: int) -> Iterator[None]:
             tally.add(read_bytes=size_bytes)
-            self._pages.after.synchronize()
+            self._pages.wait()
             with job.copying():
                 self._pages.memory.check()
                 yield

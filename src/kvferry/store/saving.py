@@ -145,7 +145,7 @@ class Save:
 
         def contents() -> Iterator[bytes | memoryview]:
             yield opening
-            self._pages.after.synchronize()
+            self._pages.wait()
             total = 0
             for section, (grid, parts, pages) in zip(sections, sources, strict=True):
                 runs = Runs.of(parts, grid)
