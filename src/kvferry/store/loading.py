@@ -30,8 +30,7 @@ class Pages(Struct, frozen=True):
 
     def wait(self) -> None:
         """On a thread that never chose a GPU, an event would open a context on GPU 0."""
-        device = self.memory.device
-        with cuda.context(device.index) if device.is_cuda else contextlib.nullcontext():
+        with cuda.context_for(self.memory.device):
             self.after.synchronize()
 
     def rows(
