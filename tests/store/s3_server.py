@@ -10,6 +10,8 @@ import time
 
 import pytest
 
+from kvferry.store.bucket import Bucket
+
 BUCKET, KEY_ID, SECRET = "kvferry", "test-key-id", "test-secret"
 WEED = os.environ.get("KVFERRY_TEST_WEED")
 """The path of SeaweedFS's program."""
@@ -45,8 +47,8 @@ class S3Server:
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
-            "master.volumeSizeLimitMB": 4096,
-            "volume.max": 8,
+            "master.volumeSizeLimitMB": 512,
+            "volume.max": 32,
             "filer.localSocket": folder / "filer.sock",
             "s3": "true",
             "s3.config": folder / "s3.json",
@@ -56,9 +58,7 @@ class S3Server:
         self._log = folder / "log"
         with self._log.open("wb") as log:
             command = [WEED, "server", *(f"-{name}={value}" for name, value in options.items())]
-            # It would add a bucket's second volume only after 15 s, and hold up writes until then.
-            env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-            self._process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+            self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
 
     def make_bucket(self):
         deadline_s = time.monotonic() + 90
@@ -66,12 +66,15 @@ class S3Server:
             assert self._process.poll() is None, self._log.read_text()
             assert time.monotonic() < deadline_s, self._log.read_text()
             time.sleep(0.1)
-        self.shell(f"s3.bucket.create -name {BUCKET}")
-
-    def shell(self, line):
         command = [WEED, "shell", "-master=127.0.0.1:9333"]
         run = {"capture_output": True, "text": True, "timeout": 60, "check": True}
-        return subprocess.run(command, input=line, **run).stdout
+        subprocess.run(command, input=f"s3.bucket.create -name {BUCKET}", **run)
+        # For its first 15 s it takes one write, and holds up or fails the next.
+        with pytest.MonkeyPatch.context() as patch:
+            use_endpoint(patch)
+            with contextlib.closing(Bucket(f"s3://{BUCKET}/first", 10)) as bucket:
+                for _ in range(3):
+                    bucket.write("x", 1, [b"x"], 0)
 
     @contextlib.contextmanager
     def stopped(self):
