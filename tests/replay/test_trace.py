@@ -144,7 +144,7 @@ def test_objects_and_line_numbers_carry_over_from_one_read_to_the_next(read):
         (MOONCAKE + '{"note": "', "x", "line 3: this line is longer than the limit"),
         (AZURE, "7", "line 4: this line is longer than the limit"),
         (MOONCAKE + '{"hash_ids": [', "1,\n", "line 3: the object that starts here is longer"),
-        (AZURE, "\n", "blank lines and comments go on past the limit"),
+        (AZURE, ",\n", "empty rows and comments go on past the limit"),
     ],
     ids=["json", "csv", "object", "blank"],
 )

@@ -93,9 +93,9 @@ def _blocks(path: Path) -> Iterator[str]:
                 num_chars = len(block)
                 if any(mark in block for mark in ("#", "//", "```")):
                     block = _COMMENT.sub("", block)
-                blank_chars = 0 if block.strip() else blank_chars + num_chars
+                blank_chars = 0 if block.strip(" \t\n,;|") else blank_chars + num_chars
                 if blank_chars > MAX_LINE_CHARS:
-                    raise LineError(line, f"blank lines and comments go on past {_TOO_LONG}")
+                    raise LineError(line, f"empty rows and comments go on past {_TOO_LONG}")
                 line += block.count("\n")
                 yield block
     except (OSError, EOFError, zlib.error) as error:
