@@ -4,20 +4,21 @@ Both have vLLM's default policy, under which a failed load would fail its reques
 """
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from tests.integrations.vllm.models import DTYPES, SIZED, flags_for, save_model
-from tests.integrations.vllm.servers import ON_GPU, Server, needs_vllm
+from tests.integrations.vllm.servers import ON_GPU, Server, needs_vllm, on_the_cpu
 from tests.remote import eventually
 
 pytestmark = needs_vllm
 
 KINDS = ("plain", "mixed windows", "mamba-2", "convolution", "eagle", "lora", "latent")
 LENGTH, ANSWER = 1030, 20
-NEW_TOKENS = [7, 8, 9, 10, 11]
+NEW_TOKENS = [7, 8]
 
 
 def new_prompt(seed):
@@ -40,7 +41,7 @@ def start(stack, folder, kind):
 @pytest.fixture(scope="module")
 def started(request, tmp_path_factory):
     """On a GPU, the servers of all the selected tests start at once."""
-    tests = [each for each in request.session.items if each.module is request.module]
+    tests = [each for each in request.session.items if "restarted" in each.fixturenames]
     kinds = {test.callspec.params["restarted"] for test in tests} if ON_GPU else ()
     with ExitStack() as stack:
         yield {kind: start(stack, tmp_path_factory.mktemp("store"), kind) for kind in kinds}
@@ -74,13 +75,17 @@ def best_logprobs(server, prompt, **fields):
     return sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())
 
 
-def check_and_count_computed(server, prompt):
-    """The two runs cut the prompt into other steps, so they round differently."""
+def check_and_count_computed(run, prompt):
+    """The two runs cut the prompt into other steps, so they round differently.
+
+    On the CPU, vLLM's own convolutions differ that much between prefill and decode.
+    """
+    server, is_rough = run.server, ON_GPU or run.kind == "convolution"
     before = num_computed(server)
     loaded = best_logprobs(server, prompt)
     computed = num_computed(server) - before
     wanted = best_logprobs(server, prompt, cache_salt="computed")
-    assert loaded == pytest.approx(wanted, abs=0.1 if ON_GPU else 1e-3)
+    assert loaded == pytest.approx(wanted, abs=0.1 if is_rough else 1e-3)
     return computed
 
 
@@ -95,11 +100,11 @@ def test_a_conversation_survives_a_restart_without_being_computed_again(restarte
 def test_a_turn_that_ended_at_a_stop_token_goes_on_with_new_tokens(restarted):
     """Under asynchronous scheduling, one more step had begun by the time that it ended."""
     prompt = new_prompt("stopped") + restarted.stopped + NEW_TOKENS
-    assert check_and_count_computed(restarted.server, prompt) <= len(NEW_TOKENS) + 1
+    assert check_and_count_computed(restarted, prompt) <= len(NEW_TOKENS) + 1
 
 
 def test_a_turn_that_leaves_out_the_answer_still_loads_the_prompt(restarted):
-    computed = check_and_count_computed(restarted.server, new_prompt("edited") + NEW_TOKENS)
+    computed = check_and_count_computed(restarted, new_prompt("edited") + NEW_TOKENS)
     if restarted.kind == "mamba-2" and not ON_GPU:  # with no prefix cache, vLLM keeps no snapshot
         assert computed == LENGTH + len(NEW_TOKENS)
     elif restarted.kind in ("mamba-2", "convolution"):
@@ -130,8 +135,25 @@ def test_a_damaged_object_is_a_counted_miss_and_the_tokens_are_right(restarted):
     assert server.metric("kvferry_store_misses_total", cause="damaged") == 1
     if restarted.kind in ("plain", "lora", "latent"):  # the chunk before the damage is kept
         assert computed == len(prompt) - 256
-    if ON_GPU:  # there, decoding a token and prefilling it round differently
-        check_and_count_computed(server, prompt)
+    if ON_GPU and computed < len(prompt):  # a shorter prefill rounds differently there
+        check_and_count_computed(restarted, prompt)
     else:
-        assert tokens == answer[ANSWER:]
+        assert tokens == server.tokens(prompt, cache_salt="computed")
     eventually(lambda: not server.holds_blocks())
+
+
+@on_the_cpu
+def test_a_crowd_that_overfills_the_cache_gets_the_right_tokens_and_leaks_no_block(tmp_path):
+    flags = "--num-gpu-blocks-override", "40", "--max-num-batched-tokens", "256"
+    model, prompts = save_model(tmp_path, "mixed windows"), [new_prompt(n)[:500] for n in range(8)]
+    options = {"role": "kv_both", "store": str(tmp_path / "store"), "store_timeout_s": 30}
+    with Server.vllm(tmp_path / "log", model, *flags, **options) as server:
+        server.ready()
+        wanted = [server.tokens(prompt, cache_salt="alone", max_tokens=24) for prompt in prompts]
+        with ThreadPoolExecutor(8) as clients:
+            for _ in range(3):
+                answers = clients.map(lambda each: server.tokens(each, max_tokens=24), prompts)
+                assert list(answers) == wanted
+        assert server.metric("num_preemptions_total") > 0
+        assert server.metric("kvferry_store_hits_total") > 0
+        eventually(lambda: not server.holds_blocks())
