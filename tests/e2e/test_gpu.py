@@ -18,7 +18,8 @@ def test_tokens_and_logprobs_equal_transformers_on_the_cpu(
     model = save_tiny_model(tmp_path / "model", model_type)
     flags = ("--device=cuda", "--dtype=float32", "--max-batch-size=8", "--max-batch-tokens=256")
     flags += ("--on-handoff-failure=fail", "--transport", transport)
-    server, *_ = servers.pair(*flags, model=model, routing=("--handoff-order", order))
+    routing = "--handoff-order", order, "--local-prefill-tokens", 0
+    server, *_ = servers.pair(*flags, model=model, routing=routing)
     prompts = [new_prompt(length) for length in (2, 16, 17, 33, 97, 256, 600, 1500)]
     expected = [reference_tokens(model, prompt, 16) for prompt in prompts]
 

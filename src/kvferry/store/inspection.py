@@ -17,7 +17,7 @@ from msgspec import Struct
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST
 from kvferry.store.directory import Directory
-from kvferry.store.format import DamagedError, check_seal, read_exactly, read_header
+from kvferry.store.format import DamagedError, read_exactly, read_header
 from kvferry.store.location import open_medium
 from kvferry.store.medium import ROOT, Entry, Medium
 from kvferry.store.names import Name
@@ -152,7 +152,6 @@ def find_problems(medium: Medium, totals: Counter[str]) -> Iterator[Problem]:
         with stagings.borrowed() as staging, medium.open(path) as reader:
             header = read_header(reader, path)
             read_rows(reader, header, staging)
-            check_seal(reader, header)
 
     def check(entry: Entry) -> Problem | None:
         if not (Name.parse(entry.path) or _REPORT.fullmatch(entry.path)):

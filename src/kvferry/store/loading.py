@@ -12,7 +12,7 @@ from kvferry.memory import Event, KVMemory, cuda
 from kvferry.memory.grid import Grid
 from kvferry.memory.spans import Ints
 from kvferry.store.finder import Hit, list_names
-from kvferry.store.format import DamagedError, check_seal, read_header
+from kvferry.store.format import DamagedError, read_header
 from kvferry.store.jobs import Job, JobEndedError
 from kvferry.store.medium import Medium
 from kvferry.store.names import Kind, Name, Namer, Schema, kind_of
@@ -134,7 +134,6 @@ class Load:
                     raise DamagedError("it is of another model")
                 if has_any(header, destinations):
                     read_rows(reader, header, staging, destinations, copying)
-                    check_seal(reader, header)
             if not any(each.is_missing.any() for each in destinations):
                 return
         raise DamagedError("with its siblings it lacks some of the model's heads or layers")

@@ -9,7 +9,14 @@ from msgspec.structs import replace
 
 from kvferry.memory.grid import Grid, Runs
 from kvferry.memory.spans import Ints, Rows
-from kvferry.store.format import DamagedError, Header, Section, check_trailer, read_exactly
+from kvferry.store.format import (
+    DamagedError,
+    Header,
+    Section,
+    check_seal,
+    check_trailer,
+    read_exactly,
+)
 from kvferry.store.medium import Reader
 from kvferry.store.staging import Staging
 
@@ -102,3 +109,4 @@ def read_rows(
                     copied = staging.copy(None, section.rows(planes, staging.address))
             total += copied
     check_trailer(reader, total)
+    check_seal(reader, header)
