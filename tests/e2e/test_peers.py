@@ -60,14 +60,19 @@ def converse(router, model, new_prompt):
 
 @pytest.mark.parametrize(
     ("policy", "flags"),
-    [("round-robin", ()), ("least-loaded", ()), ("kv-aware", ()), ("round-robin", ALWAYS_PREFILL)],
+    [
+        ("round-robin", ()),
+        ("least-loaded", ("--handoff-order", "generation-first")),
+        ("kv-aware", ()),
+        ("round-robin", ALWAYS_PREFILL),
+    ],
 )
 def test_conversations_compute_only_what_is_new(
     servers, fleet, tiny_model, new_prompt, policy, flags
 ):
     router = watching(servers.router(*fleet, "--policy", policy, *flags))
     assert converse(router, tiny_model, new_prompt) <= 1.1
-    assert router.metric(LOCAL) == (0 if flags else 9)
+    assert router.metric(LOCAL) == (0 if flags == ALWAYS_PREFILL else 9)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma3_text"])
@@ -81,7 +86,7 @@ def test_conversations_resume_from_state_and_windows(servers, tmp_path, new_prom
 
 
 def test_a_fresh_prompt_goes_through_prefill_however_short(servers, fleet, new_prompt):
-    router, opening = watching(servers.router(*fleet)), new_prompt(20)
+    router, opening = watching(servers.router(*fleet)), new_prompt(40)
     for length in (2, 5, 9):
         router.tokens(opening + new_prompt(length))
     assert router.metric(LOCAL) == 0
@@ -96,6 +101,24 @@ def test_a_new_router_knows_what_the_workers_hold_already(servers, fleet, tiny_m
     assert origins(router) - before == {"device": 207, "computed": 11}
     assert ask(router, tiny_model, prompt, cache_salt="another")[1] == 0
     assert router.metric(LOCAL) == 1
+
+
+def test_a_holder_without_room_lends_to_decode_and_a_missed_loan_goes_to_prefill(
+    servers, fleet, tiny_model, new_prompt
+):
+    holder = servers.worker("decode", "--max-model-len", 210)
+    prompts = [new_prompt(192) for _ in "ab"]
+    for prompt in prompts:
+        holder.tokens(prompt, 1)
+    router = watching(servers.router(fleet[0], [holder, fleet[1][0]]))
+    before = origins(router)
+    assert ask(router, tiny_model, prompts[0] + new_prompt(10))[1] == 192
+    assert origins(router) - before == {"peer": 192, "computed": 10}
+    holder.signal(signal.SIGSTOP)
+    assert ask(router, tiny_model, prompts[1] + new_prompt(10))[1] == 0
+    holder.signal(signal.SIGCONT)
+    assert router.metric(LOCAL) == 1
+    router.wait_clean()
 
 
 def test_a_cleared_cache_is_not_counted_on(servers, fleet, new_prompt):

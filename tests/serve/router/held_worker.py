@@ -25,13 +25,14 @@ PATIENCE_S = 30
 class HeldWorker:
     """A request is known by its `user` field. One without it is answered at once."""
 
-    def __init__(self, slots=8, capacity_tokens=1000):
+    def __init__(self, slots=8, capacity_tokens=1000, tokenizer=None):
         self.arrivals = []
         self.num_checks = self.num_refusals_left = 0
         self.text = lambda body: "a"
         self.app = make_app()
         self.app.router.add_get("/status", self._status)
         self.app.router.add_post(COMPLETIONS, self._complete)
+        self._tokenizer = tokenizer
         self._ends = defaultdict(asyncio.Event)
         self._slots, self._capacity_tokens = slots, capacity_tokens
 
@@ -47,6 +48,7 @@ class HeldWorker:
             url="",
             pid=1,
             ready=True,
+            tokenizer=self._tokenizer,
             index_slots=IndexSlots(total=self._slots),
             capacity_tokens=self._capacity_tokens,
             max_request_tokens=self._capacity_tokens,

@@ -248,7 +248,6 @@ class Fleet:
         elif worker.follower is None and has_events(worker):
             worker.follower = self._spawn(follow(worker, self._authorization))
         self._introduce()
-        self.peers.introduce()
         self._changed()
         return has_answered
 

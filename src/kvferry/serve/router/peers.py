@@ -22,8 +22,6 @@ _MIN_TOKENS, _MIN_SHARE = 16, 1 / 16
 _WAIT_S, _WAIT_PER_TOKEN_S, _CPU_FACTOR, _LONGEST_WAIT_S = 0.05, 25e-6, 20, 5.0
 _UNLISTED_TOKENS = 512
 """A holder may have this much more than its events show: a partial page, or the latest tokens."""
-_MAX_EAGER_WORKERS = 16
-"""In a larger fleet, two workers meet at their first loan, since most pairs never have one."""
 _MEET_TIMEOUT_S, _MEET_AGAIN_S = 120.0, 30.0
 
 
@@ -62,6 +60,8 @@ class Peers:
         own = borrower.load.prefixes.held_tokens(prompt)
         if held[lender] - own < max(_MIN_TOKENS, _MIN_SHARE * (prompt.num_tokens - own)):
             return None
+        if lender.status.endpoint not in borrower.lenders:
+            self._introduce(borrower, lender)
         return Loan(lender, held[lender], held[lender] - own)
 
     async def borrow(self, loan: Loan, prompt: TokenIds) -> LentPrefix | None:
@@ -90,23 +90,20 @@ class Peers:
 
         self._spawn(send())
 
-    def introduce(self) -> None:
-        """Have workers meet ahead, so that no request waits while two of them set up a link."""
-        known = {worker.status.endpoint for worker in self._workers}
-        for borrower in self._workers:
-            for gone in borrower.lenders.keys() - known:
-                del borrower.lenders[gone]
-            for lender in self._workers if len(self._workers) <= _MAX_EAGER_WORKERS else ():
-                if lender.status.endpoint not in borrower.lenders and _can_lend(lender, borrower):
-                    borrower.lenders[lender.status.endpoint] = True
-                    self._spawn(self._meet(borrower, lender))
+    def _introduce(self, borrower: Worker, lender: Worker) -> None:
+        """At a pair's first loan, find out whether the two can meet. Most pairs never have one."""
+        for gone in borrower.lenders.keys() - {one.status.endpoint for one in self._workers}:
+            del borrower.lenders[gone]
+        borrower.lenders[lender.status.endpoint] = True
+        self._spawn(self._meet(borrower, lender))
 
     async def _meet(self, borrower: Worker, lender: Worker) -> None:
         lenders, endpoint = borrower.lenders, lender.status.endpoint
         try:
             await self._admin(borrower, "/peers/meet", {"endpoint": endpoint}, _MEET_TIMEOUT_S)
         except (WorkerLost, WorkerRefusal) as error:
-            log.debug("%s cannot borrow KV from %s: %s", borrower.url, lender.url, error)
+            reason = error.message if isinstance(error, WorkerRefusal) else error
+            log.warning("%s cannot borrow KV from %s: %s", borrower.url, lender.url, reason)
             lenders[endpoint] = False
             await asyncio.sleep(_MEET_AGAIN_S)
             lenders.pop(endpoint, None)

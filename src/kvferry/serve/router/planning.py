@@ -12,7 +12,7 @@ from kvferry.serve.router.worker import Charge, Fallback, Worker
 
 # By default a decode worker computes fewer tokens than this, which stall its streams about as long
 # as a step does. Less than the minimum is what any two prompts share, such as a template's opening.
-_LOCAL_TOKENS, _MIN_HELD_TOKENS = 256, 32
+_LOCAL_TOKENS, _MIN_HELD_TOKENS = 256, 64
 _SPARE_SEQUENCES = 4
 """A holder keeps its conversations until it has this many more sequences than the idlest worker."""
 
@@ -77,31 +77,36 @@ class Planner:
         if can_hand_off and self._local_tokens is None:
             candidates = _holders(candidates, prompt) or candidates
         decode, uncached_tokens = self._policy.assign(candidates, prompt)
-        route = Route(job, decode, number, loan=peers.best_loan(decode, prompt))
+        route = Route(job, decode, number)
         route.sent_to.append(decode.load.prefixes)
-        if not can_hand_off:
-            return route
-        if self._local_tokens is not None:
-            is_local = uncached_tokens < self._local_tokens
-        elif not (is_local := adds_little(prompt, decode.load.prefixes.held_tokens(prompt))):
-            is_local = route.needs_loan = bool(route.loan) and any(
-                adds_little(prompt, one.load.prefixes.held_tokens(prompt))
-                for one in self._fleet.decode_workers()
-            )
-        if not is_local and (prefill := self.add_prefill(route)):
-            route.loan = peers.best_loan(prefill, prompt)
+        if can_hand_off and not self._stays_on_decode(route, uncached_tokens):
+            self.add_prefill(route)
+        route.loan = peers.best_loan(route.prefill or decode, prompt)
         return route
 
-    def add_prefill(self, route: Route) -> Worker | None:
+    def _stays_on_decode(self, route: Route, uncached_tokens: int) -> bool:
+        if self._local_tokens is not None:
+            return uncached_tokens < self._local_tokens
+        prompt, decode = route.job.prompt, route.decode
+        if not self._fleet.sources(decode):
+            return False  # It has no choice, and that is to be counted.
+        if adds_little(prompt, decode.load.prefixes.held_tokens(prompt)):
+            return True
+        held = (one.load.prefixes.held_tokens(prompt) for one in self._fleet.decode_workers())
+        if adds_little(prompt, max(held, default=0)):
+            loan = self._fleet.peers.best_loan(decode, prompt)
+            route.needs_loan = loan is not None and adds_little(prompt, loan.num_tokens)
+        return route.needs_loan
+
+    def add_prefill(self, route: Route) -> None:
         """Give a route a prefill worker, or the reason why it has none."""
         route.needs_loan = False
         if not (sources := self._fleet.sources(route.decode)):
             route.fallback = self._fleet.fallback(route.decode)
-            return None
+            return
         route.prefill, uncached_tokens = self._policy.assign(sources, route.job.prompt)
         route.charge(route.prefill, Charge(1, uncached_tokens))
         route.sent_to.append(route.prefill.load.prefixes)
-        return route.prefill
 
 
 def _holders(workers: list[Worker], prompt: Sketch) -> list[Worker]:
