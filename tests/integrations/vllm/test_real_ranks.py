@@ -23,11 +23,10 @@ def servers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     model = save_tiny_model(folder / "model", **SHAPE)
     copy = shutil.copytree(model, str(folder / "copy"))
+    both = {"role": "kv_both", "store": str(folder / "store"), "store_timeout_s": 30}
     with (
-        Server.vllm(folder / "tp2", model, "-tp", "2", num_ranks=2, role="kv_both") as small,
-        Server.vllm(
-            folder / "tp2-pp2", copy, "-tp", "2", "-pp", "2", num_ranks=4, role="kv_both"
-        ) as large,
+        Server.vllm(folder / "tp2", model, "-tp", "2", num_ranks=2, **both) as small,
+        Server.vllm(folder / "tp2-pp2", copy, "-tp", "2", "-pp", "2", num_ranks=4, **both) as large,
     ):
         yield {"TP2": small.ready(), "TP2xPP2": large.ready()}
 
@@ -41,6 +40,22 @@ def test_every_rank_gets_its_heads_and_layers(servers, source, receiver):
     layers_buffers_heads = 2 * 2 * 2
     moved = decode.metric("kvferry_handoff_bytes_total", direction="received")
     assert moved == 256 * layers_buffers_heads * SHAPE["head_dim"] * 4
+    eventually(lambda: not prefill.holds_blocks() and not decode.holds_blocks())
+
+
+@pytest.mark.parametrize(("writer", "reader"), [("TP2", "TP2xPP2"), ("TP2xPP2", "TP2")])
+def test_prefill_loads_what_other_ranks_stored_and_hands_it_off(servers, writer, reader):
+    decode, prefill = servers[writer], servers[reader]
+    prompt = random.Random(f"stored {writer}").choices(range(256), k=300)
+    wanted = decode.tokens(prompt)
+    eventually(lambda: not decode.holds_blocks())
+    before = prefill.metric("prompt_tokens_by_source_total", source="local_compute")
+    params = prefill.prefill(prompt)
+    assert prefill.metric("prompt_tokens_by_source_total", source="local_compute") == before + 1
+    received = decode.num_received()
+    assert decode.tokens(prompt, params) == wanted
+    assert decode.num_received() > received
+    assert prefill.tokens(prompt) == wanted
     eventually(lambda: not prefill.holds_blocks() and not decode.holds_blocks())
 
 

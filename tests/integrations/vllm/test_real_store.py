@@ -16,7 +16,8 @@ from tests.remote import eventually
 
 pytestmark = needs_vllm
 
-KINDS = ("plain", "mixed windows", "mamba-2", "convolution", "eagle", "lora", "latent")
+KINDS = ("plain", "mixed windows", "mamba-2", "convolution", "eagle", "lora")
+KINDS += ("latent",) * ON_GPU  # vLLM's plain MLA for the CPU cannot prefill after a prefix
 LENGTH, ANSWER = 1030, 20
 NEW_TOKENS = [7, 8]
 

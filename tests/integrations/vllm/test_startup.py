@@ -34,6 +34,8 @@ def config(model="model", *, hf=(), drafter=None, load_format="auto", cache_dir=
         "get_total_num_kv_heads": lambda: 2,
         "runner_type": "generate",
         "is_diffusion": False,
+        "enable_chunked_prefill": True,
+        "enable_prefix_caching": False,
         "disable_sliding_window": False,
         "multimodal_config": None,
         "device_type": "cpu",
@@ -47,6 +49,7 @@ def config(model="model", *, hf=(), drafter=None, load_format="auto", cache_dir=
         parallel_config=every,
         cache_config=every,
         device_config=every,
+        scheduler_config=every,
         weight_transfer_config=None,
         num_prefill_lookahead_tokens=1,
         speculative_config=drafter and SimpleNamespace(method=drafter),
@@ -189,6 +192,7 @@ def test_what_keeps_a_server_out_of_the_store_is_named():
     assert not why_no_store(config(), state)
     assert not why_no_store(config(drafter="ngram"), [])
     assert "recurrent state under speculative" in why_no_store(config(drafter="ngram"), state)
+    assert "neither chunked prefill" in why_no_store(config(enable_chunked_prefill=False), [])
     assert "does not generate" in why_no_store(config(runner_type="pooling"), [])
 
 

@@ -123,7 +123,10 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         ranks = [metadata[place] for place in sorted(metadata)]
         key, endpoints = load_key(self._settings.key_file), [rank.endpoint for rank in ranks]
         saves = None
-        if schema := ranks[0].schema:
+        # The ranks cannot decide this alone: vLLM may change our config after they start.
+        if self._settings.store and (reason := why_no_store(self._vllm_config, self._tables)):
+            log.warning("the store is not used with %s", reason)
+        elif schema := ranks[0].schema:
             config, adapters = self._vllm_config, Adapters(self._settings.store_timeout_s)
             prompts = Prompts(adapters, config.num_prefill_lookahead_tokens, _hashes_media(config))
             self._lookups = Lookups(self._settings, schema, prompts)
@@ -290,11 +293,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def _place_in_store(self, blocks: Blocks, rank: int) -> Place | None:
         """Every rank must call this, since they exchange their layouts."""
         config, settings = self._vllm_config, self._settings
-        if settings.store is None:
-            return None
-        if reason := why_no_store(config, self._tables):
-            if rank == 0:
-                log.warning("the store is not used with %s", reason)
+        if settings.store is None or why_no_store(config, self._tables):
             return None
         store_id = None
         if rank == 0:

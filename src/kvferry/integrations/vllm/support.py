@@ -38,6 +38,11 @@ def why_no_store(config: VllmConfig, tables: Sequence[BlockTable]) -> str | None
         "a model that does not generate token by token": (
             model.runner_type != "generate" or model.is_diffusion
         ),
+        # vLLM turns both off for models that cannot prefill after a prefix, as with MLA on a CPU.
+        "neither chunked prefill nor prefix caching": not (
+            config.scheduler_config.enable_chunked_prefill
+            or config.cache_config.enable_prefix_caching
+        ),
         "recurrent state under speculative decoding": has_state and config.speculative_config,
         "--weight-transfer-config, which changes the weights": config.weight_transfer_config,
     }
