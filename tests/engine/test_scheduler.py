@@ -284,6 +284,18 @@ def test_the_store_wins_over_a_peer_that_has_less(cluster):
     assert cluster.counts["cancelled"] == 1, "the loan is declined, and not left to its lease"
 
 
+def test_a_request_that_only_waits_for_its_lookup_cancels_no_loan(cluster):
+    holder = cluster.start("h", Settings(cache_tokens=256, has_store=True))
+    borrower = cluster.start("b", Settings())
+    cluster.send(request(41), "h")
+    cluster.finish()
+    cluster.send(request(41), "b").lender = "h"
+    cluster.send(request(20), "h", after_s=0.01)
+    cluster.finish()
+    assert origins(borrower) == {"peer": 40, "computed": 1}
+    assert not holder.scheduler.stats().handoffs.failures
+
+
 def test_a_prefix_is_lent_from_a_lower_tier_and_hits_are_counted_by_tier(cluster):
     holder = cluster.start("h", Settings(cache_tokens=64, host_bytes=1 << 20))
     borrower = cluster.start("b", Settings())

@@ -159,7 +159,7 @@ class Scheduler:
             self._in_flight.append(batch)
             self._speeds.note_launch(sum(batch.counts.values()))
             return batch.launch(self.cache)
-        if self._queues[State.WAITING] and not self._num_admitted:
+        if self._queues[State.WAITING] and not (self._num_admitted or self.needs_polling):
             self._holds.break_stalemate()
         return None
 
