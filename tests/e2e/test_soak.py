@@ -1,5 +1,6 @@
 """Steady traffic while clients leave, stall and crowd in, and processes are killed and stopped.
 
+The workers fetch from each other, and share a small store whose objects keep being damaged.
 The full run, with a thousand waiting clients, is
 `KVFERRY_SOAK_REQUESTS=2000 pytest tests/e2e/test_soak.py -s`.
 """
@@ -28,12 +29,14 @@ from tests.e2e.servers import (
     send_unread,
     tokens_of,
 )
+from tests.store.ranks import objects
 from tests.tiny_models import reference_tokens
 
 NUM_REQUESTS = int(os.environ.get("KVFERRY_SOAK_REQUESTS", "150"))
 MAX_TOKENS = 12
 NUM_WAITING = min(NUM_REQUESTS, 1000)
 WORKER_TIMEOUT_S = 4
+STORE_BYTES = 12 << 20
 ROLES = ("prefill", "decode")
 HAS_NIXL = any(map(importlib.util.find_spec, ("nixl_cu12", "nixl_cu13")))
 
@@ -50,16 +53,18 @@ def stopped(server):
 class Soak:
     """Two workers of each role. One of each is never killed, so that a leak in it can add up."""
 
-    def __init__(self, servers, transport, cases):
-        self._servers, self._cases = servers, cases
+    def __init__(self, servers, transport, cases, store):
+        self._servers, self._cases, self._store = servers, cases, store
         self._flags = ("--transport", transport, "--cache-tokens", 2048, "--max-batch-tokens", 128)
         self._flags += ("--lease-s", 4, "--handoff-timeout-s", 2)
+        self._flags += ("--store", store, "--store-size", STORE_BYTES)
         # Every event repeats the name, so a few hundred of them fill a slow reader's buffers.
         self._flags += ("--served-model-name", "m" * 8000)
         self.survivors = [self._start(role) for role in ROLES]
         self.victims = {role: self._start(role) for role in ROLES}
         prefills, decodes = zip(self.survivors, self.victims.values(), strict=True)
         routing = ("--policy", "least-loaded", "--worker-timeout-s", WORKER_TIMEOUT_S)
+        routing += ("--local-prefill-tokens", 0)
         self.router = servers.router(prefills, decodes, *routing).wait_ready()
         self.outcomes = []
 
@@ -70,6 +75,8 @@ class Soak:
         draw = random.Random(number)
         prompt, expected = draw.choice(self._cases)
         body = greedy(prompt, MAX_TOKENS, cache_salt=str(draw.randrange(8)))
+        if draw.random() < 0.2:
+            self.damage_store(draw)
         if draw.random() < 0.2:
             hang_up(self.router, body | {"max_tokens": 500}, draw.expovariate(1 / 0.05))
             self.outcomes.append("left")
@@ -84,6 +91,18 @@ class Soak:
         else:
             assert tokens_of(chunks) == expected
             self.outcomes.append("completed")
+
+    def damage_store(self, draw):
+        with contextlib.suppress(OSError, IndexError):  # it is evicted meanwhile, or empty
+            for path in draw.choices(objects(self._store), k=8):
+                with path.open("r+b") as file:
+                    file.seek(draw.randrange(path.stat().st_size + 1))
+                    draw.choice([file.truncate, functools.partial(file.write, b"damage")])()
+
+    def forget(self):
+        """Empty the survivors' caches, so that they need the store and their peers."""
+        for survivor in self.survivors:
+            survivor.admin("/cache/clear", {}).raise_for_status()
 
     def kill(self, role):
         self.victims[role].kill()
@@ -175,9 +194,9 @@ def cases(tiny_model):
         pytest.param("nixl", marks=pytest.mark.skipif(not HAS_NIXL, reason="no NIXL")),
     ],
 )
-def test_no_wrong_token_no_hang_and_no_leak(servers, cases, transport):
+def test_no_wrong_token_no_hang_and_no_leak(servers, cases, transport, tmp_path):
     allow_files(2048)
-    soak = Soak(servers, transport, cases)
+    soak = Soak(servers, transport, cases, store := tmp_path / "store")
     warm_up, middle, last = (NUM_REQUESTS * fifths // 5 for fifths in (1, 2, 4))
     soak.run(range(warm_up), [lambda: None])
     soak.router.wait_clean()
@@ -188,7 +207,7 @@ def test_no_wrong_token_no_hang_and_no_leak(servers, cases, transport):
     soak.crowd()
     before = soak.survivors[1].status().handoffs.completed
 
-    draw, faults = random.Random(1), []
+    draw, faults = random.Random(1), [soak.forget]
     for _ in range(max(1, NUM_REQUESTS // 400)):
         for role in ROLES:
             faults.append(functools.partial(soak.kill, role))
@@ -217,6 +236,13 @@ def test_no_wrong_token_no_hang_and_no_leak(servers, cases, transport):
     assert outcomes["completed"] > NUM_REQUESTS / 2
     assert decode.handoffs.completed - before > NUM_REQUESTS / 8
     assert decode.handoffs.completed > 2 * decode.handoffs.recomputed
+    prefill = soak.survivors[0].status()
+    print(prefill.prompt_tokens, prefill.store)
+    assert prefill.prompt_tokens["peer"]
+    assert sum(file.stat().st_size for file in objects(store)) <= STORE_BYTES
+    if NUM_REQUESTS >= 1000:  # fewer may never read from the store what they have damaged
+        assert prefill.prompt_tokens["store"]
+        assert prefill.store["misses"]["damaged"]
 
 
 def is_idle(worker):
