@@ -48,7 +48,7 @@ class Fetches:
         sequence = choice.sequence
         if self._store and (hit := self._hits.pop(choice, None)):
             place = self._cache.pages(sequence), sequence.num_cached, after
-            self._loads[choice] = self._store.load(prompt_of(choice.request), hit, *place)
+            self._loads[choice] = self._store.load(prompt_of(choice), hit, *place)
             return
         if choice not in self._holds and choice.prefix:
             self._holds.expect(choice, choice.prefix.ticket)
@@ -81,7 +81,7 @@ class Fetches:
                 self._decline(choice)
             if self._store is None:
                 return True
-            self._lookups[choice] = self._store.find(prompt_of(choice.request), held)
+            self._lookups[choice] = self._store.find(prompt_of(choice), held)
             self._running_lookups.append(self._lookups[choice])
         if not self._lookups[choice].done():
             return False

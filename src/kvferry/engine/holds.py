@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from kvferry.cache import KVCacheManager, Sequence, SequenceState
 from kvferry.engine.choice import Choice
-from kvferry.engine.request import HandoffEnded, Output, Prefix, Request, RequestId
+from kvferry.engine.request import HandoffEnded, Output, Prefix, RequestId
 from kvferry.engine.stats import HandoffTotals
 from kvferry.handoff import Failure, HandoffId, Payload, Prompt, Receipt
 from kvferry.handoff.core import HandoffCore
@@ -86,7 +86,7 @@ class Holds:
 
     def expect(self, choice: Choice, ticket: str | None) -> None:
         """Claim the ticket, which keeps its lease renewed while the choice waits for room."""
-        request, prompt = choice.request, prompt_of(choice.request, choice.num_incoming)
+        request, prompt = choice.request, prompt_of(choice, choice.num_incoming)
         if ticket is None:
             ticket = self._transceiver.labelled(request.source or "", request.label or "", prompt)
         self._open(self._transceiver.expect(ticket, prompt), choice, outgoing=False)
@@ -101,7 +101,7 @@ class Holds:
     def offer(self, choice: Choice) -> str:
         """Pin the choice's pages and start the lease of a new ticket."""
         self._cache.pin(choice.sequence)
-        transceiver, prompt, handoff = self._transceiver, prompt_of(choice.request), None
+        transceiver, prompt, handoff = self._transceiver, prompt_of(choice), None
         if (label := choice.request.label) is not None:
             with suppress(ValueError):  # a proxy has given two requests one label
                 ticket = transceiver.labelled(self.source, label, prompt)
@@ -206,5 +206,7 @@ class Holds:
         self._emit(HandoffEnded(hold.request_id, "sent" if hold.outgoing else "received", outcome))
 
 
-def prompt_of(request: Request, num_tokens: int | None = None) -> Prompt:
-    return Prompt(request.prompt[:num_tokens], salt=request.salt)
+def prompt_of(choice: Choice, num_tokens: int | None = None) -> Prompt:
+    """From the sequence's array of tokens, which is read far sooner than the request's list."""
+    end = len(choice.request.prompt) if num_tokens is None else num_tokens
+    return Prompt(choice.sequence.chain.tokens[:end], salt=choice.request.salt)
