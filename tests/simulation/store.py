@@ -18,7 +18,7 @@ def scaled_down():
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(names, "CHUNK_TOKENS", 12))
         stack.enter_context(mock.patch.object(staging, "_HOST_PIECE_BYTES", 1024))
-        stack.enter_context(mock.patch.object(tally.Tally, "_report_soon", lambda _: None))
+        stack.enter_context(mock.patch.object(tally.Tally, "_report_soon"))
         for module in (names, finder, store, saves):
             stack.enter_context(mock.patch.object(module, "FOLDER_TOKENS", 3))
         yield

@@ -12,10 +12,7 @@ from kvferry.handoff import Prompt
 from kvferry.memory import Event
 from kvferry.store import Job, KVStore
 from kvferry.store.names import FOLDER_TOKENS
-
-GRACE_S = 0.25
-"""How long a save keeps pages that a waiting request needs. Without that, a full cache, which is
-when the store matters most, would let nothing be saved."""
+from kvferry.store.saving import GRACE_S
 
 
 class _Save(NamedTuple):
@@ -57,9 +54,9 @@ class Saves:
         for save in [save for save in self._open if save.job.done()]:
             self._end(save)
 
-    def give_way(self, min_age_s: float = 0.0) -> bool:
-        """Cancel the oldest save, if there is one of that age."""
-        if not self._open or self._clock() - self._open[0].started_s < min_age_s:
+    def give_way(self, *, at_once: bool) -> bool:
+        """Cancel the oldest save, if there is one. Unless `at_once`, it first has its grace."""
+        if not self._open or not (at_once or self._clock() - self._open[0].started_s >= GRACE_S):
             return False
         self._end(self._open[0])
         return True

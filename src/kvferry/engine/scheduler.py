@@ -35,7 +35,7 @@ from kvferry.engine.request import (
     RequestId,
 )
 from kvferry.engine.room import Room
-from kvferry.engine.saves import GRACE_S, Saves
+from kvferry.engine.saves import Saves
 from kvferry.engine.speeds import Speeds
 from kvferry.engine.stats import Origins, SchedulerStats
 from kvferry.engine.step import Result, Sample, Step
@@ -282,7 +282,7 @@ class Scheduler:
             if self.cache.resize_context(choice.sequence, choice.position + count):
                 batch.add(choice, count)
                 break
-            if self._saves.give_way():
+            if self._saves.give_way(at_once=True):
                 continue
             if self._in_flight:
                 return False
@@ -344,7 +344,7 @@ class Scheduler:
 
     def _allocate(self, choice: Choice) -> bool:
         while not self._room.allocate(choice):
-            if not self._saves.give_way(GRACE_S):
+            if not self._saves.give_way(at_once=False):
                 return False
         return True
 

@@ -21,7 +21,7 @@ from kvferry.replay.request import Tokens, TraceRequest
 from kvferry.replay.store import StoreBooks, StoredPrompt
 from kvferry.replay.trace import Trace
 from kvferry.serve.router.config import PolicyName
-from kvferry.serve.router.policy import Load, Policy
+from kvferry.serve.router.policy import Load, Policy, is_worth_a_loan
 
 ORIGINS = ("device", "host", "peer", "store", "computed")
 """Where a prompt token's KV can come from, named as in a worker's `/status`."""
@@ -33,8 +33,6 @@ ANY_MODEL: tuple[LayerGroup, ...] = (
 
 _UTILIZATION = 0.8
 """By default, how busy the workers would be in the busiest hour if nothing were ever cached."""
-_MIN_LOAN_TOKENS, _MIN_LOAN_SHARE = 16, 1 / 16
-"""As in the router, a fetch from a peer must spare this many tokens, and this share of the work."""
 _SNAPSHOTS_PER_REQUEST = 3
 """One where a fetch ends, one where the prompt parts from another, and one at its end."""
 _USED_PAGE_BYTES, _FREE_PAGE_BYTES, _STORE_BYTES_PER_TOKEN = 400, 48, 2
@@ -217,8 +215,9 @@ class Fleet:
         """From the peer that holds most, unless the store has more. 0 tokens if neither helps."""
         peers = {peer: peer.cache.probe(prompt) for peer in self._workers if peer is not worker}
         best = max(peers, key=peers.__getitem__, default=None)
-        least = held_tokens + max(_MIN_LOAN_TOKENS, _MIN_LOAN_SHARE * (len(prompt) - held_tokens))
-        lent_tokens = peers[best] if best and peers[best] >= least and best.lend(prompt) else 0
+        lent_tokens = 0
+        if best and is_worth_a_loan(len(prompt), held_tokens, peers[best]) and best.lend(prompt):
+            lent_tokens = peers[best]
         if self._store:
             start, most = max(held_tokens, lent_tokens), self._whole_pages(len(prompt) - 1)
             found = self._whole_pages(self._store.find(StoredPrompt(tokens), start, most))

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from kvferry.memory import LayerGroup
 from kvferry.replay.request import Tokens
+from kvferry.store.finder import LOOK_BACK_TOKENS
 from kvferry.store.names import CHUNK_TOKENS, FOLDER_TOKENS, Kind
 
-_LOOK_BACK_CHUNKS = 9
+_LOOK_BACK_CHUNKS = 1 + LOOK_BACK_TOKENS // CHUNK_TOKENS
 """How far before the last whole chunk the store looks for a place to resume from."""
 
 

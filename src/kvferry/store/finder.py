@@ -22,7 +22,7 @@ DEFAULT_TIMEOUT_S = 2.0
 _NUM_THREADS = 8
 _PROBES = 8
 """Chunks that are asked for at once. A bucket answers them side by side."""
-_LOOK_BACK_TOKENS = 2048
+LOOK_BACK_TOKENS = 2048
 """How far before the last whole chunks a resume object is sought. A listing covers 32 tokens."""
 _REST_S = 5.0
 """After a timeout or an error, lookups miss at once for this long, and delay no request."""
@@ -57,7 +57,7 @@ class _Search:
         first = max(least, frontier - size + 1 if has_resume else frontier + 1)
         end = self._last_end(first, min(last, frontier + size - 1))
         if not end and has_resume:
-            end = self._last_end(max(least, first - _LOOK_BACK_TOKENS), first - 1)
+            end = self._last_end(max(least, first - LOOK_BACK_TOKENS), first - 1)
         elif not end and frontier > start:
             end = frontier
         return Hit(min(end, max_tokens), end) if end else self._cause

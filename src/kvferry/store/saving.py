@@ -14,6 +14,10 @@ from kvferry.store.names import Name, Namer, Schema
 from kvferry.store.staging import Staging, Stagings
 from kvferry.store.tally import Tally
 
+GRACE_S = 0.25
+"""How long engines let a save keep pages that a waiting request needs. Without that, nothing would
+be saved while the cache is full, which is when the store matters most."""
+
 _SUSPECT_S = 600.0
 _MAX_SUSPECTS = 4096
 

@@ -111,7 +111,7 @@ async def _outcome(process: Process) -> Outcome:
 
 
 async def _stop(process: Process) -> None:
-    """A worker has nothing to save, and only this signal ends one that is loading or stuck."""
+    """Only this signal ends a worker that is loading or stuck. The supervisor has drained it."""
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     await process.wait()

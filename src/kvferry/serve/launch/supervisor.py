@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -55,6 +56,17 @@ class _Supervisor:
             for keeper in ended:
                 keeper.result()
         self._has_started = self._router.is_open = True
+
+    async def drain(self, timeout_s: float) -> None:
+        """Wait for the last request, and for the workers' writes to the store, which hold pages."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._router.drain()
+                while any(
+                    status.ready and status.store and status.pages.held
+                    for status in await self._router.fleet.statuses()
+                ):
+                    await asyncio.sleep(0.05)
 
     async def aclose(self) -> None:
         await self._router.fleet.aclose()  # or it would report each worker as lost
@@ -120,6 +132,7 @@ async def launch(
         ):
             await supervisor.start(place, on_progress)
             yield client
+            await supervisor.drain(config.drain_timeout_s)
 
 
 async def serve(
@@ -129,10 +142,11 @@ async def serve(
     on_progress: OnProgress,
     on_ready: Callable[[], None],
 ) -> None:
-    """Serve until SIGINT, or until SIGTERM and the end of the last request."""
+    """Serve until SIGINT, or until SIGTERM and the end of the last request and its writes."""
     router = Router(config)
     async with router.serving(listener), contextlib.aclosing(_Supervisor(router)) as supervisor:
-        stopped = asyncio.create_task(until_stopped(router.drain))
+        drain = functools.partial(supervisor.drain, config.drain_timeout_s)
+        stopped = asyncio.create_task(until_stopped(drain))
         started = asyncio.create_task(supervisor.start(place, on_progress))
         try:
             await asyncio.wait([stopped, started], return_when=asyncio.FIRST_COMPLETED)

@@ -10,14 +10,13 @@ import msgspec
 
 from kvferry.serve.api.requests import LendRequest, LentPrefix, pack_tokens
 from kvferry.serve.router.calls import WorkerLost
+from kvferry.serve.router.policy import is_worth_a_loan
 from kvferry.serve.router.prefixes import Sketch
 from kvferry.serve.router.token_ids import TokenIds
 from kvferry.serve.router.worker import Worker, WorkerRefusal
 
 log = logging.getLogger(__name__)
 
-# A loan costs a call and a hand-off, so it must spare this many tokens, and this share of the work.
-_MIN_TOKENS, _MIN_SHARE = 16, 1 / 16
 # A holder answers between two steps. It is waited for about as long as computing would take.
 _WAIT_S, _WAIT_PER_TOKEN_S, _CPU_FACTOR, _LONGEST_WAIT_S = 0.05, 25e-6, 20, 5.0
 _UNLISTED_TOKENS = 512
@@ -58,7 +57,7 @@ class Peers:
             return None
         lender = max(held, key=lambda one: (held[one], one.role != "prefill", -one.load.num_tokens))
         own = borrower.load.prefixes.held_tokens(prompt)
-        if held[lender] - own < max(_MIN_TOKENS, _MIN_SHARE * (prompt.num_tokens - own)):
+        if not is_worth_a_loan(prompt.num_tokens, own, held[lender]):
             return None
         if lender.status.endpoint not in borrower.lenders:
             self._introduce(borrower, lender)

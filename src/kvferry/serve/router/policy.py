@@ -14,6 +14,8 @@ _QUEUE_WEIGHT = 0.25
 # cached a common system prompt, and their caches would stay empty.
 _RECENT_PROMPTS = 64
 _RECENT_WEIGHT = 0.1
+# A loan costs a call and a hand-off, so it must spare this many tokens, and this share of the work.
+_MIN_LOAN_TOKENS, _MIN_LOAN_SHARE = 16, 1 / 16
 
 _Prompt = TypeVar("_Prompt", contravariant=True)
 
@@ -81,3 +83,9 @@ class Policy:
         chosen.load.last_turn = next(self._turns)
         chosen.load.prefixes.add(prompt)
         return chosen, uncached_tokens
+
+
+def is_worth_a_loan(prompt_tokens: int, own_tokens: int, lent_tokens: int) -> bool:
+    """Whether a worker that holds `own_tokens` of a prompt should fetch a peer's longer prefix."""
+    least = max(_MIN_LOAN_TOKENS, _MIN_LOAN_SHARE * (prompt_tokens - own_tokens))
+    return lent_tokens - own_tokens >= least

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvferry.integrations.vllm.store.saves import GRACE_S
 from kvferry.store.directory import Directory
+from kvferry.store.saving import GRACE_S
 from tests.integrations.vllm.engines import request, settle
 from tests.remote import eventually
 

@@ -16,13 +16,10 @@ from kvferry.integrations.vllm.commands import Abandon, Command, Save
 from kvferry.integrations.vllm.store.prompts import Prompts
 from kvferry.integrations.vllm.tables import NULL_BLOCK, BlockTable
 from kvferry.store.names import FOLDER_TOKENS
+from kvferry.store.saving import GRACE_S
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
-
-GRACE_S = 0.25
-"""How long a save keeps its blocks when a request lacks some. Without that, nothing would be saved
-while the cache is full, which is when the store matters most."""
 
 Snapshots: TypeAlias = Sequence[tuple[int, int, int]]
 """Recurrent states that vLLM keeps for its prefix cache, each as (table, block, position)."""
