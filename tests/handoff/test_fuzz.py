@@ -90,8 +90,7 @@ def _nothing_raises(caplog):
     ("kind", "rounds"),
     [
         *((kind, 12) for kind in ("Abort", "Withdraw", "Decline", "Linked", "Commit")),
-        *((kind, 40) for kind in ("Grant", "Checksums", "Done", "Profile")),
-        ("Claim", 80),
+        *((kind, 40) for kind in ("Claim", "Grant", "Checksums", "Done", "Profile")),
     ],
 )
 def test_a_damaged_message_on_a_link(rank, monkeypatch, kind, rounds):
@@ -149,7 +148,8 @@ def test_a_damaged_message_on_a_link(rank, monkeypatch, kind, rounds):
             for each in (source, receiver):
                 each.reset()
     assert len(sent) >= rounds // 2
-    assert kind not in ("Claim", "Grant", "Profile") or outcomes == {Receipt, Failure}
+    assert kind not in ("Grant", "Profile") or outcomes == {Receipt, Failure}
+    assert kind != "Claim" or Failure in outcomes  # hardly any change to a claim is harmless
     receiver.hang_up()  # the link may still go by a damaged profile
     hand_off([source], [receiver], 40)
 

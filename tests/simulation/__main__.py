@@ -1,6 +1,7 @@
 """`python -m tests.simulation FIRST [END]` replays one seed, or runs a range of them.
 
-Each seed runs a cluster of single-rank workers, and then two engines of several ranks.
+Each seed runs a cluster of single-rank workers, another that leans on its store, and then two
+engines of several ranks.
 """
 
 import logging

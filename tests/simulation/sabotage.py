@@ -85,7 +85,7 @@ def keep_stale_sums(patch):
 
 def trust_stored_rows(patch):
     """An object's checksum is not compared."""
-    patch.setattr(reading, "check_trailer", lambda reader, total: None)
+    patch.setattr(reading, "check_trailer", lambda reader, total: reader.read(4))
 
 
 def let_ended_jobs_copy(patch):

@@ -1,6 +1,7 @@
 """From a seed to a deployment, its traffic and its faults. Every third seed has no faults."""
 
 import dataclasses
+from collections import Counter
 from contextlib import suppress
 from unittest import mock
 
@@ -18,7 +19,7 @@ _NUMS_OF_REQUESTS = [4, 6, 6, 16]
 
 def simulate(seed):
     """Run one seed, and count what happened in it. An AssertionError says what went wrong."""
-    return simulate_cluster(seed) + simulate_ranks(seed)
+    return simulate_cluster(seed) + simulate_store(seed) + simulate_ranks(seed)
 
 
 def simulate_cluster(seed, **settings):
@@ -69,6 +70,27 @@ def simulate_cluster(seed, **settings):
             assert not any(map(counts.get, faults)), f"with no fault, the store failed: {counts}"
             assert not counts["recomputed"], f"with no fault, KV was recomputed: {counts}"
         return +counts
+
+
+def simulate_store(seed):
+    """Workers forget all the time, so that most prompts come from a store that is being damaged."""
+    with mock.patch.object(host, "free_host_bytes", return_value=1 << 40), Cluster(seed) as cluster:
+        rng, settings = cluster.rng, {"has_store": True, "reuse": "partial", "host_bytes": 0}
+        prefills, decodes = _deploy(cluster, True, settings)
+        for _ in range(2):
+            _send_traffic(cluster, prefills, decodes, 8, has_loans=seed % 2)
+        cluster.network.hazards = Hazards(fail=rng.choice([0, 0.2]))
+        for tenths in range(1, 100, 2):
+            node = rng.choice(cluster.lives)
+            cluster.clock.after(tenths / 10, node.later, node.cache.clear)
+            if rng.random() < 0.2:
+                cluster.clock.after(tenths / 10, cluster.medium.damage)
+            if rng.random() < 0.1:
+                cluster.clock.after(tenths / 10, rng.choice(cluster.clients).disconnect)
+        cluster.finish()
+        cluster.check_quiet()
+        stored = sum(node.scheduler.stats().prompt_tokens["store"] for node in cluster.lives)
+        return Counter({"store.tokens": stored})
 
 
 def _deploy(cluster, is_calm, fixed):

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.simulation import sabotage
-from tests.simulation.scenario import simulate, simulate_cluster
+from tests.simulation.scenario import simulate, simulate_cluster, simulate_store
 from tests.simulation.sharded import Engines, simulate_ranks
 
 NUM_SEEDS = 300
@@ -50,6 +50,10 @@ def test_every_rank_ends_each_hand_off_once_with_the_right_kv_or_a_failure():
     assert not unseen, "the seeds no longer reach every kind of event"
 
 
+def test_no_damage_to_the_store_gives_a_wrong_token():
+    assert run(simulate_store, range(20))["store.tokens"] > 250
+
+
 def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(6)] == [simulate(seed) for seed in range(6)]
 
@@ -58,10 +62,6 @@ def simulate_failing_steps(seed):
     """Prompts take many steps, which often fail, and the state that they leave stays cached."""
     settings = {"cache_tokens": 160, "max_batch_tokens": 5, "reuse": "partial"}
     return simulate_cluster(seed, has_state=True, step_faults=1, host_bytes=128 << 10, **settings)
-
-
-def simulate_a_store(seed):
-    return simulate_cluster(seed, has_store=True, cache_tokens=56, reuse="partial")
 
 
 def simulate_one_to_one(seed):
@@ -85,8 +85,8 @@ def simulate_two_to_two(seed):
         ),
         (simulate_cluster, sabotage.keep_stale_sums, "with no fault|a hand-off failed"),
         (simulate_failing_steps, sabotage.keep_state_of_failed_steps, "wrong KV|wrong token"),
-        (simulate_a_store, sabotage.trust_stored_rows, "wrong KV|wrong token"),
-        (simulate_a_store, sabotage.let_ended_jobs_copy, "wrong KV|wrong token"),
+        (simulate_store, sabotage.trust_stored_rows, "wrong KV|wrong token"),
+        (simulate_store, sabotage.let_ended_jobs_copy, "wrong KV|wrong token"),
         (simulate_ranks, sabotage.break_quarantine, "written after it was released"),
         (simulate_ranks, sabotage.ignore_other_receivers, "a receiver was never done"),
         (simulate_two_to_two, sabotage.ignore_other_sources, "the ranks disagree"),
