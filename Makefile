@@ -9,7 +9,7 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt torch==2.13.0
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev,events,nixl,plot,ray,s3]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,events,nixl,plot,ray,s3,tracing]'
 	touch $@
 
 demo: setup

@@ -127,11 +127,13 @@ class KVCacheManager(Unique):
         handoff: bool = False,
         *,
         handoff_tokens: int | None = None,
+        max_cached: int | None = None,
     ) -> bool:
         """Admit a waiting sequence: match its prefix, and give it an index slot and pages.
 
         It gets room for `num_tokens` (all its tokens by default), but for no more than
         `step_tokens` past the match. Its last token is never matched, as a model must run it.
+        Nor is any token from `max_cached` on, for an engine that needs the logits of those too.
 
         With `handoff`, all tokens from `num_cached` to the last but one will be written by a
         transceiver. Windowed groups get no pages for those that the last token cannot see, and the
@@ -155,9 +157,11 @@ class KVCacheManager(Unique):
                 f"num_tokens must be at least {history}, and step_tokens positive and not given "
                 f"for a hand-off: got {num_tokens} and {step_tokens}"
             )
+        if (most := last if max_cached is None else as_int(max_cached, "max_cached")) < 0:
+            raise ValueError(f"max_cached must be at least 0, not {max_cached}")
         if not self._roster.has_free_slot:
             return False
-        matches = self._matcher.match(sequence.chain, min(end, last), history)
+        matches = self._matcher.match(sequence.chain, min(end, last, most), history)
         # Without room for a snapshot beside its copy, it is better to wait than to compute the
         # whole prompt again, unless no sequence is left to make room.
         if matches[-1].sources and not self._roster.holds_pages:

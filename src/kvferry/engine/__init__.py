@@ -13,6 +13,7 @@ from kvferry.engine.request import (
     RefusedError,
     Request,
     RequestId,
+    Scored,
     Token,
 )
 from kvferry.engine.scheduler import Scheduler
@@ -35,5 +36,6 @@ __all__ = [
     "Scheduler",
     "SchedulerConfig",
     "SchedulerStats",
+    "Scored",
     "Token",
 ]

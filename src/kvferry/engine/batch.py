@@ -6,7 +6,7 @@ import numpy as np
 
 from kvferry.cache import KVCacheManager
 from kvferry.engine.choice import Choice
-from kvferry.engine.step import Draw, Handed, Step
+from kvferry.engine.step import Draw, Handed, Scoring, Step
 
 
 class Entry(NamedTuple):
@@ -16,10 +16,13 @@ class Entry(NamedTuple):
     num_tokens: int
     draws: range
     export: int | None
+    scoring: int | None
 
 
 class Batch:
-    def __init__(self, max_rows: int, max_tokens: int) -> None:
+    def __init__(
+        self, max_rows: int, max_tokens: int, max_scored_tokens: int | None = None
+    ) -> None:
         self.counts: dict[Choice, int] = {}
         """The tokens that each choice is to run. With none, it draws from its hand-off."""
         self.entries: dict[Choice, Entry] = {}
@@ -27,17 +30,21 @@ class Batch:
         """Whether the next step has to wait for this one's outcome."""
         self._rows_left = max_rows
         self._tokens_left = max_tokens
+        self._scored_tokens_left = max_scored_tokens or max_tokens
 
     @property
     def is_full(self) -> bool:
         return self._rows_left <= 0 or self._tokens_left <= 0
 
     def room_for(self, choice: Choice) -> int:
-        return min(choice.missing, self._tokens_left)
+        room = min(choice.missing, self._tokens_left)
+        return room if choice.max_reusable is None else min(room, self._scored_tokens_left)
 
     def add(self, choice: Choice, count: int) -> None:
         self.counts[choice] = count
         self._tokens_left -= count
+        if choice.max_reusable is not None:
+            self._scored_tokens_left -= count
         # Each draw takes a row of logits, so the draws of a large `n` count as rows.
         self._rows_left -= choice.num_draws or 1
 
@@ -53,9 +60,14 @@ class Batch:
         tokens: list[int] = []
         draws: list[Draw] = []
         exports: list[int] = []
+        scorings: list[Scoring] = []
         for row, choice in enumerate(running + handed):
             count, first_draw, export = self.counts[choice], len(draws), None
             tokens += choice.tokens(count)
+            scored = None
+            if scoring := choice.scoring(row, count):
+                scored = len(scorings)
+                scorings.append(scoring)
             if count == choice.missing and choice.request.send:
                 export = len(exports)
                 exports.append(row)
@@ -63,7 +75,7 @@ class Batch:
                 draws += choice.draws(row)
                 choice.draws_in_flight, choice.last_draw = choice.draws_in_flight + 1, first_draw
             choice.tokens_in_flight += count
-            self.entries[choice] = Entry(row, count, range(first_draw, len(draws)), export)
+            self.entries[choice] = Entry(row, count, range(first_draw, len(draws)), export, scored)
             # A fork copies its parent's recurrent state, which a later step would have changed.
             self.must_end_first |= len(draws) > first_draw + 1
         # A step that only draws is over before the next could be planned.
@@ -76,4 +88,5 @@ class Batch:
             draws=tuple(draws),
             handed=tuple(Handed(choice.features or b"", choice.target) for choice in handed),
             exports=tuple(exports),
+            scorings=tuple(scorings),
         )

@@ -8,8 +8,11 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from kvferry.cache import Sequence
+from kvferry.engine.constraints import Guide
+from kvferry.engine.prompt_scores import PromptScores
 from kvferry.engine.request import FinishReason, Prefix, Request, RequestId, Token
-from kvferry.engine.step import Draw, Sample, SamplingParams
+from kvferry.engine.step import Draw, Sample, SamplingParams, Scoring
+from kvferry.engine.trail import Stage
 
 
 class State(Enum):
@@ -62,9 +65,22 @@ class Choice:
     """The index of its latest draw among those of that step."""
     is_ending: bool = False
     """It ends with the step in flight, so that its recurrent state stays that of its tokens."""
+    guide: Guide | None = None
+    scores: PromptScores | None = None
+    """Only a request's first choice has them, and only until it draws."""
 
     def __post_init__(self) -> None:
-        self.target = len(self.request.prompt)
+        request = self.request
+        self.target = len(request.prompt)
+        if request.constraint:
+            self.guide = Guide(request.constraint)
+        if request.prompt_logprobs is not None and not self.index:
+            self.scores = PromptScores(self.target, request.prompt_logprobs)
+
+    @property
+    def max_reusable(self) -> int | None:
+        """A token that is still to be scored must run, even if its KV is cached."""
+        return None if not self.scores or self.scores.is_complete else self.scores.num_scored
 
     @property
     def seniority(self) -> tuple[int, int]:
@@ -111,9 +127,22 @@ class Choice:
         request, num_drawn = self.request, len(self.generated) + self.draws_in_flight
         banned = tuple(request.stop_tokens) if num_drawn < request.min_tokens else ()
         return [
-            Draw(row, self._sampling(offset), request.prompt, self.generated, banned)
+            Draw(row, self._sampling(offset), request.prompt, self.generated, banned, self.guide)
             for offset in range(self.num_draws)
         ]
+
+    def scoring(self, row: int, count: int) -> Scoring | None:
+        """That of its next step."""
+        if self.scores and not self.scores.is_complete:
+            start = self.position + 1
+            if targets := self.request.prompt[start : start + count]:
+                return Scoring(row, targets, self.scores.num_top)
+        return None
+
+    def mark(self, stage: Stage, now_s: float) -> None:
+        """A request's trail follows its first choice."""
+        if self.request.trail and not self.index:
+            self.request.trail.begin(stage, now_s)
 
     def fork(self, index: int, sequence: Sequence) -> Choice:
         return Choice(

@@ -10,6 +10,7 @@ from kvferry.cache import KVCacheManager
 from kvferry.engine.choice import Choice
 from kvferry.engine.holds import Holds, prompt_of
 from kvferry.engine.speeds import Speeds
+from kvferry.engine.trail import Stage
 from kvferry.memory import Event
 from kvferry.store import Hit, Job, KVStore
 
@@ -35,6 +36,9 @@ class Fetches:
         """Set what is to come from elsewhere. False while the store's answer is awaited."""
         if choice in self._holds:
             return True
+        if choice.max_reusable is not None:
+            self.drop(choice)
+            return True
         if choice.may_fetch and (self._store or choice.prefix) and not self._choose(choice):
             return False
         choice.may_fetch = False
@@ -43,17 +47,18 @@ class Fetches:
             self.drop(choice)
         return True
 
-    def begin(self, choice: Choice, after: Event | None) -> None:
-        """Its pages are on the device."""
+    def begin(self, choice: Choice, after: Event | None) -> Stage:
+        """Start to write its pages, which are on the device. Returns where the KV comes from."""
         sequence = choice.sequence
         if self._store and (hit := self._hits.pop(choice, None)):
             place = self._cache.pages(sequence), sequence.num_cached, after
             self._loads[choice] = self._store.load(prompt_of(choice), hit, *place)
-            return
+            return Stage.STORE_FETCH
         if choice not in self._holds and choice.prefix:
             self._holds.expect(choice, choice.prefix.ticket)
             choice.prefix = None
         self._holds.receive(choice, after)
+        return Stage.PEER_FETCH if choice.num_incoming < choice.target else Stage.HANDOFF
 
     def poll(self) -> list[tuple[Choice, int]]:
         """The loads from the store that have ended, each with the tokens that it now has."""

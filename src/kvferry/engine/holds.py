@@ -9,22 +9,46 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct, msgpack
 
 from kvferry.cache import KVCacheManager, Sequence, SequenceState
 from kvferry.engine.choice import Choice
 from kvferry.engine.request import HandoffEnded, Output, Prefix, RequestId
 from kvferry.engine.stats import HandoffTotals
+from kvferry.engine.trail import Trail
 from kvferry.handoff import Failure, HandoffId, Payload, Prompt, Receipt
 from kvferry.handoff.core import HandoffCore
+from kvferry.handoff.outcome import MAX_DATA_BYTES
 from kvferry.memory import Event
 
-_COUNT_BYTES = 4
+# The features of one token are at most a row of float32 logits.
+_MAX_SCORE_BYTES = MAX_DATA_BYTES // 2
 
 
-def read_payload(receipt: Receipt) -> tuple[int, bytes]:
-    """The source's prefix hit, and the features of the prompt's last token."""
-    data = receipt.payload.data if receipt.payload else b""
-    return int.from_bytes(data[:_COUNT_BYTES]), data[_COUNT_BYTES:]
+class PrefillResult(Struct, frozen=True, array_like=True):
+    """What a hand-off brings beside the KV."""
+
+    cached_tokens: int = 0
+    """The prefill worker's prefix hit."""
+    features: bytes = b""
+    """Those of the prompt's last token."""
+    scores: bytes = b""
+
+    @classmethod
+    def of(cls, receipt: Receipt) -> "PrefillResult":
+        """A payload that is none of ours reads as empty, and a step refuses empty features."""
+        with suppress(ValueError):
+            return msgpack.decode(receipt.payload.data if receipt.payload else b"", type=cls)
+        return cls()
+
+
+def can_hand_off(choice: Choice) -> bool:
+    """A prompt of one token is not worth it, and its scores must fit in the payload."""
+    return choice.target > 1 and not (
+        choice.scores and choice.scores.records.nbytes > _MAX_SCORE_BYTES
+    )
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +61,7 @@ class _Hold:
     """None once the sequence has been taken over, and in a loan."""
     prompt_tokens: int = 0
     """0 in a loan."""
+    trail: Trail | None = None
     outcome: Receipt | Failure | None = None
 
 
@@ -112,9 +137,12 @@ class Holds:
         return ticket
 
     def publish(self, choice: Choice, features: bytes | None) -> None:
-        """With the prompt's last token come its `features`, and this worker's prefix hit."""
-        cached = (choice.cached_tokens or 0).to_bytes(_COUNT_BYTES)
-        payload = None if features is None else Payload(data=cached + features)
+        """`features` come with the prompt's last token."""
+        payload = None
+        if features is not None:
+            scores = choice.scores.records.tobytes() if choice.scores else b""
+            result = PrefillResult(choice.cached_tokens or 0, features, scores)
+            payload = Payload(data=msgpack.encode(result))
         self._publish(self._by_choice[choice], payload)
 
     def lend(self, loan_id: RequestId, prompt: list[int], salt: str | None) -> Prefix | None:
@@ -174,8 +202,8 @@ class Holds:
         return ended
 
     def _open(self, handoff: HandoffId, choice: Choice, *, outgoing: bool) -> None:
-        length = len(choice.request.prompt)
-        hold = _Hold(handoff, choice.request_id, outgoing, choice.sequence, choice, length)
+        length, trail = len(choice.request.prompt), choice.request.trail
+        hold = _Hold(handoff, choice.request_id, outgoing, choice.sequence, choice, length, trail)
         self._by_choice[choice] = self._by_handoff[handoff] = hold
 
     def _publish(self, hold: _Hold, payload: Payload | None = None) -> None:
@@ -203,7 +231,8 @@ class Holds:
             self._totals.size_bytes += outcome.size_bytes
             self._totals.num_tokens += outcome.num_tokens
             self._totals.seconds += outcome.seconds
-        self._emit(HandoffEnded(hold.request_id, "sent" if hold.outgoing else "received", outcome))
+        direction: Literal["sent", "received"] = "sent" if hold.outgoing else "received"
+        self._emit(HandoffEnded(hold.request_id, direction, outcome, hold.trail))
 
 
 def prompt_of(choice: Choice, num_tokens: int | None = None) -> Prompt:

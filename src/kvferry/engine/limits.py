@@ -14,6 +14,8 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     max_batch_size: int = 64
     """Rows in a step. Index slots beyond these let hand-offs arrive while the batch is full."""
     max_batch_tokens: int = 2048
+    max_scored_tokens: int | None = None
+    """Prompt tokens that one step may score. None is all of its tokens."""
     max_queue: int = 4096
     patience_s: float = 1.0
     """A request that has waited this long takes the room of those that overtook it."""
@@ -56,6 +58,8 @@ def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> i
     ):
         if tokens and not 0 <= min(tokens) <= max(tokens) < config.vocab_size:
             raise RefusedError(name, f"{name} has a token id outside 0..{config.vocab_size - 1}")
+    if (request.prompt_logprobs or 0) > config.vocab_size:
+        raise RefusedError("prompt_logprobs", f"the model has only {config.vocab_size} tokens")
     if request.min_tokens and len(request.stop_tokens) == config.vocab_size:
         raise RefusedError("min_tokens", "min_tokens cannot be met when every token is a stop")
     return request.max_tokens or min(config.max_model_len, room) - length

@@ -6,7 +6,10 @@ from typing import Literal, NewType
 from msgspec import Struct
 
 from kvferry.cache import Priority
+from kvferry.engine.constraints import Constraint
+from kvferry.engine.prompt_scores import Scores
 from kvferry.engine.step import Logprobs, SamplingParams
+from kvferry.engine.trail import Trail
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Failure, Receipt
 
@@ -43,6 +46,9 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: SamplingParams = SamplingParams()
     """Choice `i` draws with `seed + i`."""
     stop_tokens: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
+    prompt_logprobs: int | None = None
+    """Score the prompt's tokens, each beside this many of the likeliest. No cache has scores."""
     salt: str | None = None
     priorities: tuple[Priority, ...] = ()
     send: Order | None = None
@@ -55,6 +61,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """The sending engine's `source`. With `label`, it stands for the ticket."""
     prefix: Prefix | None = None
     """From another engine's `lend`. It is fetched if that is worth it, and otherwise declined."""
+    trail: Trail | None = None
 
     @property
     def receives(self) -> bool:
@@ -86,8 +93,18 @@ class Token(Struct, frozen=True):
     is_first: bool
 
 
+class Scored(Struct, frozen=True):
+    """Comes before the first token of a request that has `prompt_logprobs`."""
+
+    request_id: RequestId
+    scores: Scores
+
+
 class Issued(Struct, frozen=True):
-    """The answer to a context-only request. A prompt of one token is not worth a hand-off."""
+    """The answer to a context-only request.
+
+    It has no ticket if the prompt is a single token, or has more scores than a hand-off carries.
+    """
 
     request_id: RequestId
     ticket: str | None
@@ -98,7 +115,9 @@ class Failed(Struct, frozen=True):
     """The request has ended, with all its choices."""
 
     request_id: RequestId
-    cause: Literal["handoff_failed", "cache_too_small", "step_failed", "not_finite"]
+    cause: Literal[
+        "handoff_failed", "cache_too_small", "step_failed", "not_finite", "constraint_failed"
+    ]
     message: str
 
 
@@ -108,6 +127,7 @@ class HandoffEnded(Struct, frozen=True):
     request_id: RequestId
     direction: Literal["sent", "received"]
     outcome: Receipt | Failure
+    trail: Trail | None = None
 
 
-Output = Token | Issued | Failed | HandoffEnded
+Output = Token | Scored | Issued | Failed | HandoffEnded

@@ -28,7 +28,9 @@ class Room:
         if incoming := choice.num_incoming:
             room = incoming if step_tokens else choice.target
             return cache.prepare_context(sequence, room, handoff=True, handoff_tokens=incoming)
-        return cache.prepare_context(sequence, choice.target, step_tokens)
+        return cache.prepare_context(
+            sequence, choice.target, step_tokens, max_cached=choice.max_reusable
+        )
 
     def can_ever_fit(self, choice: Choice) -> bool:
         return self._cache.can_hold(choice.target, self._step_tokens(choice))

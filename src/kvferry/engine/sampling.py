@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from kvferry.engine.constraints import Guide, fill_masks, mask_bytes
 from kvferry.engine.step import Draw, Logprobs, Sample, SamplingParams
 
 # Outside these, dividing float32 logits overflows. Below the least, sampling is greedy anyway.
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-5, 1e30
+# Finite, so that a banned token still beats those that a guide has ruled out.
+_BAN = 1e35
 
 
 class Drawn:
@@ -24,7 +27,7 @@ class Drawn:
     def __init__(
         self, logits: torch.Tensor, draws: Sequence[Draw], positions: Sequence[int]
     ) -> None:
-        scores = _adjusted(logits, draws)
+        scores = _guided(_adjusted(logits, draws), draws)
         self.tokens = tokens = _argmax(scores)
         if rows := [i for i, d in enumerate(draws) if d.params.temperature >= _MIN_TEMPERATURE]:
             index = _upload(rows, logits, torch.int64)
@@ -84,6 +87,31 @@ def _adjusted(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     return scores
 
 
+def _guided(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+    """The scores, with minus infinity for each token that a draw's guide rules out."""
+    guides = {d.guide: d.generated for d in draws if d.guide and not d.guide.has_ended}
+    if not guides:
+        return scores
+    width = mask_bytes(next(iter(guides)).constraint.vocab_size)
+    # From pinned memory, since a large copy from any other waits for the forward pass.
+    masks = torch.empty(len(guides) + 1, width, dtype=torch.uint8, pin_memory=scores.is_cuda)
+    fill_masks(guides, masks.numpy()[:-1])
+    masks.numpy()[-1] = 0xFF  # for the draws that have no guide
+    mask_of: dict[Guide | None, int] = {guide: row for row, guide in enumerate(guides)}
+    rows = [mask_of.get(draw.guide, len(guides)) for draw in draws]
+    return torch.where(_unpack(masks, rows, scores), scores, -torch.inf)
+
+
+def _unpack(masks: torch.Tensor, rows: list[int], like: torch.Tensor) -> torch.Tensor:
+    """Those rows of the masks, as booleans of the shape and on the device of `like`."""
+    if like.is_cpu:
+        bits = np.unpackbits(masks.numpy()[rows], axis=1, count=like.shape[1], bitorder="little")
+        return torch.from_numpy(bits.view(bool))
+    packed = masks.to(like.device, non_blocking=True)[_upload(rows, like, torch.int64)]
+    weights = _upload([1 << bit for bit in range(8)], like, torch.uint8)
+    return (packed[:, :, None] & weights).flatten(1)[:, : like.shape[1]].bool()
+
+
 def _edits(draw: Draw, offset: int, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The places that one draw changes, and [3, places]: their bias, divisor and penalty."""
     params, biases = draw.params, dict(draw.params.logit_bias)
@@ -102,7 +130,7 @@ def _edits(draw: Draw, offset: int, vocab_size: int) -> tuple[np.ndarray, np.nda
     repetition[prompted] = repetition[repeated] = params.repetition_penalty
     counts = np.bincount(repeated, minlength=len(tokens))
     penalty[:] = counts * params.frequency_penalty + (counts > 0) * params.presence_penalty
-    penalty[banned] = np.inf
+    penalty[banned] = _BAN
     return tokens + offset, amounts
 
 
@@ -114,6 +142,9 @@ def _draw(scores: torch.Tensor, params: list[SamplingParams], positions: list[in
     """
     temperatures = [[min(each.temperature, _MAX_TEMPERATURE)] for each in params]
     scores = (scores - scores.amax(1, keepdim=True)) / _upload(temperatures, scores, torch.float32)
+    if any(each.min_p for each in params):
+        least = _upload([[each.min_p] for each in params], scores, torch.float32).log_()
+        scores.masked_fill_(scores < least, -torch.inf)
     if any(each.top_k or each.top_p < 1 for each in params):
         scores.masked_fill_(scores < _least_kept(scores, params), -torch.inf)
     noise = torch.empty_like(scores)

@@ -22,7 +22,7 @@ from kvferry.cache import KVCacheManager, SequenceState
 from kvferry.engine.batch import Batch
 from kvferry.engine.choice import TRANSITIONS, Choice, State, new_sequence
 from kvferry.engine.fetches import Fetches
-from kvferry.engine.holds import Holds, read_payload
+from kvferry.engine.holds import Holds, PrefillResult, can_hand_off
 from kvferry.engine.limits import SchedulerConfig, check
 from kvferry.engine.request import (
     Failed,
@@ -33,12 +33,14 @@ from kvferry.engine.request import (
     QueueFullError,
     Request,
     RequestId,
+    Scored,
 )
 from kvferry.engine.room import Room
 from kvferry.engine.saves import Saves
 from kvferry.engine.speeds import Speeds
 from kvferry.engine.stats import Origins, SchedulerStats
 from kvferry.engine.step import Result, Sample, Step
+from kvferry.engine.trail import Stage
 from kvferry.handoff import Failure, Receipt
 from kvferry.handoff.core import HandoffCore
 from kvferry.memory import Event
@@ -118,12 +120,14 @@ class Scheduler:
     def add(self, choice: Choice) -> None:
         """Queue what `accept` has returned."""
         choice.may_fetch, choice.prefix = True, choice.request.prefix
-        if choice.request.send and choice.target == 1:
+        if choice.request.send and not can_hand_off(choice):
+            self._fetches.drop(choice)
             self._outputs.append(Issued(choice.request_id, None, 0))
             return
         if choice.request.receives:
             choice.num_incoming = choice.target
             self._holds.expect(choice, choice.request.ticket)
+        choice.mark(Stage.QUEUE, choice.arrived_s)
         self._enter(choice)
 
     def lend(self, prompt: list[int], salt: str | None) -> Prefix | None:
@@ -147,8 +151,9 @@ class Scheduler:
         if any(batch.must_end_first for batch in self._in_flight):
             return None
         # With no more rows than tokens, decoding sequences cannot starve a prefill beside them.
-        max_rows = min(self.config.max_batch_size, self.config.max_batch_tokens)
-        self._batch = batch = Batch(max_rows, self.config.max_batch_tokens)
+        max_tokens = self.config.max_batch_tokens
+        max_rows = min(self.config.max_batch_size, max_tokens)
+        self._batch = batch = Batch(max_rows, max_tokens, self.config.max_scored_tokens)
         # If the oldest rows all have to preempt themselves, it is the turn of those behind them.
         while not batch.counts and (rows := self._runnable(may_decode)):
             rows = sorted(rows[:max_rows], key=lambda choice: choice.missing > 1)
@@ -168,10 +173,15 @@ class Scheduler:
         entries = self._in_flight[0].entries
         while entries:
             choice = next(iter(entries))
-            row, count, draws, export = entries.pop(choice)
+            row, count, draws, export, scoring = entries.pop(choice)
             if row in result.broken_rows:
                 self._fail(Failed(choice.request_id, "not_finite", _NOT_FINITE))
                 continue
+            if choice.guide and (error := choice.guide.constraint.error):
+                self._fail(Failed(choice.request_id, "constraint_failed", error))
+                continue
+            if choice.scores and scoring is not None:
+                choice.scores.add(choice.sequence.num_committed, result.scores[scoring])
             choice.tokens_in_flight -= count
             choice.draws_in_flight -= bool(draws)
             self.cache.commit(choice.sequence, choice.sequence.num_committed + count)
@@ -245,9 +255,7 @@ class Scheduler:
             self._speeds.note_fetch(outcome)
             self._start_running(choice, choice.num_incoming, "peer")
         elif isinstance(outcome, Receipt):
-            cached_there, choice.features = read_payload(outcome)
-            self._start_running(choice, choice.target, "handoff")
-            choice.cached_tokens = min(cached_there, choice.target - 1)
+            self._take_over_from_prefill(choice, PrefillResult.of(outcome))
         elif is_prefix:
             self._start_again(choice)
         elif self.config.on_handoff_failure == "fail":
@@ -256,9 +264,24 @@ class Scheduler:
             message = f"the KV hand-off failed ({outcome.cause}): {outcome.detail}"
             self._outputs.append(Failed(choice.request_id, "handoff_failed", message))
         else:
-            logger.warning("hand-off failed (%s), recomputing: %r", outcome.cause, outcome.detail)
-            self._holds.count_recompute()
-            self._start_again(choice)
+            self._recompute(choice, f"hand-off failed ({outcome.cause})", outcome.detail)
+
+    def _take_over_from_prefill(self, choice: Choice, result: PrefillResult) -> None:
+        if choice.scores:
+            choice.scores.adopt(result.scores)
+        if choice.max_reusable is not None:
+            self.cache.free_resources(choice.sequence)
+            self._recompute(choice, "hand-off is incomplete", "prefill did not score the prompt")
+            return
+        choice.features = result.features
+        self._start_running(choice, choice.target, "handoff")
+        choice.cached_tokens = min(result.cached_tokens, choice.target - 1)
+
+    def _recompute(self, choice: Choice, problem: str, detail: str) -> None:
+        about = {"request_id": trail.client_id} if (trail := choice.request.trail) else None
+        logger.warning("%s, recomputing: %r", problem, detail, extra=about)
+        self._holds.count_recompute()
+        self._start_again(choice)
 
     def _start_again(self, choice: Choice) -> None:
         """What was to arrive did not, and the pages that waited for it are no longer its own."""
@@ -274,6 +297,8 @@ class Scheduler:
         if batch.is_full or choice.state is not State.RUNNING:
             return True
         count = batch.room_for(choice)
+        if choice.missing and not count:
+            return True  # The step scores as many prompt tokens as it may.
         if count and (stop := self.cache.next_snapshot(choice.sequence)):
             count = min(count, stop - choice.position)
             # The state is copied when the step completes, so no later step may have changed it.
@@ -350,6 +375,7 @@ class Scheduler:
 
     def _admitted(self, choice: Choice) -> None:
         if choice.sequence.state is SequenceState.LOADING:
+            choice.mark(Stage.TIER_LOAD, self._clock())
             self._move(choice, State.LOADING)
             return
         self._begin(choice)
@@ -358,7 +384,8 @@ class Scheduler:
     def _begin(self, choice: Choice) -> None:
         """Its pages are on the device."""
         if choice.num_incoming:
-            self._fetches.begin(choice, self._fence())
+            now_s = self._clock()
+            choice.mark(self._fetches.begin(choice, self._fence()), now_s)
             self._move(choice, State.RECEIVING)
         else:
             self._start_running(choice, choice.sequence.num_committed, "device")
@@ -372,6 +399,7 @@ class Scheduler:
         if choice.cached_tokens is None:
             choice.cached_tokens = num_tokens
             self._origins.count(choice.sequence, choice.target, origin)
+        choice.mark(Stage.PREFILL if num_tokens < choice.target else Stage.DECODE, self._clock())
         self._move(choice, State.RUNNING)
         if choice.request.send:
             self._send(choice)
@@ -386,6 +414,7 @@ class Scheduler:
         if choice.sequence.num_committed:
             self._holds.publish(choice, features)
         if features is not None:
+            choice.mark(Stage.HANDOFF, self._clock())
             self._end(choice)
 
     def _fork(self, parent: Choice, index: int) -> Choice:
@@ -398,12 +427,18 @@ class Scheduler:
         return choice
 
     def _append(self, choice: Choice, sample: Sample) -> None:
+        if choice.scores:
+            self._outputs.append(Scored(choice.request_id, choice.scores.records))
+            choice.scores = None
+        choice.mark(Stage.DECODE, self._clock())
         token = choice.append(sample)
         self._outputs.append(token)
         if token.finish_reason:
             self._finish(choice)
 
     def _finish(self, choice: Choice) -> None:
+        if choice.guide:
+            choice.guide.has_ended = True
         if choice.tokens_in_flight and not choice.request.send:
             choice.is_ending = True
         else:
@@ -436,6 +471,8 @@ class Scheduler:
         for batch in (self._batch, *self._in_flight):
             batch.drop(choice)
         choice.state = state
+        if state is State.WAITING:
+            choice.mark(Stage.QUEUE, self._clock())
         if state is not State.DONE:
             insort(self._queues[state], choice, key=_SENIORITY)
             return

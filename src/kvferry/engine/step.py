@@ -8,14 +8,19 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from kvferry.engine.constraints import Guide
+from kvferry.engine.prompt_scores import Scores
+
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
-    """How a token is chosen from the logits: bias, penalties, temperature, top-k, then top-p."""
+    """How a token is chosen: bias, penalties, temperature, min-p, top-k, then top-p."""
 
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int | None = None
     top_p: float = 1.0
+    min_p: float = 0.0
+    """Tokens that are less likely than this share of the likeliest are dropped."""
     seed: int | None = None
     """With a seed, a draw depends only on it, the token's position and the logits."""
     presence_penalty: float = 0.0
@@ -35,6 +40,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
             "temperature must be finite and at least 0": 0 <= self.temperature < math.inf,
             "top_k must be at least 1": self.top_k is None or self.top_k >= 1,
             "top_p must be between 0 and 1": 0 <= self.top_p <= 1,
+            "min_p must be between 0 and 1": 0 <= self.min_p <= 1,
             "repetition_penalty must be finite and above 0": 0 < self.repetition_penalty < math.inf,
             "penalties and logit_bias must be finite": all(map(math.isfinite, amounts)),
             "logprobs must be at least 0": self.logprobs is None or self.logprobs >= 0,
@@ -56,9 +62,19 @@ class Draw(Struct, frozen=True):
     params: SamplingParams
     prompt: Sequence[int] = ()
     generated: Sequence[int] = ()
-    """This and `prompt` are read only for penalties, and only once the step before has ended."""
+    """This and `prompt` are read only once the step before has ended."""
     banned: Sequence[int] = ()
-    """Tokens that must not be drawn, such as the end of text before `min_tokens`."""
+    """Drawn only if the guide allows nothing else, such as the end of text before `min_tokens`."""
+    guide: Guide | None = None
+
+
+class Scoring(Struct, frozen=True):
+    """Asks for the log-probabilities of the prompt tokens that follow a sequence's new tokens."""
+
+    row: int
+    targets: Sequence[int]
+    """The token after each of its new tokens, as far as the prompt goes."""
+    num_top: int
 
 
 class Handed(Struct, frozen=True):
@@ -91,6 +107,7 @@ class Step(Struct, frozen=True, kw_only=True):
     handed: tuple[Handed, ...] = ()
     exports: tuple[int, ...] = ()
     """The sequences whose features another worker will draw from."""
+    scorings: tuple[Scoring, ...] = ()
 
 
 class Logprobs(Struct, frozen=True):
@@ -114,6 +131,8 @@ class Result(Struct, frozen=True):
     """For each of the step's `exports`."""
     broken_rows: frozenset[int] = frozenset()
     """Those whose features or logits have a NaN or an infinity."""
+    scores: Sequence[Scores] = ()
+    """For each of the step's `scorings`."""
 
 
 class Launched(Protocol):

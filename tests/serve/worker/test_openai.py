@@ -6,7 +6,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.serve.worker.harness import CHAT, GREEDY, prompt_of, running, wait_until
-from tests.tiny_models import EOS, MAX_LENGTH, reference_logits, reference_tokens
+from tests.tiny_models import EOS, MAX_LENGTH, reference_logits, reference_tokens, save_tiny_model
+from tests.tiny_tokenizers import save_tokenizer_of_kind
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
@@ -154,8 +155,12 @@ def test_cached_tokens_are_scoped_by_the_salt(client):
     [
         ({"best_of": 3}, "best_of"),
         ({"suffix": "end"}, "suffix"),
-        ({"min_p": 0.1}, "min_p"),
-        ({"echo": True, "logprobs": 1}, "echo"),
+        ({"min_p": 1.1}, "min_p"),
+        ({"allowed_token_ids": []}, "allowed_token_ids"),
+        ({"allowed_token_ids": [9999]}, "allowed_token_ids"),
+        ({"bad_words": [""]}, "bad_words"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"n": 129}, "n"),
         ({"n": 128, "prompt": ["a"] * 17}, "prompt"),
         ({"temperature": "hot"}, "temperature"),
@@ -188,8 +193,22 @@ def test_a_bad_field_gets_a_400_that_names_it(client, worker, fields, param):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"response_format": {"type": "json_object"}},
+        {"tools": [{"type": "custom", "custom": {"name": "f"}}]},
+        {"tools": [{"type": "function", "function": {"name": 'a"b'}}]},
+        {"tools": [{"type": "function", "function": {"name": "f"}}] * 2},
+        {"tool_choice": "required"},
+        {"tool_choice": {"type": "function", "function": {"name": "f"}}},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "structural_tag"}},
+        {"reasoning_effort": "high"},
+        {"documents": [{"text": "a"}]},
+        {"echo": True},
+        {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]},
+        {
+            "messages": [
+                {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+            ]
+        },
         {"top_logprobs": 2},
         {"chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}},
         {"messages": []},
@@ -246,3 +265,22 @@ def test_metrics_count_tokens_and_carry_the_names_that_llm_d_routes_on(client, w
         assert after[f"vllm:{name}"][1:3] == ({"model_name": "tiny"}, 0)
     assert after["vllm:cache_config_info"].labels == {"block_size": "16", "num_gpu_blocks": "256"}
     assert "private" not in str(after)
+
+
+def test_a_reply_names_its_stop_its_request_and_its_tokens_as_vllms_does(worker):
+    body = {"prompt": "a", "logit_bias": {"98": 100}, "logprobs": 1}
+    fields = {"stop": "bb", "request_id": "mine", "return_tokens_as_token_ids": True}
+    reply = worker.post(body | fields).json()
+    [choice] = reply["choices"]
+    assert (reply["id"], choice["stop_reason"]) == ("cmpl-mine", "bb")
+    assert choice["logprobs"]["tokens"] == ["token_id:98"] * 2
+    assert worker.post(body | {"stop_token_ids": [98]}).json()["choices"][0]["stop_reason"] == 98
+
+
+def test_a_stop_string_that_is_a_byte_token_stops_at_once(tmp_path):
+    model = save_tiny_model(tmp_path)
+    save_tokenizer_of_kind(tmp_path, "byte-fallback")
+    with running(model) as worker:
+        body = {"prompt": "a", "allowed_token_ids": [3 + ord("\n")], "stop": "\n"}
+        reply = worker.post(body).json()
+    assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("", 1)

@@ -1,44 +1,74 @@
+"""Text as it streams: the tokenizer's own decoding, cut at stop strings."""
+
 import random
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from kvferry.serve.worker.text import Detokenizer, StopFilter
+from kvferry.serve.worker.text import Detokenizer, StopFilter, context_of, unfinished_end
+from kvferry.serve.worker.tokenizer import Tokenizer
+from tests.tiny_tokenizers import KINDS, save_tokenizer_of_kind
+
+PROPERTY = settings(max_examples=400, deadline=None, derandomize=True)
 
 
-def decode_bytes(tokens):
-    return bytes(tokens).decode(errors="replace")
+@pytest.fixture(scope="module", params=KINDS)
+def tokenizer(request, tmp_path_factory):
+    return Tokenizer(save_tokenizer_of_kind(tmp_path_factory.mktemp("t"), request.param), 100)
 
 
-def pieces_of(detokenizer, tokens):
+def some_tokens(data, tokenizer):
+    """Any tokens, special and unknown ones too, among runs that spell real characters."""
+    texts = st.text("ab \n\ufffdé⛴😀", max_size=4).map(lambda text: tokenizer.encode(text, False))
+    ids = st.integers(0, tokenizer.size + 2) | st.sampled_from(sorted(tokenizer.special_tokens))
+    runs = data.draw(st.lists(texts | st.lists(ids, max_size=6), max_size=8))
+    return [token for run in runs for token in run]
+
+
+def continuation(tokenizer, prompt, tokens, skip=True, **options):
+    context, hidden = context_of(prompt, tokenizer, skip), tokenizer.hidden_tokens(skip)
+    detokenizer = Detokenizer(tokenizer, hidden, context, **options)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
-def test_a_character_that_spans_tokens_comes_whole():
-    pieces = pieces_of(Detokenizer(decode_bytes, []), "aé⛴😀".encode())
-    assert list(filter(None, pieces)) == ["a", "é", "⛴", "😀"]
+@PROPERTY
+@given(data=st.data(), skip=st.booleans())
+def test_the_prompts_text_and_the_answers_are_the_decoding_of_all_tokens(tokenizer, data, skip):
+    tokens = some_tokens(data, tokenizer)
+    cut = data.draw(st.integers(0, len(tokens)))
+    prompt, answer = tokens[:cut], tokens[cut:]
+    start, whole = (tokenizer.backend.decode(x, skip_special_tokens=skip) for x in (prompt, tokens))
+    context = context_of(prompt, tokenizer, skip)
+    echo = start.removesuffix(unfinished_end(start, context, tokenizer))
+
+    if whole.startswith(start):
+        assert start + "".join(continuation(tokenizer, prompt, answer, skip)) == whole
+    if whole.startswith(echo):
+        rest = continuation(tokenizer, prompt, answer, skip, owes_unfinished_end=True)
+        assert echo + "".join(rest) == whole
+    else:  # A bad byte spoils a whole run of byte tokens, the prompt's part of it too.
+        assert context[-1] in tokenizer.byte_tokens
 
 
-def test_the_pieces_add_up_to_the_whole_text_even_if_it_is_malformed():
-    rng = random.Random(0)
-    for _ in range(300):
-        tokens, prompt = rng.choices(range(256), k=30), rng.choices(range(256), k=5)
-        if not decode_bytes(prompt[-4:]).endswith("\ufffd"):
-            pieces = pieces_of(Detokenizer(decode_bytes, prompt), tokens)
-            assert "".join(pieces) == decode_bytes(tokens)
+def test_a_leading_space_survives_a_prompt_that_ends_in_special_tokens(tokenizer):
+    first, *rest = tokenizer.encode("a a b", False)
+    prompt = [first, *[min(tokenizer.eos_tokens)] * 9]
+    assert "".join(continuation(tokenizer, prompt, rest)) == " a b"
 
 
-def test_a_leading_space_survives_a_decoder_that_strips_it():
-    words = [" a", " b", ""]
-
-    def decode(tokens):
-        return "".join(words[token] for token in tokens).removeprefix(" ")
-
-    assert "".join(pieces_of(Detokenizer(decode, [0]), [1, 2, 2, 0])) == " b a"
+def test_a_character_that_spans_tokens_comes_whole_and_at_once(llama):
+    pieces = continuation(Tokenizer(llama, 100), [], "aé⛴😀".encode())
+    assert pieces == ["a", "", "é", "", "", "⛴", "", "", "", "😀", ""]
 
 
-def test_endless_malformed_text_is_not_held_back_for_ever():
-    detokenizer = Detokenizer(decode_bytes, [])
-    assert any(detokenizer.push(0xFF) for _ in range(100))
+def test_an_answer_completes_the_character_that_its_prompt_began(llama):
+    first, *rest = "⛴!".encode()
+    assert "".join(continuation(Tokenizer(llama, 100), [first], rest)) == "⛴!"
+
+
+def test_endless_malformed_text_is_not_held_back(llama):
+    assert continuation(Tokenizer(llama, 100), [], [0xFF] * 99) == ["", *"\ufffd" * 99]
 
 
 @pytest.mark.parametrize("include", [False, True])
@@ -51,10 +81,10 @@ def test_stop_strings_do_not_depend_on_how_the_text_is_cut(include):
         expected = text[: min(ends)[not include]] if ends else text
 
         stop_filter, shown, rest = StopFilter(stops, include), "", text
-        while rest and not stop_filter.stopped:
+        while rest and stop_filter.stop is None:
             size = rng.randint(1, 4)
             shown, rest = shown + stop_filter.push(rest[:size]), rest[size:]
-        assert (shown + stop_filter.flush(), stop_filter.stopped) == (expected, bool(ends))
+        assert (shown + stop_filter.flush(), stop_filter.stop in stops) == (expected, bool(ends))
 
 
 def test_only_text_that_could_begin_a_stop_is_held_back():

@@ -64,7 +64,7 @@ class Batch(NamedTuple):
     token_ids: torch.Tensor  # [num_tokens]
     positions: torch.Tensor  # [num_tokens]
     table_starts: torch.Tensor  # [num_tokens]
-    wanted: torch.Tensor  # each sequence's last token
+    wanted: torch.Tensor  # each sequence's last token, then each token before a scored one
     num_decoding: torch.Tensor  # [1]: the decode tiles that are not padding
     decode_tiles: torch.Tensor  # [n, 4]: first token, count (1), its position, its table start
     prefill_tiles: torch.Tensor  # [n, 4]: the same, for sequences with several new tokens
@@ -146,11 +146,12 @@ def _index_arrays(step: Step, tokens_per_page: int) -> list[NDArray[np.integer]]
     sizes = np.minimum(ends[rows[firsts]] - firsts, TILE_TOKENS)
     tiles = np.stack([firsts, sizes, positions[firsts], table_starts[firsts]], axis=1)
     decoding = counts[rows[firsts]] == 1
+    scored = [(ends - counts)[each.row] + np.arange(len(each.targets)) for each in step.scorings]
     return [
         step.token_ids,
         positions,
         table_starts,
-        ends - 1,
+        np.concatenate([ends - 1, *scored]),
         decoding.sum(keepdims=True),
         tiles[decoding],
         tiles[~decoding],

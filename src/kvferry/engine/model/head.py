@@ -19,7 +19,7 @@ Head = Callable[[Tensor], Tensor]
 def detach_head(module: Any, facts: ModelFacts, device: torch.device) -> Head:
     """Make the module return features, and return what turns those into logits."""
     if not isinstance(layer := module.get_output_embeddings(), nn.Module):
-        return _unchanged
+        return unchanged
     original: Head = layer.forward
     outputs: list[Tensor] = []
 
@@ -33,11 +33,11 @@ def detach_head(module: Any, facts: ModelFacts, device: torch.device) -> Head:
     layer.forward = with_extremes
     logits = run_alone(module, facts, device)
     if len(outputs) == 1 and torch.equal(logits.float(), outputs[0][0].float()):
-        layer.forward, dtype = _unchanged, getattr(torch, facts.dtype)
+        layer.forward, dtype = unchanged, getattr(torch, facts.dtype)
         return lambda features: original(features.to(dtype))
     layer.forward = original
-    return _unchanged
+    return unchanged
 
 
-def _unchanged(features: Tensor) -> Tensor:
+def unchanged(features: Tensor) -> Tensor:
     return features

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from kvferry.engine.model.loading import Model, running_on
+from kvferry.engine.model.scoring import Scorer
 from kvferry.engine.sampling import Drawn
 from kvferry.engine.step import Result, Step
 from kvferry.memory import record_event
@@ -23,11 +25,12 @@ class LaunchedStep:
         self,
         step: Step,
         features: torch.Tensor,
+        scorer: Scorer | None,
         model: Model,
         keep_drawn: Callable[[torch.Tensor], None],
     ) -> None:
         self._step, self._features, self._model = step, features, model
-        self._keep_drawn = keep_drawn
+        self._scorer, self._keep_drawn = scorer, keep_drawn
         self._drawn: Drawn | None = None
         self._is_finite: torch.Tensor | None = None
         self._exported: torch.Tensor | None = None
@@ -58,4 +61,9 @@ class LaunchedStep:
         if self._is_finite is not None:
             broken |= {row for row, is_ok in enumerate(self._is_finite.tolist()) if not is_ok}
         exported = () if self._exported is None else self._exported.contiguous().view(torch.uint8)
-        return Result(samples, [row.numpy().tobytes() for row in exported], frozenset(broken))
+        scores = self._scorer.read() if self._scorer else []
+        for scoring, records in zip(self._step.scorings, scores, strict=True):
+            if np.isnan(records["logprob"]).any():
+                broken.add(scoring.row)
+        features = [row.numpy().tobytes() for row in exported]
+        return Result(samples, features, frozenset(broken), scores)

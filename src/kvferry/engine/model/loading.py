@@ -12,7 +12,7 @@ from msgspec import Struct
 from kvferry.engine.model.checks import check_model
 from kvferry.engine.model.facts import ModelFacts, failing_as, refusing
 from kvferry.engine.model.fusion import Trial, fuse_operations, fused_kernels_for
-from kvferry.engine.model.head import Head, detach_head
+from kvferry.engine.model.head import Head, detach_head, unchanged
 from kvferry.engine.model.hooks import Context, hook_mixer, using
 from kvferry.engine.model.last_mlp import trim_last_mlp
 from kvferry.engine.model.latent import absorb
@@ -41,6 +41,10 @@ class Model(Struct, frozen=True):
     """Equal wherever the config, the dtype and the weights are, whatever the path or the device."""
     head: Head
     """Turns the features that `forward` returns into logits."""
+
+    @property
+    def features_are_logits(self) -> bool:
+        return self.head is unchanged
 
     def forward(
         self,

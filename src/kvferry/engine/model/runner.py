@@ -11,6 +11,7 @@ from kvferry.engine.model.cuda.graphs import Graphs, decode_shapes, prefill_shap
 from kvferry.engine.model.launched import LaunchedStep, rows_of
 from kvferry.engine.model.loading import Model, running_on
 from kvferry.engine.model.paged import PagedContext, Places
+from kvferry.engine.model.scoring import Scorer
 from kvferry.engine.step import Draw, Sample, SamplingParams, Step
 from kvferry.memory import KVMemory
 
@@ -58,8 +59,8 @@ class ModelRunner:
     def launch(self, step: Step) -> LaunchedStep:
         """Begin to write the step's KV. On a GPU the work goes to the current stream."""
         with running_on(self._model.device):
-            features = self._features(step)
-        return LaunchedStep(step, features, self._model, self._keep_drawn)
+            features, scorer = self._features(step)
+        return LaunchedStep(step, features, scorer, self._model, self._keep_drawn)
 
     def run(self, step: Step) -> list[Sample]:
         """Write the step's KV and answer its draws."""
@@ -69,16 +70,20 @@ class ModelRunner:
     def logits(self, step: Step) -> torch.Tensor:
         """Write the step's KV. Returns [num_draws, vocab_size], valid until the next step."""
         with running_on(self._model.device):
-            features = self._features(step)
+            features, _ = self._features(step)
             return self._model.head(rows_of(features, [draw.row for draw in step.draws]))
 
-    def _features(self, step: Step) -> torch.Tensor:
-        """Those of each sequence, and then those that were handed over."""
-        parts = []
+    def _features(self, step: Step) -> tuple[torch.Tensor, Scorer | None]:
+        """Those of each sequence and then those that were handed over, and the prompts' scores."""
+        parts, scorer = [], None
         if len(step.counts) or not step.handed:
             self._check_step(step)
             graphs = next((each for each in self._graphs if each.can_run(step)), None)
             parts.append(graphs.run(step) if graphs else self._run_eagerly(step))
+        if step.scorings:
+            parts[0], scored = parts[0].tensor_split([len(step.counts)])
+            # The worker has set aside memory for as many rows of logits as it may draw from.
+            scorer = Scorer(step.scorings, scored, self._model.head, len(self._drawn))
         if step.handed:
             like = self._sample_features
             if any(len(each.features) != like.nbytes for each in step.handed):
@@ -86,7 +91,7 @@ class ModelRunner:
             data = bytearray().join(each.features for each in step.handed)
             rows = torch.frombuffer(data, dtype=like.dtype).view(len(step.handed), -1)
             parts.append(rows.to(like.device, non_blocking=True))
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return parts[0] if len(parts) == 1 else torch.cat(parts), scorer
 
     def _run_eagerly(self, step: Step) -> torch.Tensor:
         packed = PackedBatch.of(step, self._tokens_per_page)

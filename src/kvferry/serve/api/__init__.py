@@ -12,6 +12,7 @@ from kvferry.serve.api.body import Body, off_loop, read_json
 from kvferry.serve.api.dialects import MESSAGES, RESPONSES
 from kvferry.serve.api.errors import ApiError
 from kvferry.serve.api.events import DONE, event, parse_events
+from kvferry.serve.api.request_log import RequestLog
 from kvferry.serve.api.requests import (
     ChatRequest,
     CompletionRequest,
@@ -37,6 +38,7 @@ __all__ = [
     "IndexSlots",
     "KVTransferParams",
     "Pages",
+    "RequestLog",
     "Rounds",
     "Status",
     "WorkerStatus",

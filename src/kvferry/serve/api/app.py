@@ -2,7 +2,7 @@
 
 import hmac
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
 import msgspec
@@ -12,6 +12,9 @@ from aiohttp.typedefs import Handler
 from kvferry.serve.api.dialects import error_body, error_events
 from kvferry.serve.api.errors import ApiError
 from kvferry.serve.api.events import escape_line_breaks
+from kvferry.serve.api.request_log import ID_HEADER, RequestLog, request_id_of
+from kvferry.serve.api.tracing import Tracing
+from kvferry.serve.logs import REQUEST_ID
 
 logger = logging.getLogger(__name__)
 
@@ -23,19 +26,62 @@ _JSON = {"content-type": "application/json"}
 _EVENTS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
-def make_app(api_key: str | None = None) -> web.Application:
-    """An app with no routes yet. `api_key` guards those under /v1, and the tokenizer's."""
+def make_app(api_key: str | None = None, service: str = "kvferry") -> web.Application:
+    """An app with no routes yet. `api_key` guards those under /v1, and the tokenizer's.
 
-    @web.middleware
-    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+    Requests to those routes are logged, and traced under the name `service`.
+    """
+    tracing: Tracing | None = None
+
+    async def trace(app: web.Application) -> AsyncIterator[None]:
+        nonlocal tracing
+        tracing = Tracing.from_environment(service)
+        yield
+        if tracing:
+            tracing.close()
+
+    async def answer(request: web.Request, handler: Handler, key: str | None) -> web.StreamResponse:
         try:
-            if api_key and request.path.startswith(_GUARDED_PREFIXES):
-                _require(authorization_of(request, api_key), api_key)
+            if key:
+                _require(authorization_of(request, key), key)
             return await handler(request)
         except Exception as error:
             return _answer_error(request, error)
 
-    return web.Application(middlewares=[gate])
+    @web.middleware
+    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not request.path.startswith(_GUARDED_PREFIXES):
+            return await answer(request, handler, None)
+        with (log := _open_log(request, tracing)).as_current():
+            response = await answer(request, handler, api_key)
+            log.status = response.status
+            if not response.prepared:
+                response.headers[ID_HEADER] = log.id
+            return response
+
+    app = web.Application(middlewares=[gate])
+    app.cleanup_ctx.append(trace)
+    app.on_response_prepare.append(_name_the_request)
+    return app
+
+
+def _open_log(request: web.Request, tracing: Tracing | None) -> RequestLog:
+    """A path may hold any text, so the log has the route's pattern instead."""
+    resource = request.match_info.route.resource
+    route = f"{request.method} {resource.canonical}" if resource else "unknown route"
+    generates = request.method == "POST" and request.path.startswith("/v1")
+    return RequestLog(route, request.headers, tracing, logging.INFO if generates else logging.DEBUG)
+
+
+async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
+    """A stream begins while its request's id is current. Routes that are not logged have none."""
+    if ID_HEADER not in response.headers:
+        response.headers[ID_HEADER] = REQUEST_ID.get("") or request_id_of(request.headers)
+
+
+def _note_error(error: ApiError) -> None:
+    if REQUEST_ID.get(""):
+        RequestLog.current().error = error.code or str(error.status)
 
 
 def authorization_of(request: web.Request, api_key: str | None) -> str | None:
@@ -88,6 +134,7 @@ async def send_events(
             async for data in events:
                 await writer.write(escape_line_breaks(data))
         except ApiError as error:
+            _note_error(error)
             await response.write(escape_line_breaks(error_events(request.path, error, data)))
         except ConnectionError:
             _hang_up(request)
@@ -110,8 +157,11 @@ async def send_json(request: web.Request, parts: AsyncGenerator[bytes, None]) ->
             await response.write(start)
             async for part in parts:
                 await response.write(part)
-        except (ApiError, ConnectionError):
+        except ApiError as error:
+            _note_error(error)
             _hang_up(request)  # The status is out, so only a broken reply can show the failure.
+        except ConnectionError:
+            _hang_up(request)
     return response
 
 
@@ -127,6 +177,7 @@ def _answer_error(request: web.Request, error: Exception) -> web.Response:
         if request.transport is not None and not request.transport.is_closing():
             logger.error("%s %s failed", request.method, request.path, exc_info=error)
         error = ApiError(500, "internal error: see the server's log")
+    _note_error(error)
     if request.writer.output_size:
         _hang_up(request)
     response = json_response(error_body(request.path, error), error.status)

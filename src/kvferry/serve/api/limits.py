@@ -13,6 +13,10 @@ MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_LOGPROBS = 20
 MAX_TOKEN_LIST = 1024
-"""Entries in `logit_bias`, `stop_token_ids` and `cache_priorities`."""
+"""Entries in `logit_bias`, `stop_token_ids`, `bad_words` and `cache_priorities`."""
+MAX_BAD_WORD_CHARS = 128
+MAX_TOOLS = 1024
+MAX_GRAMMAR_BYTES = 256 * 2**10
+"""A schema, regex, choice or grammar, or the schemas of all the tools that calls are held to."""
 MAX_LABEL_CHARS = 1024
 """In `cache_salt` and a hand-off's label."""

@@ -3,14 +3,18 @@
 import re
 from array import array
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from functools import cached_property
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from kvferry.serve.api import limits
+from kvferry.serve.api.chat import Calling, Message, Tool, ToolChoice
 from kvferry.serve.api.errors import ApiError
+from kvferry.serve.api.structured import ResponseFormat, StructuredOutputs
+from kvferry.serve.api.unsupported import refuse_unsupported, unsupported
 
 _T = TypeVar("_T", bound=Struct)
 
@@ -19,40 +23,9 @@ _Length = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Logprobs = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
 _Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
+_BadWord = Annotated[str, Meta(min_length=1, max_length=limits.MAX_BAD_WORD_CHARS)]
+_Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)]
 _SHORT = Meta(max_length=limits.MAX_TOKEN_LIST)
-
-# Fields of OpenAI's and vLLM's that would change the answer, with the values that would not.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "documents": ([],),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "min_p": (0,),
-    "modalities": (["text"],),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
 
 
 class LentPrefix(Struct, frozen=True):
@@ -67,7 +40,7 @@ class KVTransferParams(Struct, frozen=True, kw_only=True):
 
     do_remote_decode: bool | None = None
     generation_first: bool | None = None
-    label: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
+    label: _Label | None = None
     """Lets a router that never saw the reply decline the ticket in it."""
     source: str | None = None
     """The prefill worker's. Both workers make the ticket from this and `label`, if given both."""
@@ -109,18 +82,25 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     """What completions and chat have in common."""
 
     model: str | None = None
-    max_tokens: _Length | None = None
+    request_id: _Label | None = None
+    """Only the reply's `id` is made from it."""
+    max_tokens: _Count | None = None
     max_completion_tokens: _Length | None = None
     min_tokens: _Count = 0
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: Annotated[dict[_Count, Annotated[float, Meta(ge=-100, le=100)]], _SHORT] = {}
+    allowed_token_ids: Annotated[list[_Count], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[_BadWord], _SHORT] = []
+    response_format: ResponseFormat = ResponseFormat("text")
+    structured_outputs: StructuredOutputs | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)] = []
     stop_token_ids: Annotated[list[_Count], _SHORT] = []
     include_stop_str_in_output: bool = False
@@ -128,8 +108,11 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool = True
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    prompt_logprobs: _Logprobs | None = None
     return_token_ids: bool = False
-    cache_salt: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
+    return_tokens_as_token_ids: bool = False
+    cache_salt: _Label | None = None
     cache_priorities: Annotated[list[CachePriority], _SHORT] = []
     kv_transfer_params: KVTransferParams = KVTransferParams()
 
@@ -137,48 +120,77 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     def stops(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
+    @property
+    def schema(self) -> str | dict[str, Any] | None:
+        """The JSON schema that the answer must follow, if there is one."""
+        structured = self.structured_outputs
+        return structured.schema if structured else self.response_format.schema
+
+    @property
+    def only_scores(self) -> bool:
+        """Whether the reply is to have no generated token."""
+        return self.max_tokens == 0 and not self.max_completion_tokens
+
+    def __post_init__(self) -> None:
+        if self.structured_outputs and self.response_format.type != "text":
+            message = "give response_format or structured_outputs, not both"
+            raise ApiError(400, message, param="structured_outputs")
+        if self.only_scores and not self.echo and self.prompt_logprobs is None:
+            message = "max_tokens must be at least 1, unless echo or prompt_logprobs is set"
+            raise ApiError(400, message, param="max_tokens")
+
 
 class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
     prompt: str | list[Any]
     """Checked by `split_prompts`."""
     logprobs: _Logprobs | None = None
-    echo: bool = False
     add_special_tokens: bool = True
 
-
-class TextPart(Struct, frozen=True):
-    type: str
-    text: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.type != "text":
-            raise ValueError(f"only text is supported, not a part of type {self.type[:40]!r}")
-        if self.text is None:
-            raise ValueError("a part of type 'text' needs the field `text`")
-
-
-class Message(Struct, frozen=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    name: str | None = None
-    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
-
     @property
-    def text(self) -> str:
-        if isinstance(self.content, list):
-            return "\n".join(part.text or "" for part in self.content)
-        return self.content or ""
+    def num_logprobs(self) -> int | None:
+        return self.logprobs
 
 
-class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
+class _Conversation(Struct, frozen=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+    tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
+
+
+class ChatRequest(GenerationRequest, frozen=True, kw_only=True, dict=True):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = []
+    """These two stay as they were sent, since the template may write any key, and in that order."""
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Meta(max_length=32)] | None = None
+    include_reasoning: bool = True
+    documents: list[dict[str, Any]] = []
     logprobs: bool = False
     top_logprobs: _Logprobs = 0
-    echo: bool = False
     add_special_tokens: bool = False
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, bool | int | float | str | None] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @cached_property
+    def calling(self) -> Calling:
+        """Reading this also checks the messages and the tools."""
+        checked = parse({"messages": self.messages, "tools": self.tools}, _Conversation)
+        return Calling.of(checked.tools, self.tool_choice, self.parallel_tool_calls)
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.calling.is_required and self.continue_final_message:
+            message = "a call cannot be required of a message that is being continued"
+            raise ApiError(400, message, param="tool_choice")
+        if self.echo:
+            raise unsupported("echo", "echo is supported only in completions")
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
 
 
 class TokenizeRequest(Struct, frozen=True, kw_only=True):
@@ -196,7 +208,7 @@ class DetokenizeRequest(Struct, frozen=True, kw_only=True):
 
 class LendRequest(Struct, frozen=True):
     packed_prompt: bytes
-    cache_salt: Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)] | None = None
+    cache_salt: _Label | None = None
 
 
 def pack_tokens(tokens: "array[int]") -> bytes:
@@ -216,11 +228,7 @@ def parse(body: Mapping[str, Any], kind: type[_T]) -> _T:
     known = filter(kind.__struct_fields__.__contains__, body)
     given = {name: value for name in known if (value := body[name]) is not None}
     if issubclass(kind, GenerationRequest):
-        for name in filter(_UNSUPPORTED.__contains__, body):
-            if body[name] not in (None, *_UNSUPPORTED[name]):
-                raise ApiError(
-                    400, f"{name} is not supported", param=name, code="unsupported_parameter"
-                )
+        refuse_unsupported(body, kind.__struct_fields__)
     try:
         return msgspec.convert(given, kind, str_keys=True)
     except msgspec.ValidationError as error:

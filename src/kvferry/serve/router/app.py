@@ -105,7 +105,7 @@ class Router:
         self._admission.advance()
 
     def _make_app(self) -> web.Application:
-        app = make_app(self._config.api_key)
+        app = make_app(self._config.api_key, "kvferry-router")
         fresh = functools.partial(self._carry, self._read_jobs)
         stored = functools.partial(self._carry, self._read_stored_job)
         app.add_routes(

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import contextlib
+import contextvars
 import logging
 import math
 import time
@@ -198,7 +199,8 @@ class Fleet:
         self._on_change()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+        # It may outlive the request that caused it, whose id its log lines should not carry.
+        task = asyncio.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

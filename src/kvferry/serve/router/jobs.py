@@ -68,6 +68,13 @@ class Job(Struct, frozen=True):
         return self.path == RESPONSES and bool(self.body.get("background"))
 
     @property
+    def scores_prompt(self) -> bool:
+        """Whether every token of its prompt has to be computed, whatever is cached."""
+        if self.body.get("prompt_logprobs") is not None:
+            return True
+        return self.body.get("echo") is True and type(self.body.get("logprobs")) is int
+
+    @property
     def num_sequences(self) -> int:
         return _count(self.body, "n") or 1
 

@@ -74,17 +74,21 @@ class Planner:
         """`candidates` are the decode workers that have room."""
         prompt, peers = job.prompt, self._fleet.peers
         can_hand_off = self._fleet.is_disaggregated and job.takes_ticket
-        if can_hand_off and self._local_tokens is None:
+        may_reuse = not job.scores_prompt
+        if can_hand_off and may_reuse and self._local_tokens is None:
             candidates = _holders(candidates, prompt) or candidates
         decode, uncached_tokens = self._policy.assign(candidates, prompt)
         route = Route(job, decode, number)
         route.sent_to.append(decode.load.prefixes)
         if can_hand_off and not self._stays_on_decode(route, uncached_tokens):
             self.add_prefill(route)
-        route.loan = peers.best_loan(route.prefill or decode, prompt)
+        if may_reuse:
+            route.loan = peers.best_loan(route.prefill or decode, prompt)
         return route
 
     def _stays_on_decode(self, route: Route, uncached_tokens: int) -> bool:
+        if route.job.scores_prompt:
+            return route.job.prompt.num_tokens < (self._local_tokens or 0)
         if self._local_tokens is not None:
             return uncached_tokens < self._local_tokens
         prompt, decode = route.job.prompt, route.decode
@@ -105,6 +109,8 @@ class Planner:
             route.fallback = self._fleet.fallback(route.decode)
             return
         route.prefill, uncached_tokens = self._policy.assign(sources, route.job.prompt)
+        if route.job.scores_prompt:
+            uncached_tokens = route.job.prompt.num_tokens
         route.charge(route.prefill, Charge(1, uncached_tokens))
         route.sent_to.append(route.prefill.load.prefixes)
 

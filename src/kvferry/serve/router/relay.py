@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 
-from kvferry.serve.api import ApiError
+from kvferry.serve.api import ApiError, RequestLog
 from kvferry.serve.api.app import WHOLE_REPLY_BYTES
+from kvferry.serve.api.request_log import ID_HEADER
 from kvferry.serve.api.requests import LentPrefix
 from kvferry.serve.router.admission import Admission, no_worker_ready
 from kvferry.serve.router.calls import Call, NoRoomYet, WorkerLost
@@ -53,6 +54,7 @@ class Relay:
     async def answer(self, job: Job) -> AsyncGenerator[bytes, None]:
         """Yield the reply's body in parts. Those of a streamed job hold whole events."""
         arrived_at, has_begun = time.monotonic(), False
+        request_log = RequestLog.current()
         job = await self._tokenizing.with_tokens(job)
         if job.is_plain_text and job.own_prompt is None:
             self._admission.check_room(1)  # The queue may have filled while it was tokenized.
@@ -60,7 +62,8 @@ class Relay:
             try:
                 async with AsyncExitStack() as stack:
                     route = await self._admit(job, stack, is_retry=attempt > 1)
-                    first, rest = await self._begin_when_there_is_room(job, route, stack)
+                    with request_log.stage("first_byte"):
+                        first, rest = await self._begin_when_there_is_room(job, route, stack)
                     has_begun = True
                     route.release(route.prefill)
                     if job.is_streamed and _awaits_token(job):
@@ -78,7 +81,8 @@ class Relay:
 
     async def _admit(self, job: Job, stack: AsyncExitStack, *, is_retry: bool) -> Route:
         queued_at = time.monotonic()
-        route = await stack.enter_async_context(await self._route(job, is_retry=is_retry))
+        with RequestLog.current().stage("queue"):
+            route = await stack.enter_async_context(await self._route(job, is_retry=is_retry))
         if job.generates:
             self._metrics.queue_time.observe(time.monotonic() - queued_at)
         return route
@@ -88,7 +92,8 @@ class Relay:
         prompt = route.job.prompt
         if route.loan is None or prompt.tokens is None:
             return None
-        prefix = await self._fleet.peers.borrow(route.loan, prompt.tokens)
+        with RequestLog.current().stage("borrow"):
+            prefix = await self._fleet.peers.borrow(route.loan, prompt.tokens)
         self._metrics.loans.labels("lent" if prefix else "missed").inc()
         if route.needs_loan and not (prefix and adds_little(prompt, prefix.num_tokens)):
             self._admission.planner.add_prefill(route)
@@ -98,6 +103,8 @@ class Relay:
         return prefix
 
     def _count(self, route: Route) -> None:
+        workers = {"prefill": route.prefill, "decode": route.decode}
+        RequestLog.current().facts |= {role: one.url for role, one in workers.items() if one}
         if route.job.generates:
             self._metrics.prompts.labels("remote" if route.prefill else "local").inc()
         if route.fallback:
@@ -207,10 +214,14 @@ class Relay:
 
 
 def _call(worker: Worker, job: Job, body: _Params | None, label: str) -> Call:
-    # NixlConnector's push mode pairs the two requests by this id. vLLM would prefer it to an id
-    # that the client has put in the body.
-    request_id = label if worker.is_foreign and not job.body.get("request_id") else None
-    return worker.call(job.path, body, authorization=job.authorization, request_id=request_id)
+    headers = RequestLog.current().headers()
+    if worker.is_foreign:
+        # NixlConnector's push mode pairs the two requests by this id, so it must be unique. vLLM
+        # would prefer it to an id that the client has put in the body.
+        del headers[ID_HEADER]
+        if not job.body.get("request_id"):
+            headers[ID_HEADER] = RequestLog.current().facts["vllm_request_id"] = label
+    return worker.call(job.path, body, authorization=job.authorization, headers=headers)
 
 
 def _for_prefill(

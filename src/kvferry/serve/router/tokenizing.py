@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvferry.serve.api import off_loop
+from kvferry.serve.api import RequestLog, off_loop
 from kvferry.serve.api.body import QUICK_BYTES
 from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.fleet import Fleet
@@ -40,7 +40,8 @@ class Tokenizing:
         """The job with its real tokens. If they cannot be had, the job as it is, with its guess."""
         if job.is_plain_text and self._is_worth_asking(job):
             # A bad request is refused again, and with its own route's words, when it is sent on.
-            with contextlib.suppress(WorkerLost, WorkerRefusal, ValueError):
+            failures = contextlib.suppress(WorkerLost, WorkerRefusal, ValueError)
+            with failures, RequestLog.current().stage("tokenize"):
                 async with self._small if job.prompt_bytes <= QUICK_BYTES else self._large:
                     job = await self._ask(job)
         if (tokens := job.prompt.tokens) and job.prompt.num_tokens > _QUICK_TOKENS:
@@ -68,6 +69,7 @@ class Tokenizing:
                 job.for_tokenizer(),
                 authorization=job.authorization,
                 timeout_s=CHECK_TIMEOUT_S + job.prompt_bytes / _BYTES_PER_S,
+                headers=RequestLog.current().headers(),
             )
         finally:
             self._num_calls -= Counter([worker])

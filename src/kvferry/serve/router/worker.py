@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -183,8 +184,11 @@ class Worker:
         *,
         authorization: str | None = None,
         timeout_s: float | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> bytes:
-        with self.call(path, body, authorization=authorization, timeout_s=timeout_s) as call:
+        with self.call(
+            path, body, authorization=authorization, timeout_s=timeout_s, headers=headers
+        ) as call:
             await self.require_success(call)
             return await call.read()
 
@@ -195,10 +199,10 @@ class Worker:
         *,
         authorization: str | None = None,
         timeout_s: float | None = None,
-        request_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Call:
         """GET, or POST a body, without waiting for the reply."""
-        headers = {"x-request-id": request_id} if request_id else {}
+        headers = dict(headers or {})
         # No key has other characters, and a header cannot carry them all.
         if authorization and authorization.isascii() and authorization.isprintable():
             headers["authorization"] = authorization

@@ -12,21 +12,21 @@ from kvferry.serve.api import (
     ApiError,
     ChatRequest,
     CompletionRequest,
+    RequestLog,
     off_loop,
     parse,
     read_json,
     send_events,
     send_json,
-    split_prompts,
 )
 from kvferry.serve.api.body import QUICK_BYTES
 from kvferry.serve.api.limits import PROXY_BYTES
 from kvferry.serve.api.open_files import require_spare_files
-from kvferry.serve.api.requests import is_prompt_list, unpack_tokens
+from kvferry.serve.api.requests import is_prompt_list
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.generation import Generation
+from kvferry.serve.worker.prompts import prepare
 from kvferry.serve.worker.replies import Reply
-from kvferry.serve.worker.tokenizer import Tokenizer
 from kvferry.serve.worker.tokenizing import QUICK_TEXT_BYTES, check_model
 from kvferry.serve.worker.worker import Worker
 
@@ -63,15 +63,18 @@ async def _start(
         size_bytes = fields.size_bytes
         body = await off_loop(size_bytes, lambda: parse(fields, kind))
         _check(body, worker.config)
-        prompts = await off_loop(
+        prepared = await off_loop(
             size_bytes,
-            lambda: _tokenize(body, worker.parts.tokenizer),
-            QUICK_BYTES if _is_token_ids(body) else QUICK_TEXT_BYTES,
+            lambda: prepare(body, worker.parts),
+            QUICK_BYTES if _has_no_text_work(body) else QUICK_TEXT_BYTES,
         )
-        if (lent := body.kv_transfer_params.prefix) and lent.num_tokens >= len(prompts[0]):
+        lent = body.kv_transfer_params.prefix
+        if lent and lent.num_tokens >= len(prepared.prompts[0].tokens):
             message = "a lent prefix must be shorter than the prompt"
             raise ApiError(400, message, param="kv_transfer_params")
-        generation = Generation(worker, body, prompts, arrived_s)
+        constraint = await worker.parts.constraints.of(body, prepared.grammar, prepared.bad_words)
+        RequestLog.current().add_stage("prepare", arrived_s, time.monotonic())
+        generation = Generation(worker, body, prepared, constraint, arrived_s)
         stack.callback(generation.close)
         if not body.kv_transfer_params.do_remote_decode:
             await generation.submit()
@@ -120,32 +123,15 @@ def _check(body: _Body, config: WorkerConfig) -> None:
     if is_list and (params.prefix or params.packed_prompt is not None):
         message = "prefix and packed_prompt are for one prompt, not a list"
         raise ApiError(400, message, param="kv_transfer_params")
-    if body.echo and (isinstance(body, ChatRequest) or body.logprobs is not None):
-        message = "echo is supported only in completions without logprobs"
-        raise ApiError(400, message, param="echo", code="unsupported_parameter")
-    if isinstance(body, ChatRequest) and body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
 
 
-def _is_token_ids(body: _Body) -> bool:
+def _has_no_text_work(body: _Body) -> bool:
+    """Whether preparing it is mostly a matter of reading token ids."""
+    if body.echo or body.bad_words or body.structured_outputs or body.schema is not None:
+        return False
+    if isinstance(body, ChatRequest):
+        is_simple = not (body.continue_final_message or body.calling.is_required)
+        return is_simple and body.kv_transfer_params.packed_prompt is not None
     if body.kv_transfer_params.packed_prompt is not None:
         return True
-    if isinstance(body, ChatRequest) or not body.prompt:
-        return False
-    return isinstance(body.prompt[0], int)
-
-
-def _tokenize(body: _Body, tokenizer: Tokenizer) -> list[list[int]]:
-    if body.stops:
-        tokenizer.require("stop")
-    if (packed := body.kv_transfer_params.packed_prompt) is not None:
-        return [unpack_tokens(packed, "kv_transfer_params")]
-    if isinstance(body, ChatRequest):
-        return [tokenizer.encode_chat(body)]
-    prompts = split_prompts(body.prompt, body.n)
-    if len(prompts) > 1 and body.kv_transfer_params.names_kv:
-        raise ApiError(400, "a ticket is for one prompt, not a list", param="kv_transfer_params")
-    return [
-        tokenizer.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
-        for prompt in prompts
-    ]
+    return bool(body.prompt) and isinstance(body.prompt[0], int)

@@ -22,6 +22,8 @@ from kvferry.memory.allocate import pick_device
 from kvferry.memory.host import free_host_bytes
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.sharing import Sharing
+from kvferry.serve.worker.answer_form import AnswerForms
+from kvferry.serve.worker.constraints import Constraints
 from kvferry.serve.worker.tokenizer import Tokenizer
 from kvferry.store import KVStore
 from kvferry.store.location import open_medium
@@ -45,6 +47,8 @@ class Parts:
     engine: Engine
     transceiver: Transceiver
     tokenizer: Tokenizer
+    answer_forms: AnswerForms
+    constraints: Constraints
     eos_tokens: frozenset[int]
     device: Device
     groups: tuple[LayerGroup, ...]
@@ -105,8 +109,13 @@ def load(
         cache = stack.enter_context(_cache(config, facts, device, events, journal))
         report("loading the tokenizer")
         tokenizer = Tokenizer(facts.name, limits.max_model_len)
+        eos = {*facts.eos_token_ids, *tokenizer.eos_tokens}
+        eos_tokens = frozenset(token for token in eos if token < facts.vocab_size)
+        constraints = Constraints(tokenizer, facts.vocab_size, eos_tokens)
         report(LOADING_WEIGHTS)
         model = load_model(facts, device, config.load_format, sharing.weights if sharing else None)
+        if model.features_are_logits:  # Scoring a whole step's tokens would then take gigabytes.
+            limits = replace(limits, max_scored_tokens=limits.max_batch_size)
         report("warming up")
         runner = ModelRunner(
             model,
@@ -122,13 +131,14 @@ def load(
         )
         if store := _store(config, cache.memory, model.model_id, wake.set):
             stack.enter_context(store)
-        eos = {*facts.eos_token_ids, *tokenizer.eos_tokens}
         pacer = Pacer(sharing.seat if sharing else None, config.max_decode_gap_s)
         yield Parts(
             engine=Engine(limits, cache, runner.launch, transceiver, wake, pacer, store),
             transceiver=transceiver,
             tokenizer=tokenizer,
-            eos_tokens=frozenset(token for token in eos if token < facts.vocab_size),
+            answer_forms=AnswerForms(tokenizer),
+            constraints=constraints,
+            eos_tokens=eos_tokens,
             device=device,
             groups=cache.groups,
             journal=journal,

@@ -1,54 +1,76 @@
 """A generation in OpenAI's shapes: whole, or as a stream of chunks."""
 
 import asyncio
-import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any
 
 from msgspec import Raw
 from msgspec.json import encode
 
-from kvferry.serve.api import DONE, ApiError, ChatRequest
-from kvferry.serve.worker.generation import Delta, Generation
+from kvferry.serve.api import DONE, ApiError, ChatRequest, RequestLog
+from kvferry.serve.worker.generation import Generation
+from kvferry.serve.worker.logprobs import COMPLETION_COLUMNS, LogprobWriter, ScoredPrompt
+from kvferry.serve.worker.parsing import Parts
+from kvferry.serve.worker.prompts import Prompt
 from kvferry.serve.worker.tokenizer import Tokenizer
+from kvferry.serve.worker.transcript import Delta
 
 _Json = dict[str, Any]
-
-# JSON has no -inf. This is what OpenAI writes.
-_LEAST_LOGPROB = -9999.0
 
 
 class _Draft:
     """One choice of a reply that is not streamed."""
 
     def __init__(self) -> None:
-        self.texts: list[str] = []
+        self.parts = Parts()
+        self.content: list[str] = []
+        self.reasoning: list[str] = []
         self.tokens: list[int] = []
         self.logprobs: defaultdict[str, bytearray] = defaultdict(bytearray)
         """By column: the encoded entries, each followed by a comma."""
-        self.finish_reason: str | None = "length"
+        self.last: Delta | None = None
+
+    def add(self, delta: Delta, logprobs: _Json | None) -> None:
+        self.content.append(delta.parts.content)
+        if delta.parts.reasoning:
+            self.reasoning.append(delta.parts.reasoning)
+        self.parts.calls += delta.parts.calls
+        self.tokens += delta.tokens
+        self.last = delta
+        for name, column in (logprobs or {}).items():
+            self.logprobs[name] += encode(column[0]) + b","
+
+    def sum(self, index: int) -> Delta:
+        """All its deltas as one. A prefill worker's reply has had none."""
+        self.parts.content, self.parts.reasoning = "".join(self.content), "".join(self.reasoning)
+        reasons = (
+            (self.last.finish_reason, self.last.stop_reason) if self.last else ("length", None)
+        )
+        return Delta(index, self.tokens, self.parts, 0, None, *reasons)
 
 
 class Reply:
     def __init__(self, generation: Generation, model: str, tokenizer: Tokenizer) -> None:
         self._generation = generation
         self._body = body = generation.body
-        self._tokenizer = tokenizer
+        self._writer = LogprobWriter(tokenizer, body.return_tokens_as_token_ids)
         self._is_chat = isinstance(body, ChatRequest)
+        self._with_reasoning = isinstance(body, ChatRequest) and body.include_reasoning
         self._with_ids = body.return_token_ids or not tokenizer.has_text
+        self._echoes_logprobs = body.echo and body.num_logprobs is not None
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+        request_id = body.request_id or RequestLog.current().id
         head = {
-            "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(16),
+            "id": ("chatcmpl-" if self._is_chat else "cmpl-") + request_id,
             "object": chat_object if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
-        self._opening = encode(head)[:-1] + b',"choices":['
+        self._head = encode(head)[:-1] + b","
         """The JSON before the choices, which is the same in every event."""
         self._drafts: defaultdict[int, _Draft] = defaultdict(_Draft)
-        self._prompt_texts: dict[int, str] = {}
 
     async def collect(self) -> None:
         """Wait for every token. Their logprobs are encoded as they come, as that is slow work."""
@@ -56,33 +78,24 @@ class Reply:
         while generation.num_unfinished:
             await generation.wait()
             for delta in generation.take():
-                draft = self._drafts[delta.index]
-                draft.texts.append(delta.text)
-                draft.tokens.append(delta.token)
-                draft.finish_reason = delta.finish_reason
-                for name, column in (self._logprobs(delta) or {}).items():
-                    draft.logprobs[name] += encode(column[0]) + b","
+                self._drafts[delta.index].add(delta, self._logprobs(delta))
 
     async def whole(self, **extra: object) -> AsyncGenerator[bytes, None]:
-        """What `collect` has gathered, one choice at a time, since each may repeat the prompt."""
-        yield self._opening
-        for index in range(len(self._generation.prompts) * self._body.n):
-            if index:
+        """What `collect` has gathered, in small parts, since each choice may repeat the prompt."""
+        is_long = bool(self._generation.scores) or self._body.n * len(self._generation.prompts) > 1
+        for part in self._whole(extra):
+            yield part
+            if is_long:
                 await asyncio.sleep(0)
-                yield b","
-            draft = self._drafts.pop(index, None) or _Draft()
-            columns = {name: Raw(b"[" + data[:-1] + b"]") for name, data in draft.logprobs.items()}
-            text = "".join(draft.texts)
-            yield self._choice(index, text, draft.tokens, columns, draft.finish_reason, True)
-        yield b"]," + encode({"usage": self._usage()} | extra)[1:]
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         """One event per token, so that clients can time tokens and align logprobs.
 
-        The events of all the tokens that are waiting go out together.
+        The events of all the tokens that are waiting go out together. A prompt's scores come
+        before a choice's first token, in events of their own.
         """
         generation, options = self._generation, self._body.stream_options
-        opening = b"data: " + self._opening
+        opening = b"data: " + self._head + b'"choices":['
         closing = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
         has_running_usage = options.include_usage and options.continuous_usage_stats
         started: set[int] = set()
@@ -91,15 +104,22 @@ class Reply:
             parts: list[bytes] = []
             try:
                 for delta in generation.take():
-                    index, logprobs = delta.index, self._logprobs(delta)
-                    is_start = index not in started
-                    started.add(index)
-                    choice = self._choice(
-                        index, delta.text, [delta.token], logprobs, delta.finish_reason, is_start
-                    )
                     if has_running_usage:
                         closing = b'],"usage":%b}\n\n' % encode(self._usage())
-                    parts += opening, choice, closing
+                    if delta.index in started:
+                        parts += (
+                            opening,
+                            encode(self._choice(delta, self._logprobs(delta))),
+                            closing,
+                        )
+                        continue
+                    for number, event in enumerate(self._first_events(delta, not started)):
+                        if number:
+                            yield b"".join(parts)
+                            parts.clear()
+                            await asyncio.sleep(0)
+                        parts += b"data: ", self._head, event, closing
+                    started.add(delta.index)
             except ApiError:
                 if parts:
                     yield b"".join(parts)
@@ -111,68 +131,141 @@ class Reply:
             if parts:
                 yield b"".join(parts)
 
-    def _choice(
-        self,
-        index: int,
-        text: str,
-        tokens: list[int],
-        logprobs: _Json | None,
-        finish_reason: str | None,
-        is_start: bool,
-    ) -> bytes:
-        body = self._body
-        if is_start and tokens and body.echo:
-            text = self._prompt_text(index // body.n) + text
-        choice: _Json = {"index": index}
-        if self._is_chat:
-            message = {"role": "assistant", "content": text} if is_start else {"content": text}
-            choice["delta" if body.stream else "message"] = message
-            logprobs = logprobs and logprobs | {"refusal": None}
-        else:
-            choice["text"] = text
-        choice["logprobs"] = logprobs or None
-        choice["finish_reason"] = finish_reason
-        if self._with_ids:
-            choice["token_ids"] = tokens
-        if is_start and body.return_token_ids:
-            choice["prompt_token_ids"] = self._generation.prompts[index // body.n]
-        return encode(choice)
+    def _whole(self, extra: _Json) -> Iterator[bytes]:
+        yield self._head + b'"choices":['
+        for index in range(len(self._generation.prompts) * self._body.n):
+            if index:
+                yield b","
+            yield from self._whole_choice(index, self._drafts.pop(index, _Draft()))
+        yield b"],"
+        if self._is_chat and (scored := self._scored(0)):
+            yield from self._prompt_logprobs(scored)
+        yield encode({"usage": self._usage()} | self._top_level_ids() | extra)[1:]
 
-    def _prompt_text(self, position: int) -> str:
-        if position not in self._prompt_texts:
-            decode = self._tokenizer.decoder(self._body.skip_special_tokens)
-            self._prompt_texts[position] = decode(self._generation.prompts[position])
-        return self._prompt_texts[position]
+    def _whole_choice(self, index: int, draft: _Draft) -> Iterator[bytes]:
+        columns = {name: Raw(b"[" + data[:-1] + b"]") for name, data in draft.logprobs.items()}
+        choice = self._choice(draft.sum(index), columns, is_start=True)
+        if self._is_chat or not (scored := self._scored(index)):
+            yield encode(choice)
+            return
+        yield b"{"
+        yield from self._prompt_logprobs(scored)
+        if self._echoes_logprobs:
+            del choice["logprobs"]
+            for number, name in enumerate(COMPLETION_COLUMNS):
+                yield (b"," if number else b'"logprobs":{') + encode(name) + b":"
+                slices = (self._echo_column(index, scored, name, at) for at in scored.slices())
+                yield from _array(slices, bytes(draft.logprobs[name][:-1]))
+            yield b"},"
+        yield encode(choice)[1:]
+
+    def _prompt_logprobs(self, scored: ScoredPrompt) -> Iterator[bytes]:
+        if (num_top := self._body.prompt_logprobs) is not None:
+            yield b'"prompt_logprobs":'
+            yield from _array(scored.entries(at, num_top) for at in scored.slices())
+            yield b","
+
+    def _first_events(self, delta: Delta, is_first_choice: bool) -> Iterator[bytes]:
+        """The start of a choice's stream. Each event lacks its head and its closing."""
+        top = self._top_level_ids() if is_first_choice else {}
+        scored, is_start = self._scored(delta.index), True
+        if scored and (is_first_choice or not self._is_chat):
+            for positions in scored.slices():
+                logprobs = None
+                if self._echoes_logprobs:
+                    logprobs = {
+                        name: self._echo_column(delta.index, scored, name, positions)
+                        for name in COMPLETION_COLUMNS
+                    }
+                nothing = Delta(delta.index, [], Parts(), 0, None, None)
+                choice = self._choice(nothing, logprobs, is_start=is_start)
+                if (num_top := self._body.prompt_logprobs) is not None:
+                    holder = top if self._is_chat else choice
+                    holder["prompt_logprobs"] = scored.entries(positions, num_top)
+                yield encode(top | {"choices": [choice]})[1:-2]
+                top, is_start = {}, False
+        choice = self._choice(delta, self._logprobs(delta), is_start=is_start)
+        yield encode(top | {"choices": [choice]})[1:-2]
+
+    def _choice(self, delta: Delta, logprobs: _Json | None, *, is_start: bool = False) -> _Json:
+        body = self._body
+        choice: _Json = {"index": delta.index}
+        if self._is_chat:
+            choice["delta" if body.stream else "message"] = self._message(delta.parts, is_start)
+            logprobs = logprobs and logprobs | {"refusal": None}
+        elif is_start:
+            choice["text"] = self._prompt(delta.index).echo + delta.parts.content
+        else:
+            choice["text"] = delta.parts.content
+        choice["logprobs"] = logprobs or None
+        choice["finish_reason"] = delta.finish_reason
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        if self._with_ids:
+            choice["token_ids"] = delta.tokens
+        if is_start and body.return_token_ids:
+            choice["prompt_token_ids"] = self._prompt(delta.index).tokens
+        return choice
+
+    def _message(self, parts: Parts, is_start: bool) -> _Json:
+        message: _Json = {"role": "assistant"} if is_start else {}
+        if parts.content or not (parts.reasoning or parts.calls):
+            message["content"] = parts.content
+        elif not self._body.stream:
+            message["content"] = None
+        if parts.reasoning and self._with_reasoning:
+            # vLLM's clients read the first name, and DeepSeek's and SGLang's the second.
+            message["reasoning"] = message["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            message["tool_calls"] = [
+                ({"index": number} if self._body.stream else {})
+                | {"id": id_, "type": "function", "function": {"name": name, "arguments": text}}
+                for number, id_, name, text in parts.calls
+            ]
+        return message
 
     def _logprobs(self, delta: Delta) -> _Json | None:
-        """The columns of a choice's `logprobs`, each with this token's entry alone."""
         if delta.logprobs is None:
             return None
-        entry = self._entry(delta.token, delta.logprobs.chosen)
-        top = [self._entry(*each) for each in delta.logprobs.top]
         if self._is_chat:
-            return {"content": [entry | {"top_logprobs": top}]}
-        return {
-            "tokens": [entry["token"]],
-            "token_logprobs": [entry["logprob"]],
-            "top_logprobs": [{each["token"]: each["logprob"] for each in (*top, entry)}],
-            "text_offset": [delta.offset],
-        }
+            return self._writer.for_chat(delta.tokens[0], delta.logprobs)
+        offset = len(self._prompt(delta.index).echo) + delta.offset
+        return self._writer.for_completion(delta.tokens[0], delta.logprobs, offset)
 
-    def _entry(self, token: int, logprob: float) -> _Json:
-        spelling = self._tokenizer.token_bytes(token)
-        try:
-            name = spelling.decode()
-        except UnicodeDecodeError:
-            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-        return {"token": name, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(spelling)}
+    def _echo_column(self, index: int, scored: ScoredPrompt, name: str, at: slice) -> list[Any]:
+        offsets = self._prompt(index).offsets or []
+        return scored.column(name, at, self._body.num_logprobs or 0, offsets)
+
+    def _prompt(self, index: int) -> Prompt:
+        return self._generation.prompts[index // self._body.n]
+
+    def _scored(self, index: int) -> ScoredPrompt | None:
+        scores = self._generation.scores.get(index // self._body.n)
+        if scores is None:
+            return None
+        return ScoredPrompt(self._prompt(index).tokens, scores, self._writer)
+
+    def _top_level_ids(self) -> _Json:
+        """In chat, vLLM has the prompt's tokens beside the choices."""
+        if self._is_chat and self._body.return_token_ids:
+            return {"prompt_token_ids": self._prompt(0).tokens}
+        return {}
 
     def _usage(self) -> _Json:
         generation = self._generation
-        prompt_tokens = sum(map(len, generation.prompts))
-        return {
-            "prompt_tokens": prompt_tokens,
+        usage = {
+            "prompt_tokens": generation.prompt_tokens,
             "completion_tokens": generation.completion_tokens,
-            "total_tokens": prompt_tokens + generation.completion_tokens,
+            "total_tokens": generation.prompt_tokens + generation.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
         }
+        if reasoning_tokens := self._is_chat and generation.reasoning_tokens:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        return usage
+
+
+def _array(slices: Iterable[list[Any]], encoded_rest: bytes = b"") -> Iterator[bytes]:
+    """A JSON array of what the slices hold. There is at least one, and none is empty."""
+    for number, entries in enumerate(slices):
+        yield (b"," if number else b"[") + encode(entries)[1:-1]
+    yield b"," + encoded_rest + b"]" if encoded_rest else b"]"

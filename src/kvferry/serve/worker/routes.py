@@ -56,7 +56,7 @@ class _Resize(Struct, frozen=True):
 
 
 def worker_app(worker: Worker, admin_token: str) -> web.Application:
-    app = make_app(worker.config.api_key)
+    app = make_app(worker.config.api_key, f"kvferry-{worker.config.role}")
     app.add_routes(_public(worker))
     app.add_routes(_admin(worker, admin_token))
     app.on_shutdown.append(worker.feed.close)

@@ -2,15 +2,15 @@
 
 import functools
 import hashlib
-import inspect
 import json
 import logging
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from kvferry.serve.api import ApiError, ChatRequest
+from kvferry.serve.worker.chat_template import render_chat
 
 logger = logging.getLogger(__name__)
 
@@ -28,89 +28,98 @@ class Tokenizer:
     """For a model that has no tokenizer, this refuses text and decodes everything to nothing."""
 
     def __init__(self, model: str, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
-        self._backend = _load(model)
-        self._decode = _decoder(self._backend)
-        self.digest = _digest(self._backend)
+        self.max_tokens = max_tokens
+        self.backend = backend = _load(model)
+        vocabulary: dict[str, int] = backend.get_vocab() if backend is not None else {}
+        self.size = max(vocabulary.values(), default=-1) + 1
+        """A model may have more tokens, which spell nothing."""
+        self.special_tokens = _special_tokens(backend)
+        self.byte_tokens = frozenset(
+            vocabulary[piece] for byte in range(256) if (piece := f"<0x{byte:02X}>") in vocabulary
+        )
+        """Those that a byte-fallback tokenizer writes unknown text with."""
+        self.decode_exactly = _decoder(backend)
+        """Every token's text, special ones too. The tokens must be below `size`."""
+        self.digest = _digest(backend)
         self.token_bytes = functools.cache(self._token_bytes)
+        self.token_name = functools.cache(self._token_name)
 
     @property
     def has_text(self) -> bool:
-        return self._backend is not None
+        return self.backend is not None
 
     @property
     def eos_tokens(self) -> set[int]:
-        return {self._backend.eos_token_id} - {None} if self.has_text else set()
+        return {self.backend.eos_token_id} - {None} if self.has_text else set()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self.require("prompt")
         # Refuse a huge text by its beginning, in time that depends on the limit alone.
-        size = 8 * self._max_tokens + 4096
+        size = 8 * self.max_tokens + 4096
         while size < len(text):
-            if len(self._encode(text[:size], False)) > 2 * self._max_tokens:
+            if len(self._encode(text[:size], False)) > 2 * self.max_tokens:
                 raise ApiError(
                     400,
-                    f"the maximum context length is {self._max_tokens} tokens, but the prompt has "
+                    f"the maximum context length is {self.max_tokens} tokens, but the prompt has "
                     "more than twice as many: shorten it, or raise --max-model-len",
                     param="prompt",
                 )
             size *= 2
         return self._encode(text, add_special_tokens)
 
-    def encode_chat(self, request: ChatRequest) -> list[int]:
-        if not self.has_text or not self._backend.chat_template:
-            message = "the model has no chat template: use /v1/completions"
-            raise ApiError(400, message, param="messages", code="no_chat_template")
-        render = self._backend.apply_chat_template
-        reserved = inspect.signature(render).parameters if request.chat_template_kwargs else ()
-        for name in request.chat_template_kwargs.keys() & reserved:
-            message = f"chat_template_kwargs cannot set {name}"
-            raise ApiError(400, message, param="chat_template_kwargs")
-        messages = [
-            {"role": "system" if each.role == "developer" else each.role, "content": each.text}
-            | ({"name": each.name} if each.name else {})
-            for each in request.messages
-        ]
-        continues = request.continue_final_message
-        try:
-            text = render(
-                messages,
-                tokenize=False,
-                add_generation_prompt=request.add_generation_prompt and not continues,
-                continue_final_message=continues,
-                **request.chat_template_kwargs,
-            )
-        except Exception as error:  # a template is the model's code, and may raise anything
-            message = f"the chat template refused the messages: {error}"
-            raise ApiError(400, message, param="messages") from None
-        return self.encode(text, request.add_special_tokens)
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int] | None:
+        """Where each token of a text begins in it, if the tokenizer can tell."""
+        if not hasattr(self.backend, "backend_tokenizer"):
+            return None
+        spans = self.backend.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        # A token begins where the one before ends, since some tokenizers leave spaces out of spans.
+        offsets, end = [], 0
+        for start, stop in spans.offsets:
+            offsets.append(min(end, start) if stop else end)
+            end = max(end, stop)
+        return offsets
 
-    def decoder(self, skip_special_tokens: bool = True) -> Callable[[list[int]], str]:
-        return functools.partial(self._decode, skip_special_tokens=skip_special_tokens)
+    def encode_chat(self, request: ChatRequest) -> list[int]:
+        return self.encode(render_chat(self.backend, request), request.add_special_tokens)
+
+    def hidden_tokens(self, skip_special_tokens: bool) -> Collection[int]:
+        return self.special_tokens.keys() if skip_special_tokens else ()
+
+    def decode_known(self, tokens: list[int]) -> str:
+        """The text of the tokens that are in the vocabulary."""
+        return self.decode_exactly([token for token in tokens if 0 <= token < self.size])
 
     def decode(self, tokens: list[int]) -> str:
         self.require("tokens")
-        if tokens and max(tokens) >= len(self._backend):
-            message = f"token id {max(tokens)} is outside the vocabulary of {len(self._backend)}"
+        if tokens and max(tokens) >= self.size:
+            message = f"token id {max(tokens)} is outside the vocabulary of {self.size}"
             raise ApiError(400, message, param="tokens")
-        return self._decode(tokens, skip_special_tokens=False)
+        return self.decode_exactly(tokens)
 
     def pieces(self, tokens: list[int]) -> list[str]:
         """The tokens as the vocabulary writes them."""
-        return list(self._backend.convert_ids_to_tokens(tokens))
+        return list(self.backend.convert_ids_to_tokens(tokens))
 
     def _token_bytes(self, token: int) -> bytes:
         """What one token spells, which may be part of a character."""
-        piece = self._backend.convert_ids_to_tokens(token) if self.has_text else None
+        piece = self.backend.convert_ids_to_tokens(token) if token < self.size else None
         if piece is None:
             return b"token_id:%d" % token
         if fallback := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(fallback[1])
-        text = self._decode([token], skip_special_tokens=False)
+        text = self.decode_exactly([token])
         if REPLACEMENT in text and set(piece) <= _BYTE_OF.keys():
             return bytes(_BYTE_OF[character] for character in piece)
         # Decoding drops SentencePiece's leading space.
         return str(piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
+
+    def _token_name(self, token: int) -> str:
+        """Its text, or as OpenAI writes a token that is part of a character."""
+        spelling = self.token_bytes(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
     def require(self, field: str) -> None:
         if not self.has_text:
@@ -118,18 +127,22 @@ class Tokenizer:
             raise ApiError(400, message, param=field)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list(
-            self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        )
+        return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
-def _decoder(backend: Any) -> Callable[..., str]:
-    """This runs twice for every token, and transformers' wrapper costs more than the work in it."""
+def _decoder(backend: Any) -> Callable[[list[int]], str]:
+    """This runs for every token, and transformers' wrapper costs more than the work in it."""
     if backend is None:
-        return lambda tokens, skip_special_tokens: ""
+        return lambda tokens: ""
     if hasattr(backend, "backend_tokenizer"):
-        return functools.partial(backend.backend_tokenizer.decode)
+        return functools.partial(backend.backend_tokenizer.decode, skip_special_tokens=False)
     return functools.partial(backend.decode, clean_up_tokenization_spaces=False)
+
+
+def _special_tokens(backend: Any) -> dict[int, str]:
+    """By id, those that `skip_special_tokens` leaves out."""
+    added = backend.added_tokens_decoder if backend is not None else {}
+    return {token: each.content for token, each in added.items() if each.special}
 
 
 def _digest(backend: Any) -> str:

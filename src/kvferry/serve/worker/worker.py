@@ -50,8 +50,8 @@ class Worker:
         self._listeners: dict[RequestId, Callable[[Output], None]] = {}
         self._labels: OrderedDict[str, RequestId | None] = OrderedDict()
         """None once declined."""
-        self._offers: dict[RequestId, asyncio.Event] = {}
-        """The hand-offs that this worker is the source of. Each is set when it ends."""
+        self._offers: dict[RequestId, list[Callable[[], None]]] = {}
+        """The open hand-offs that this worker is the source of, and who waits for each to end."""
         self._resizing = asyncio.Lock()
         self._last_status = self._read_status()
         # No other work shares this thread, so a health check never queues behind any.
@@ -106,13 +106,15 @@ class Worker:
         self.feed.send(at_once=any(map(_leaves_kv, outputs)))
         for output in outputs:
             if isinstance(output, Issued) and output.ticket is not None:
-                self._offers[output.request_id] = asyncio.Event()
+                self._offers[output.request_id] = []
             elif isinstance(output, HandoffEnded):
-                if ended := self._offers.pop(output.request_id, None):
-                    ended.set()
+                for callback in self._offers.pop(output.request_id, ()):
+                    callback()
                 self.metrics.observe_handoff(output)
                 if isinstance(output.outcome, Failure):
-                    logger.info("KV was not %s: %r", output.direction, str(output.outcome))
+                    about = {"request_id": output.trail.client_id} if output.trail else None
+                    reason = str(output.outcome)
+                    logger.info("KV was not %s: %r", output.direction, reason, extra=about)
             if listener := self._listeners.get(output.request_id):
                 listener(output)
 
@@ -158,10 +160,16 @@ class Worker:
             self.parts.engine.cancel(request_id)
         self._keep_label(label, None)
 
+    def after_offer(self, request_id: RequestId, callback: Callable[[], None]) -> None:
+        """Call back once that request has no open hand-off, however it has ended."""
+        if request_id in self._offers:
+            self._offers[request_id].append(callback)
+        else:
+            callback()
+
     async def wait_for_label(self, label: str) -> None:
-        """Return once that hand-off has ended, in any way."""
-        request_id = self._labels.get(label)
-        if request_id is not None and (ended := self._offers.get(request_id)):
+        if (request_id := self._labels.get(label)) is not None:
+            self.after_offer(request_id, (ended := asyncio.Event()).set)
             await ended.wait()
 
     async def with_cache(self, action: Callable[[KVCacheManager], _T]) -> _T:

@@ -90,7 +90,7 @@ class Graphs:
         largest, num_tokens = self._shapes[-1], len(step.token_ids)
         has_tiles = largest.num_prefill_tiles > 0 or num_tokens == len(step.counts)
         fits = num_tokens <= largest.num_tokens and len(step.counts) <= largest.num_sequences
-        return has_tiles and fits
+        return has_tiles and fits and not step.scorings
 
     def run(self, step: Step) -> torch.Tensor:
         """Every sequence's features, valid until the next call."""

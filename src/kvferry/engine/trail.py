@@ -1,0 +1,29 @@
+"""When each stage of a request began, for its log line and its trace."""
+
+from enum import StrEnum
+
+# A request that is preempted again and again must not grow without bound.
+_MAX_STAGES = 64
+
+
+class Stage(StrEnum):
+    QUEUE = "queue"
+    TIER_LOAD = "tier_load"
+    STORE_FETCH = "store_fetch"
+    PEER_FETCH = "peer_fetch"
+    PREFILL = "prefill"
+    HANDOFF = "handoff"
+    DECODE = "decode"
+
+
+class Trail:
+    """The scheduler appends to it, and any thread may read it. A stage lasts until the next."""
+
+    def __init__(self, client_id: str) -> None:
+        self.client_id = client_id
+        """The id by which the client knows the request. It is only a label for the log."""
+        self.stages: list[tuple[Stage, float]] = []
+
+    def begin(self, stage: Stage, now_s: float) -> None:
+        if not self.stages or (self.stages[-1][0] is not stage and len(self.stages) < _MAX_STAGES):
+            self.stages.append((stage, now_s))

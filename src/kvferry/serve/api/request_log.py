@@ -1,0 +1,124 @@
+"""One HTTP request's id and stages, which become a line in the log and the spans of its trace."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from kvferry.serve.api.tracing import TRACE_HEADERS, Span, Tracing
+from kvferry.serve.logs import REQUEST_ID
+
+logger = logging.getLogger(__name__)
+
+ID_HEADER = "X-Request-Id"
+_REASONABLE_ID = re.compile(r"[!-~]{1,128}")
+_MAX_STAGES = 1024
+
+_CURRENT: ContextVar["RequestLog"] = ContextVar("request_log")
+
+
+class _Stage(NamedTuple):
+    name: str
+    started_s: float
+    ended_s: float
+
+
+def request_id_of(headers: Mapping[str, str]) -> str:
+    given = headers.get(ID_HEADER, "")
+    return given if _REASONABLE_ID.fullmatch(given) else secrets.token_hex(16)
+
+
+class RequestLog:
+    """It is written once everyone who has called `hold` has called `release`.
+
+    Nothing that a client sent goes into it but the id: no prompt, and no error's message, which
+    may quote one. `route` is the method and the route's pattern.
+    """
+
+    def __init__(
+        self, route: str, headers: Mapping[str, str], tracing: Tracing | None, level: int
+    ) -> None:
+        self.id = request_id_of(headers)
+        self.status = 0
+        """0 if the client left before the reply had ended."""
+        self.error: str | None = None
+        """The code of the error that it ended with, which in a stream follows a status of 200."""
+        self.facts: dict[str, int | str] = {}
+        self._route, self._level, self._headers = route, level, headers
+        self._started_s = time.monotonic()
+        self._stages: list[_Stage] = []
+        self._span: Span | None = tracing.start(route, headers) if tracing else None
+        self._num_holders = 0
+
+    @staticmethod
+    def current() -> "RequestLog":
+        return _CURRENT.get()
+
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        """Hold it, and make it that of the running task and of the tasks that this starts."""
+        own, logged = _CURRENT.set(self), REQUEST_ID.set(self.id)
+        self.hold()
+        try:
+            yield
+        finally:
+            self.release()
+            _CURRENT.reset(own)
+            REQUEST_ID.reset(logged)
+
+    def headers(self) -> dict[str, str]:
+        """Those that give a worker's part of the request the same id and the same trace."""
+        onward = self._span.headers if self._span else self._headers
+        found = ((name, onward.get(name, "")) for name in TRACE_HEADERS)
+        return {ID_HEADER: self.id} | {
+            name: value
+            for name, value in found
+            if value and value.isascii() and value.isprintable()
+        }
+
+    def add_stage(self, name: str, started_s: float, ended_s: float) -> None:
+        if len(self._stages) < _MAX_STAGES:
+            self._stages.append(_Stage(name, started_s, ended_s))
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        started_s = time.monotonic()
+        try:
+            yield
+        finally:
+            self.add_stage(name, started_s, time.monotonic())
+
+    def hold(self) -> None:
+        self._num_holders += 1
+
+    def release(self) -> None:
+        self._num_holders -= 1
+        if not self._num_holders:  # The reply goes out first.
+            asyncio.get_running_loop().call_soon(self._write, time.monotonic())
+
+    def _write(self, ended_s: float) -> None:
+        if self._span:
+            self._span.end(self.id, self.status, self.error, self.facts, self._stages, ended_s)
+        if not logger.isEnabledFor(self._level):
+            return
+        totals_s: defaultdict[str, float] = defaultdict(float)
+        for stage in self._stages:
+            totals_s[stage.name] += stage.ended_s - stage.started_s
+        details = [f"{name}_ms={seconds * 1e3:.1f}" for name, seconds in totals_s.items()]
+        details += [f"{name}={value}" for name, value in self.facts.items()]
+        details += [f"error={self.error}"] if self.error else []
+        logger.log(
+            self._level,
+            "%s %s total_ms=%.1f %s",
+            self._route,
+            self.status or "cancelled",
+            (ended_s - self._started_s) * 1e3,
+            " ".join(details),
+            extra={"request_id": self.id},
+        )

@@ -1,0 +1,158 @@
+"""The form of a chat answer: where its reasoning, its content and its tool calls begin and end.
+
+Forms are *response templates*, which transformers' response parser reads. A tokenizer may have
+its own. For the others there is a fallback, which knows `<think>` and `<tool_call>`.
+"""
+
+import functools
+import json
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from kvferry.serve.api import ChatRequest
+from kvferry.serve.api.unsupported import unsupported
+from kvferry.serve.worker import call_layout
+from kvferry.serve.worker.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+CALL_FIELDS = ("tool_calls", "tool_calls_in_tags")
+
+_Json = dict[str, Any]
+
+# The start of the assistant's turn is among this many last tokens, unless it is being continued.
+_TAIL_TOKENS = 64
+_NAMED_CALL = {"function": {"name": "{name}", "arguments": "{content}"}}
+_FALLBACK_CALLS = {
+    "tool_calls": {
+        "open_pattern": r"<tool_call>\s*(?=\{)",
+        "close_pattern": r"(?<=\}\s*)</tool_call>",
+        "content": "json",
+        "transform": {"function": "{content}"},
+    },
+    "tool_calls_in_tags": {
+        "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\s]+)>",
+        "close_pattern": r"</function>\s*</tool_call>",
+        "content": "xml-inline",
+        "content_args": {
+            "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+        },
+        "transform": _NAMED_CALL,
+    },
+}
+_GUIDED_CALLS = {
+    "tool_calls": {
+        "open_pattern": re.escape(call_layout.OPEN + call_layout.BEFORE_NAME)
+        + r'(?P<name>[^"\n]+)'
+        + re.escape(call_layout.AFTER_NAME),
+        "close": call_layout.AFTER_ARGUMENTS + call_layout.CLOSE,
+        "transform": _NAMED_CALL,
+    }
+}
+
+
+class Calls(Enum):
+    NONE = auto()
+    FREE = auto()
+    """The model writes calls as it was trained to."""
+    GUIDED = auto()
+    """A grammar holds calls to `call_layout` and to their schemas."""
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerForm:
+    """What one request's choices are parsed with."""
+
+    template: Any
+    new_parser: Callable[[], Any]
+    """Makes transformers' parser, which has read what the prompt has of the answer already."""
+    is_models_own: bool
+    markers: dict[int, str]
+    """The special tokens that the parser must see."""
+    calls: Calls
+    is_single_call: bool
+    think: tuple[str, str]
+    """What opens reasoning, and what closes it."""
+    opens_in_reasoning: bool
+
+
+class AnswerForms:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        from transformers.utils.chat_parsing import ResponseParser
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        self._tokenizer, self._load = tokenizer, load_response_template
+        self._parser_class = ResponseParser
+        self._own: _Json | None = getattr(tokenizer.backend, "response_template", None)
+        try:
+            self._has_free_content = not self._own or bool(self._load(self._own).implicit)
+        except ValueError as error:
+            logger.warning("ignoring the tokenizer's response template: %s", error)
+            self._own, self._has_free_content = None, True
+        fields = self._own["fields"] if self._own else {}
+        reasoning: _Json = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
+        think = reasoning.get("open"), reasoning.get("close")
+        self._think: Any = think if set(map(type, think)) == {str} else ("<think>", "</think>")
+        own_calls = fields.get("tool_calls")
+        self._opens_calls_as_ours = not own_calls or call_layout.OPEN in json.dumps(own_calls)
+        self._template = functools.cache(self._build_template)
+
+    def of(self, request: ChatRequest, prompt: list[int]) -> AnswerForm:
+        calls = self._calls(request)
+        # Under a grammar the model cannot write the markers that its own form may need.
+        is_own = self._own is not None and calls is not Calls.GUIDED and request.schema is None
+        is_own &= self._has_free_content or not request.structured_outputs
+        template, markers = self._template(is_own, calls)
+        tail = prompt if request.continue_final_message else prompt[-_TAIL_TOKENS:]
+        text = self._tokenizer.decode_known(tail)
+        is_open = text.rstrip().endswith(self._think[0].rstrip())
+        prefix = self._think[0] if is_open else ""
+        if is_own and template.start_anchor_re.search(text):
+            prefix = template.truncate_past_last_anchor(text)
+        tools = request.tools if calls is Calls.FREE else []
+        new_parser = functools.partial(self._parser_class, template, prefix=prefix, tools=tools)
+        is_single = request.calling.is_single
+        return AnswerForm(
+            template, new_parser, is_own, markers, calls, is_single, self._think, is_open
+        )
+
+    def _calls(self, request: ChatRequest) -> Calls:
+        calling = request.calling
+        if not calling.functions:
+            return Calls.NONE
+        if calling.is_required or request.schema is not None:
+            return Calls.GUIDED
+        if not calling.is_strict:
+            return Calls.FREE
+        if request.structured_outputs or not self._opens_calls_as_ours:
+            raise unsupported(
+                "tool_choice",
+                "an optional call cannot be held to `strict` or `allowed_tools` beside a regex, a "
+                f"choice or a grammar, or for a model whose calls do not open with "
+                f"{call_layout.OPEN}: leave those out, or require a call",
+            )
+        return Calls.GUIDED
+
+    def _build_template(self, is_own: bool, calls: Calls) -> tuple[Any, dict[int, str]]:
+        if self._own and is_own:
+            fields = self._own["fields"].items()
+            kept = {name: f for name, f in fields if calls is Calls.FREE or name != "tool_calls"}
+            spec = self._own | {"fields": kept or {"content": {}}}
+        else:
+            opening, closing = self._think
+            # Later in an answer, `<think>` is only text.
+            reasoning = {"open_pattern": rf"\A\s*{re.escape(opening)}", "close": closing}
+            forms: _Json = {Calls.FREE.name: _FALLBACK_CALLS, Calls.GUIDED.name: _GUIDED_CALLS}
+            spec = {
+                "start_anchor": "\0",  # It is given no prefix that needs to be cut.
+                "fields": {"reasoning": reasoning, "content": {}} | forms.get(calls.name, {}),
+            }
+        written = json.dumps(spec["fields"], ensure_ascii=False).replace("\\", "")
+        special = self._tokenizer.special_tokens.items()
+        markers = {token: text for token, text in special if text.replace("\\", "") in written}
+        return self._load(spec), markers

@@ -1,0 +1,145 @@
+"""Turns a conversation into a prompt, through the model's chat template."""
+
+import functools
+import inspect
+import json
+from typing import Any
+
+import jinja2
+import msgspec
+
+from kvferry.serve.api import ApiError, ChatRequest
+from kvferry.serve.api.unsupported import unsupported
+from kvferry.serve.worker.call_layout import write_call
+
+_Json = dict[str, Any]
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""Clients send the first two, and each template reads one of the three."""
+_TOOLS_PREAMBLE = (
+    "You can call these functions:\n{tools}\n\nTo call one, write this, and wait for its "
+    "result:\n{call}"
+)
+
+
+def render_chat(backend: Any, request: ChatRequest) -> str:
+    if backend is None or not backend.chat_template:
+        message = "the model has no chat template: use /v1/completions"
+        raise ApiError(400, message, param="messages", code="no_chat_template")
+    render = backend.apply_chat_template
+    reserved = inspect.signature(render).parameters if request.chat_template_kwargs else ()
+    for name in request.chat_template_kwargs.keys() & reserved:
+        message = f"chat_template_kwargs cannot set {name}"
+        raise ApiError(400, message, param="chat_template_kwargs")
+    tools, continues = request.tools or None, request.continue_final_message
+    try:
+        names = _names_in(backend.get_chat_template(tools=tools))
+        messages = list(map(_for_template, request.messages))
+        if "tool_calls" not in names:
+            messages = _with_calls_as_text(messages, keeps_results="tool" in names)
+        if tools and "tools" not in names:
+            messages = _with_tools_as_text(messages, tools)
+        text: str = render(
+            messages,
+            tools=tools,
+            tokenize=False,
+            add_generation_prompt=request.add_generation_prompt and not continues,
+            continue_final_message=continues,
+            **_variables(request, names) | request.chat_template_kwargs,
+        )
+    except ApiError:
+        raise
+    except Exception as error:  # a template is the model's code, and may raise anything
+        message = f"the chat template refused the messages: {error}"
+        raise ApiError(400, message, param="messages") from None
+    return text
+
+
+@functools.cache
+def _names_in(template: str) -> frozenset[str]:
+    """The variables, attributes and keys that a template may read."""
+    tokens = jinja2.Environment().lex(template)
+    return frozenset(text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string"))
+
+
+def _variables(request: ChatRequest, names: frozenset[str]) -> _Json:
+    """Those that fields of the request stand for. A field that would do nothing is refused."""
+    variables: _Json = {}
+    if request.documents:
+        if "documents" not in names:
+            raise unsupported("documents", "this model's chat template takes no documents")
+        variables["documents"] = request.documents
+    if (effort := request.reasoning_effort) is not None:
+        if effort != "none" and not names & {"reasoning_effort", "enable_thinking"}:
+            message = "this model's chat template takes no reasoning_effort"
+            raise unsupported("reasoning_effort", message)
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return variables
+
+
+def _for_template(sent: _Json) -> _Json:
+    """A message in transformers' form. Templates test whether a key is there, so nulls go."""
+    message = {key: value for key, value in sent.items() if value is not None and value != []}
+    if message["role"] == "developer":
+        message["role"] = "system"
+    content = message.get("content", "")
+    message["content"] = content if isinstance(content, str) else _join_parts(content)
+    if reasoning := next(filter(None, map(message.get, _REASONING_KEYS)), None):
+        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+    if "tool_calls" in message:
+        message["tool_calls"] = list(map(_with_decoded_arguments, message["tool_calls"]))
+    return message
+
+
+def _join_parts(parts: list[_Json]) -> str:
+    return "\n".join(part["text"] for part in parts)
+
+
+def _with_decoded_arguments(call: _Json) -> _Json:
+    """OpenAI's API has the arguments as a string of JSON, and templates expect an object."""
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = msgspec.json.decode(arguments)
+        except (ValueError, RecursionError) as error:
+            name = call["function"]["name"]
+            message = f"the arguments of an earlier call to {name!r} are not JSON: {error}"
+            raise ApiError(400, message, param="messages") from None
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _with_tools_as_text(messages: list[_Json], tools: list[_Json]) -> list[_Json]:
+    """For a template that does not show the tools, they go at the end of the system message."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    text = _TOOLS_PREAMBLE.format(tools=listed, call=write_call("NAME", "{...}"))
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _with_calls_as_text(messages: list[_Json], *, keeps_results: bool) -> list[_Json]:
+    """For a template that does not show calls, they go in the content as they were generated.
+
+    Unless the template knows the role `tool`, the results of a turn become one user message,
+    since many templates demand that the user and the assistant alternate.
+    """
+    written: list[_Json] = []
+    results: list[str] = []
+    is_after_calls = False
+    for message, following in zip(messages, [*messages[1:], {}], strict=True):
+        if message["role"] == "tool" and is_after_calls and not keeps_results:
+            results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+            if following.get("role") != "tool":
+                written.append({"role": "user", "content": "\n".join(results)})
+                results = []
+            continue
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        if is_after_calls := bool(functions):
+            calls = [
+                write_call(each["name"], json.dumps(each["arguments"], ensure_ascii=False))
+                for each in functions
+            ]
+            message = message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+        written.append(message)
+    return written

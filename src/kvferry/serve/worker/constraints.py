@@ -1,0 +1,137 @@
+"""Makes a request's constraint. Grammars are compiled on threads of their own, and remembered."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from kvferry.engine.constraints import Constraint, first_line
+from kvferry.serve.api import ApiError, GenerationRequest
+from kvferry.serve.api.unsupported import unsupported
+from kvferry.serve.worker.grammars import Grammar, Markup
+from kvferry.serve.worker.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+logger = logging.getLogger(__name__)
+
+_MAX_REMEMBERED = 64
+_COMPILE_S = 3.0
+_LARGE_CHARS = 16 * 2**10
+# llguidance recurses once for each rule that refers to the next, and a stack that overflows ends
+# the process. The deepest grammars that we could write take 1.1 KiB of stack for each character.
+_STACK_BYTES_PER_CHAR, _BASE_STACK_BYTES = 4096, 8 * 2**20
+_STACK_SIZE_LOCK = threading.Lock()
+
+
+class Constraints:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int]) -> None:
+        """This keeps the GIL for up to a second, so call it before serving."""
+        self._tokenizer, self._model_vocab_size = tokenizer, vocab_size
+        self._vocab_size = max(vocab_size, tokenizer.size)
+        self._matchers: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        # Large grammars take turns, so that however many come, they keep no small one waiting.
+        self._small = ThreadPoolExecutor(4, "kvferry-grammar")
+        self._large = ThreadPoolExecutor(1, "kvferry-large-grammar")
+        self._vocabulary: LLTokenizer | None = None
+        self.markup = Markup({})
+        self._problem = "the model has no tokenizer, or no end-of-text token"
+        if tokenizer.has_text and eos_tokens:
+            try:
+                from llguidance.hf import from_tokenizer
+
+                eos = sorted(eos_tokens)
+                self._vocabulary = from_tokenizer(tokenizer.backend, self._vocab_size, eos)
+                added, is_special = (
+                    tokenizer.backend.get_added_vocab(),
+                    self._vocabulary.is_special_token,
+                )
+                self.markup = Markup({text: id_ for text, id_ in added.items() if is_special(id_)})
+            except (ImportError, ValueError) as error:
+                self._problem = first_line(str(error))
+                logger.warning("structured output will be refused: %s", self._problem)
+
+    def require_grammars(self, request: GenerationRequest, *, guides_calls: bool) -> bool:
+        """Whether the request needs a grammar. It is refused if this worker can have none."""
+        asked = {
+            "tool_choice": guides_calls,
+            "structured_outputs": request.structured_outputs is not None,
+            "response_format": request.schema is not None,
+        }
+        param = next(filter(asked.get, asked), None)
+        if param and self._vocabulary is None:
+            raise unsupported(param, f"{param} cannot be enforced: {self._problem}")
+        return param is not None
+
+    def bad_words(self, request: GenerationRequest) -> list[list[int]]:
+        """Each word's tokens, as it is spelt at the start of a text and after a space."""
+        if request.bad_words:
+            self._tokenizer.require("bad_words")
+        spellings = itertools.product(("", " "), request.bad_words)
+        words = (
+            self._tokenizer.encode(space + word.lstrip(" "), False) for space, word in spellings
+        )
+        return [word for word in words if word and max(word) < self._vocab_size]
+
+    async def of(
+        self, request: GenerationRequest, grammar: Grammar | None, bad_words: list[list[int]]
+    ) -> Constraint | None:
+        allowed = request.allowed_token_ids
+        if grammar is None and allowed is None and not bad_words:
+            return None
+        if allowed and max(allowed) >= self._model_vocab_size:
+            message = f"allowed_token_ids has a token id outside 0..{self._model_vocab_size - 1}"
+            raise ApiError(400, message, param="allowed_token_ids")
+        matcher = await self._matcher(grammar) if grammar else None
+        return Constraint(self._vocab_size, matcher, allowed, bad_words)
+
+    async def _matcher(self, grammar: Grammar) -> LLMatcher:
+        text = grammar.text
+        if text not in self._matchers:
+            threads = self._large if len(text) > _LARGE_CHARS else self._small
+            self._matchers[text] = threads.submit(self._compile_in_time, text)
+        self._matchers.move_to_end(text)
+        future = self._matchers[text]
+        if len(self._matchers) > _MAX_REMEMBERED:
+            self._matchers.popitem(last=False)
+        try:
+            if not future.done():  # Other requests may be waiting for it too.
+                await asyncio.shield(asyncio.wrap_future(future))
+            return future.result()
+        except ValueError as error:
+            self._matchers.pop(text, None)
+            message = f"cannot compile {grammar.param}: {error}"
+            raise ApiError(400, message, param=grammar.param) from None
+
+    def _compile_in_time(self, text: str) -> LLMatcher:
+        """A compilation cannot be stopped, so one that is late is left to end unheard."""
+        from llguidance import LLMatcher
+
+        compiled: list[LLMatcher] = []
+
+        def compile_grammar() -> None:
+            assert self._vocabulary is not None
+            matcher = LLMatcher(self._vocabulary, text, log_level=0)
+            matcher.compute_bitmask()  # The first mask is the slowest, and shows more errors.
+            compiled.append(matcher)
+
+        thread = threading.Thread(target=compile_grammar, name="kvferry-compile", daemon=True)
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(_BASE_STACK_BYTES + _STACK_BYTES_PER_CHAR * len(text))
+            try:
+                thread.start()
+            finally:
+                threading.stack_size(usual)
+        thread.join(_COMPILE_S)
+        if not compiled:
+            raise ValueError(f"it takes more than {_COMPILE_S:g} s, so make it smaller")
+        if compiled[0].is_error():
+            raise ValueError(first_line(compiled[0].get_error()))
+        return compiled[0]

@@ -1,0 +1,150 @@
+"""Splits a chat answer into reasoning, content and tool calls, as its text arrives.
+
+A whole reply is the sum of the parts of its stream, so the two always agree.
+"""
+
+import json
+import secrets
+import string
+from typing import Any, NamedTuple
+
+from kvferry.serve.worker.answer_form import CALL_FIELDS, REASONING_FIELDS, AnswerForm, Calls
+
+# Mistral's templates refuse an id of any other form.
+_ID_CHARS, _ID_LENGTH = string.ascii_letters + string.digits, 9
+
+
+class ToolCall(NamedTuple):
+    number: int
+    id: str
+    name: str
+    arguments: str
+
+
+class Parts:
+    """What some text adds to a message."""
+
+    __slots__ = ("calls", "content", "reasoning")
+
+    def __init__(self, content: str = "") -> None:
+        self.content = content
+        self.reasoning = ""
+        self.calls: list[ToolCall] = []
+
+
+class AnswerParser:
+    """Whitespace beside a marker is dropped, since chat templates write their own.
+
+    From a call that is malformed or cut short, everything is content, so no text is lost.
+    """
+
+    def __init__(self, form: AnswerForm, hides_markers: bool) -> None:
+        self.num_calls = 0
+        self._form = form
+        self._hidden = list(form.markers.values()) if hides_markers else []
+        self._field: str | None = None
+        self._trims_start = form.is_models_own
+        self._spaces = ""
+        """The whitespace that has come last. It is dropped if a marker follows."""
+        self._unreported = ""
+        """The text since the last that has been reported, markers included."""
+        self._parser: Any = None
+        try:
+            self._parser = form.new_parser()
+            self._handle(self._parser.initial_events, Parts())
+        except Exception:  # The client has begun the answer itself, with something malformed.
+            self._parser = None
+        self.num_calls, self._spaces = 0, ""
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._field in REASONING_FIELDS
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the answer has the one call that it may have."""
+        return self._form.is_single_call and self.num_calls > 0
+
+    def push(self, text: str, finish_reason: str | None) -> Parts:
+        if self._parser is None:
+            return Parts(self._without_markers(text) if self._hidden else text)
+        parts = Parts()
+        self._unreported += text
+        try:
+            self._handle(self._parser.feed(text), parts)
+            if finish_reason:
+                self._finish(parts, is_cut_short=finish_reason == "length")
+        except Exception:  # A response template is the model's code, and may raise anything.
+            parts.content += self._spaces + self._unreported
+            self._parser = self._field = None
+        if parts.content and self._form.calls is Calls.NONE and not self._form.is_models_own:
+            # Nothing but content can follow.
+            parts.content += self._spaces if self._parser else ""
+            self._parser = None
+        return parts
+
+    def _finish(self, parts: Parts, *, is_cut_short: bool) -> None:
+        if self._field in CALL_FIELDS:
+            # The parser waits for one more character before it trusts a pattern's match.
+            self._handle(self._parser.feed("\n"), parts)
+        if self._field in CALL_FIELDS and is_cut_short:
+            raise ValueError("the call was cut short")
+        self._handle(self._parser.finalize()[1], parts, is_end=True)
+
+    def _handle(self, events: list[dict[str, Any]], parts: Parts, is_end: bool = False) -> None:
+        for event in events:
+            field = event["field"]
+            if event["type"] == "region_open":
+                self._field = field
+                self._trims_start |= field != "content"
+            elif event["type"] == "region_chunk":
+                if field == "content" or field in REASONING_FIELDS:
+                    self._add_text(event["text"], parts)
+            elif field == "content":
+                if is_end and not self._form.is_models_own:
+                    parts.content += self._spaces
+                    self._spaces = ""
+            else:
+                if field in CALL_FIELDS:
+                    self._add_calls(event["value"], parts)
+                self._field, self._trims_start, self._spaces = None, True, ""
+                closing = self._form.template.fields[field].close_re
+                found = closing and closing.search(self._unreported)
+                self._unreported = self._unreported[found.end() :] if found else ""
+
+    def _add_text(self, text: str, parts: Parts) -> None:
+        self._unreported = self._unreported.partition(text)[2]
+        text = self._without_markers(text)
+        text = text.lstrip() if self._trims_start else self._spaces + text
+        shown = text.rstrip()
+        self._spaces = text[len(shown) :]
+        self._trims_start &= not text
+        if self.is_reasoning:
+            parts.reasoning += shown
+        else:
+            parts.content += shown
+
+    def _add_calls(self, value: Any, parts: Parts) -> None:
+        """Raises unless each is a name with a JSON object."""
+        calls = [_read_call(each) for each in (value if isinstance(value, list) else [value])]
+        for name, arguments in calls:
+            if not self.is_complete:
+                call_id = "".join(secrets.choice(_ID_CHARS) for _ in range(_ID_LENGTH))
+                parts.calls.append(ToolCall(self.num_calls, call_id, name, arguments))
+                self.num_calls += 1
+
+    def _without_markers(self, text: str) -> str:
+        for marker in self._hidden:
+            text = text.replace(marker, "")
+        return text
+
+
+def _read_call(call: dict[str, Any]) -> tuple[str, str]:
+    function = call.get("function", call)
+    name, arguments = function["name"], function.get("arguments", function.get("parameters", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    (name + arguments).encode()  # An escape may have stood for half of a surrogate pair.
+    if not name or not isinstance(json.loads(arguments), dict):
+        raise ValueError("a call needs a name and an object of arguments")
+    return name, arguments

@@ -1,0 +1,82 @@
+"""One choice's tokens, turned into what the client is told about each."""
+
+from msgspec import Struct
+
+from kvferry.engine import Token
+from kvferry.engine.step import Logprobs
+from kvferry.serve.api import GenerationRequest
+from kvferry.serve.worker.parsing import AnswerParser, Parts
+from kvferry.serve.worker.text import Detokenizer, StopFilter
+
+
+class Delta(Struct, frozen=True):
+    """One token of one choice, and what it adds to the answer."""
+
+    index: int
+    tokens: list[int]
+    """Empty if the request only scores its prompt."""
+    parts: Parts
+    offset: int
+    """How much text the choice had before this token."""
+    logprobs: Logprobs | None
+    finish_reason: str | None
+    stop_reason: str | int | None = None
+    """The client's stop string or stop token that ended the choice."""
+
+
+class Transcript:
+    def __init__(
+        self,
+        index: int,
+        body: GenerationRequest,
+        detokenizer: Detokenizer,
+        parser: AnswerParser | None,
+    ) -> None:
+        self.finished = False
+        self.last_s = 0.0
+        """When its last token was taken."""
+        self.reasoning_tokens = 0
+        self._index, self._body, self._detokenizer, self._parser = index, body, detokenizer, parser
+        stops = body.stops
+        self._filter = StopFilter(stops, body.include_stop_str_in_output) if stops else None
+        self._only_scores = body.only_scores
+        self._num_tokens = self._num_chars = 0
+
+    def push(self, token: Token) -> Delta:
+        if self._only_scores:
+            self.finished = True
+            return Delta(self._index, [], Parts(self._detokenizer.flush()), 0, None, "length")
+        self._num_tokens += 1
+        reason: str | None = token.finish_reason
+        stop_reason: str | int | None = None
+        if reason == "stop" and token.token in self._body.stop_token_ids:
+            stop_reason = token.token
+        hidden = reason == "stop" and not self._body.include_stop_str_in_output
+        text = "" if hidden else self._detokenizer.push(token.token)
+        if reason or self._ends_in_held_text():
+            text += self._detokenizer.flush()
+        offset, self._num_chars = self._num_chars, self._num_chars + len(text)
+        if self._filter:
+            text = self._filter.push(text, self._num_tokens >= self._body.min_tokens)
+            if self._filter.stop is not None:
+                reason, stop_reason = "stop", self._filter.stop
+            elif reason:
+                text += self._filter.flush()
+        if parser := self._parser:
+            was_reasoning = parser.is_reasoning
+            parts = parser.push(text, reason)
+            self.reasoning_tokens += was_reasoning or parser.is_reasoning
+            if parser.num_calls and (reason == "stop" or parser.is_complete):
+                reason = "tool_calls"
+        else:
+            parts = Parts(text)
+        self.finished = reason is not None
+        return Delta(self._index, [token.token], parts, offset, token.logprobs, reason, stop_reason)
+
+    def _ends_in_held_text(self) -> bool:
+        """A line break is a byte token in some vocabularies, and a common stop string."""
+        return (
+            self._filter is not None
+            and self._num_tokens >= self._body.min_tokens
+            and self._filter.would_stop(self._detokenizer.peek_bytes())
+        )
