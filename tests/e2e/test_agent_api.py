@@ -5,8 +5,12 @@ The model is random. A test that needs it to say something makes that its only c
 
 import json
 import re
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
 
 import openai
 import pydantic
@@ -334,3 +338,16 @@ def test_tokenize_gives_the_prompt_of_a_chat_with_tools(server, client):
     reply = chat(client, False, tools=TOOLS, max_tokens=1, extra={"return_token_ids": True})
     assert tokens == reply.prompt_token_ids
     assert '"name": "cancel"' in server.post({"tokens": tokens}, "/detokenize").json()["prompt"]
+
+
+def test_each_turn_of_the_example_agent_finds_the_turn_before_in_the_cache(deployments):
+    pytest.importorskip("pydantic_ai")
+    command = [
+        sys.executable,
+        Path(__file__).parents[2] / "examples/agent.py",
+        deployments["pair"].url,
+    ]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    turns = [tuple(map(int, found)) for found in re.findall(r"(?m)^(\d+) of (\d+) tokens", output)]
+    assert (len(turns), output.count(": 'guess(")) == (5, 4)
+    assert all(cached > before for (_, before), (cached, _) in pairwise(turns))

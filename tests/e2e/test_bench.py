@@ -43,3 +43,12 @@ def test_without_a_url_it_starts_and_stops_its_own_server(servers, tiny_model):
     flags = ("--model", tiny_model, "--case=colocated", "--clients=2", "--rounds=2")
     (row,) = bench(servers, *flags, "--dtype=float32")["rows"]
     assert (row["system"], row["completed"], row["failed"]) == ("kvferry-colocated", 4, 0)
+
+
+def test_bench_api_runs_guided_and_traced_requests(servers, tiny_model):
+    flags = "--model", tiny_model, "--device=cpu", "--colocated", "--clients=2", "--rounds=1"
+    command = servers.run("bench", "api", "--json", *flags)
+    assert command.exit_code() == 0, command.output
+    rows = json.loads(command.output[command.output.index("{") :])["rows"]
+    assert [row["system"] for row in rows][::3] == ["plain", "plain, traced"]
+    assert [round(row["tokens_per_s"] * row["seconds"]) for row in rows] == [4 * 128] * 4

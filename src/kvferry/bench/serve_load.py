@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -40,7 +40,9 @@ class Timing:
 class Driver:
     """Makes requests of one server, and keeps their timings until `take`."""
 
-    def __init__(self, client: Client, model: str) -> None:
+    def __init__(self, client: Client, model: str, fields: Mapping[str, object] = {}) -> None:
+        """`fields` are added to every request."""
+        self._fields = fields
         self.client = client
         self.model = model
         self._timings: list[Timing] = []
@@ -67,6 +69,7 @@ class Driver:
             "temperature": 0,
             "ignore_eos": True,
             "return_token_ids": True,  # or a token that ends no character would send no chunk
+            **self._fields,
         }
         timing = Timing(time.perf_counter())
         self._timings.append(timing)

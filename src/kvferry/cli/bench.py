@@ -3,6 +3,7 @@
 import typer
 
 from kvferry.cli import (
+    bench_api,
     bench_cache,
     bench_connector,
     bench_restart,
@@ -24,3 +25,4 @@ app.command()(bench_step.step)
 app.command()(bench_connector.connector)
 app.command()(bench_store.store)
 app.command()(bench_restart.restart)
+app.command()(bench_api.api)

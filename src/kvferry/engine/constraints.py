@@ -16,16 +16,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from kvferry.memory import cgroups
+
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
 Masks = NDArray[np.uint8]
 
-_MAX_THREADS = 4
-# Most masks take well under a millisecond, but an ambiguous grammar's can take a second, and the
-# whole batch waits for them. After a slow batch its grammars are timed one by one, and a request
+_MAX_THREADS = 16
+# A mask takes up to two milliseconds, but an ambiguous grammar's can take a second, and the
+# whole batch waits for it. After a slow batch its grammars are timed one by one, and a request
 # fails once its masks have used up their allowance of CPU time.
-_SLOW_BATCH_S, _SLOW_MASK_S, _ALLOWANCE_S = 0.02, 0.005, 0.25
+_USUAL_MASK_S, _SLOW_MASK_S, _BATCH_SLACK_S, _ALLOWANCE_S = 0.002, 0.005, 0.02, 0.25
 
 
 class Constraint:
@@ -146,7 +148,7 @@ def _fill_together(
         executor.consume_token_par(drawn)
     matchers = [(guide.matcher, row) for guide, row in rows]
     executor.unsafe_compute_mask_ptr(matchers, masks.ctypes.data, masks.shape[1], len(masks))
-    if time.monotonic() - started_s > _SLOW_BATCH_S:
+    if time.monotonic() - started_s > _BATCH_SLACK_S + _USUAL_MASK_S * len(rows) / _num_threads():
         for guide, _ in rows:
             guide.constraint.is_timed = True
 
@@ -155,4 +157,9 @@ def _fill_together(
 def _executor() -> LLExecutor:
     from llguidance import LLExecutor
 
-    return LLExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
+    return LLExecutor(_num_threads())
+
+
+@functools.cache
+def _num_threads() -> int:
+    return max(1, int(min(_MAX_THREADS, len(os.sched_getaffinity(0)), cgroups.cpu_limit())))

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import NamedTuple
 
 from kvferry.serve.api.tracing import TRACE_HEADERS, Span, Tracing
@@ -107,10 +108,7 @@ class RequestLog:
             self._span.end(self.id, self.status, self.error, self.facts, self._stages, ended_s)
         if not logger.isEnabledFor(self._level):
             return
-        totals_s: defaultdict[str, float] = defaultdict(float)
-        for stage in self._stages:
-            totals_s[stage.name] += stage.ended_s - stage.started_s
-        details = [f"{name}_ms={seconds * 1e3:.1f}" for name, seconds in totals_s.items()]
+        details = [f"{name}_ms={s * 1e3:.1f}" for name, s in _seconds_in(self._stages).items()]
         details += [f"{name}={value}" for name, value in self.facts.items()]
         details += [f"error={self.error}"] if self.error else []
         logger.log(
@@ -122,3 +120,14 @@ class RequestLog:
             " ".join(details),
             extra={"request_id": self.id},
         )
+
+
+def _seconds_in(stages: list[_Stage]) -> dict[str, float]:
+    """By name: how long at least one of the request's prompts was in that stage."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    counted_until: dict[str, float] = {}
+    for name, started_s, ended_s in sorted(stages, key=attrgetter("started_s")):
+        start_s = max(started_s, counted_until.get(name, started_s))
+        counted_until[name] = max(start_s, ended_s)
+        seconds[name] += counted_until[name] - start_s
+    return seconds

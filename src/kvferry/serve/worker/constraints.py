@@ -43,11 +43,10 @@ class Constraints:
         self._vocabulary: LLTokenizer | None = None
         self.markup = Markup({})
         self._problem = "the model has no tokenizer, or no end-of-text token"
-        if tokenizer.has_text and eos_tokens:
+        if eos := sorted(token for token in eos_tokens if token < tokenizer.size):
             try:
                 from llguidance.hf import from_tokenizer
 
-                eos = sorted(eos_tokens)
                 self._vocabulary = from_tokenizer(tokenizer.backend, self._vocab_size, eos)
                 added, is_special = (
                     tokenizer.backend.get_added_vocab(),
@@ -112,26 +111,25 @@ class Constraints:
 
     def _compile_in_time(self, text: str) -> LLMatcher:
         """A compilation cannot be stopped, so one that is late is left to end unheard."""
-        from llguidance import LLMatcher
-
-        compiled: list[LLMatcher] = []
-
-        def compile_grammar() -> None:
-            assert self._vocabulary is not None
-            matcher = LLMatcher(self._vocabulary, text, log_level=0)
-            matcher.compute_bitmask()  # The first mask is the slowest, and shows more errors.
-            compiled.append(matcher)
-
-        thread = threading.Thread(target=compile_grammar, name="kvferry-compile", daemon=True)
+        thread = ThreadPoolExecutor(1, "kvferry-compile")
         with _STACK_SIZE_LOCK:
             usual = threading.stack_size(_BASE_STACK_BYTES + _STACK_BYTES_PER_CHAR * len(text))
             try:
-                thread.start()
+                compiling = thread.submit(self._compile, text)
             finally:
                 threading.stack_size(usual)
-        thread.join(_COMPILE_S)
-        if not compiled:
-            raise ValueError(f"it takes more than {_COMPILE_S:g} s, so make it smaller")
-        if compiled[0].is_error():
-            raise ValueError(first_line(compiled[0].get_error()))
-        return compiled[0]
+                thread.shutdown(wait=False)
+        try:
+            return compiling.result(_COMPILE_S)
+        except TimeoutError:
+            raise ValueError(f"it takes more than {_COMPILE_S:g} s, so make it smaller") from None
+
+    def _compile(self, text: str) -> LLMatcher:
+        from llguidance import LLMatcher
+
+        assert self._vocabulary is not None
+        matcher = LLMatcher(self._vocabulary, text, log_level=0)
+        matcher.compute_bitmask()  # The first mask is the slowest, and shows more errors.
+        if matcher.is_error():
+            raise ValueError(first_line(matcher.get_error()))
+        return matcher
