@@ -38,12 +38,14 @@ class Batch:
 
     def room_for(self, choice: Choice) -> int:
         room = min(choice.missing, self._tokens_left)
-        return room if choice.max_reusable is None else min(room, self._scored_tokens_left)
+        return (
+            min(room, self._scored_tokens_left) if choice.scores and choice.has_unscored else room
+        )
 
     def add(self, choice: Choice, count: int) -> None:
         self.counts[choice] = count
         self._tokens_left -= count
-        if choice.max_reusable is not None:
+        if choice.scores and choice.has_unscored:
             self._scored_tokens_left -= count
         # Each draw takes a row of logits, so the draws of a large `n` count as rows.
         self._rows_left -= choice.num_draws or 1
@@ -65,7 +67,7 @@ class Batch:
             count, first_draw, export = self.counts[choice], len(draws), None
             tokens += choice.tokens(count)
             scored = None
-            if scoring := choice.scoring(row, count):
+            if choice.scores and (scoring := choice.scoring(row, count)):
                 scored = len(scorings)
                 scorings.append(scoring)
             if count == choice.missing and choice.request.send:

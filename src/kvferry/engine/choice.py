@@ -78,9 +78,13 @@ class Choice:
             self.scores = PromptScores(self.target, request.prompt_logprobs)
 
     @property
+    def has_unscored(self) -> bool:
+        return self.scores is not None and not self.scores.is_complete
+
+    @property
     def max_reusable(self) -> int | None:
         """A token that is still to be scored must run, even if its KV is cached."""
-        return None if not self.scores or self.scores.is_complete else self.scores.num_scored
+        return self.scores.num_scored if self.scores and self.has_unscored else None
 
     @property
     def seniority(self) -> tuple[int, int]:
@@ -133,7 +137,7 @@ class Choice:
 
     def scoring(self, row: int, count: int) -> Scoring | None:
         """That of its next step."""
-        if self.scores and not self.scores.is_complete:
+        if self.scores and self.has_unscored:
             start = self.position + 1
             if targets := self.request.prompt[start : start + count]:
                 return Scoring(row, targets, self.scores.num_top)

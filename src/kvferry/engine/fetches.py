@@ -36,7 +36,7 @@ class Fetches:
         """Set what is to come from elsewhere. False while the store's answer is awaited."""
         if choice in self._holds:
             return True
-        if choice.max_reusable is not None:
+        if choice.has_unscored:
             self.drop(choice)
             return True
         if choice.may_fetch and (self._store or choice.prefix) and not self._choose(choice):

@@ -269,7 +269,7 @@ class Scheduler:
     def _take_over_from_prefill(self, choice: Choice, result: PrefillResult) -> None:
         if choice.scores:
             choice.scores.adopt(result.scores)
-        if choice.max_reusable is not None:
+        if choice.has_unscored:
             self.cache.free_resources(choice.sequence)
             self._recompute(choice, "hand-off is incomplete", "prefill did not score the prompt")
             return
@@ -297,7 +297,7 @@ class Scheduler:
         if batch.is_full or choice.state is not State.RUNNING:
             return True
         count = batch.room_for(choice)
-        if choice.missing and not count:
+        if not count and choice.missing:
             return True  # The step scores as many prompt tokens as it may.
         if count and (stop := self.cache.next_snapshot(choice.sequence)):
             count = min(count, stop - choice.position)
@@ -399,7 +399,8 @@ class Scheduler:
         if choice.cached_tokens is None:
             choice.cached_tokens = num_tokens
             self._origins.count(choice.sequence, choice.target, origin)
-        choice.mark(Stage.PREFILL if num_tokens < choice.target else Stage.DECODE, self._clock())
+        is_prefill = num_tokens < choice.target and not choice.generated
+        choice.mark(Stage.PREFILL if is_prefill else Stage.DECODE, self._clock())
         self._move(choice, State.RUNNING)
         if choice.request.send:
             self._send(choice)
@@ -427,10 +428,11 @@ class Scheduler:
         return choice
 
     def _append(self, choice: Choice, sample: Sample) -> None:
-        if choice.scores:
-            self._outputs.append(Scored(choice.request_id, choice.scores.records))
-            choice.scores = None
-        choice.mark(Stage.DECODE, self._clock())
+        if not choice.generated:
+            choice.mark(Stage.DECODE, self._clock())
+            if choice.scores:
+                self._outputs.append(Scored(choice.request_id, choice.scores.records))
+                choice.scores = None
         token = choice.append(sample)
         self._outputs.append(token)
         if token.finish_reason:

@@ -8,6 +8,8 @@ import secrets
 import string
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from kvferry.serve.worker.answer_form import CALL_FIELDS, REASONING_FIELDS, AnswerForm, Calls
 
 # Mistral's templates refuse an id of any other form.
@@ -21,15 +23,12 @@ class ToolCall(NamedTuple):
     arguments: str
 
 
-class Parts:
+class Parts(Struct, gc=False):
     """What some text adds to a message."""
 
-    __slots__ = ("calls", "content", "reasoning")
-
-    def __init__(self, content: str = "") -> None:
-        self.content = content
-        self.reasoning = ""
-        self.calls: list[ToolCall] = []
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
 
 
 class AnswerParser:
@@ -57,6 +56,11 @@ class AnswerParser:
         self.num_calls, self._spaces = 0, ""
 
     @property
+    def is_needed(self) -> bool:
+        """False once all the rest of the text is content, and the answer has no call."""
+        return bool(self._parser or self._hidden or self.num_calls)
+
+    @property
     def is_reasoning(self) -> bool:
         return self._field in REASONING_FIELDS
 
@@ -67,7 +71,7 @@ class AnswerParser:
 
     def push(self, text: str, finish_reason: str | None) -> Parts:
         if self._parser is None:
-            return Parts(self._without_markers(text) if self._hidden else text)
+            return Parts(self._without_markers(text))
         parts = Parts()
         self._unreported += text
         try:
@@ -130,7 +134,7 @@ class AnswerParser:
         for name, arguments in calls:
             if not self.is_complete:
                 call_id = "".join(secrets.choice(_ID_CHARS) for _ in range(_ID_LENGTH))
-                parts.calls.append(ToolCall(self.num_calls, call_id, name, arguments))
+                parts.calls += (ToolCall(self.num_calls, call_id, name, arguments),)
                 self.num_calls += 1
 
     def _without_markers(self, text: str) -> str:

@@ -70,6 +70,8 @@ class Reply:
         }
         self._head = encode(head)[:-1] + b","
         """The JSON before the choices, which is the same in every event."""
+        text = b'"delta":{"content":%b}' if self._is_chat else b'"text":%b'
+        self._plain_choice = b'{"index":%d,' + text + b',"logprobs":null,"finish_reason":null%b'
         self._drafts: defaultdict[int, _Draft] = defaultdict(_Draft)
 
     async def collect(self) -> None:
@@ -107,11 +109,7 @@ class Reply:
                     if has_running_usage:
                         closing = b'],"usage":%b}\n\n' % encode(self._usage())
                     if delta.index in started:
-                        parts += (
-                            opening,
-                            encode(self._choice(delta, self._logprobs(delta))),
-                            closing,
-                        )
+                        parts += opening, self._later_choice(delta), closing
                         continue
                     for number, event in enumerate(self._first_events(delta, not started)):
                         if number:
@@ -186,6 +184,14 @@ class Reply:
                 top, is_start = {}, False
         choice = self._choice(delta, self._logprobs(delta), is_start=is_start)
         yield encode(top | {"choices": [choice]})[1:-2]
+
+    def _later_choice(self, delta: Delta) -> bytes:
+        """Most tokens add only some content, and are written without building a dict."""
+        parts = delta.parts
+        if delta.finish_reason or delta.logprobs or parts.reasoning or parts.calls:
+            return encode(self._choice(delta, self._logprobs(delta)))
+        ids = b',"token_ids":[%d]}' % delta.tokens[0] if self._with_ids else b"}"
+        return self._plain_choice % (delta.index, encode(parts.content), ids)
 
     def _choice(self, delta: Delta, logprobs: _Json | None, *, is_start: bool = False) -> _Json:
         body = self._body

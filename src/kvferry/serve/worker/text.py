@@ -56,16 +56,22 @@ class Detokenizer:
         self._num_shown = len(text) - len(unfinished)
         """The characters of the window's text that are not to be returned again."""
         self._in_prompt = "" if owes_unfinished_end else unfinished
+        self._spelling, self._is_byte_level = tokenizer.whole_text, tokenizer.is_byte_level
+        self._is_settled = self._is_byte_level and not unfinished
+        """Whether a token that spells whole characters needs no others to be decoded."""
 
     def push(self, token: int) -> str:
         if token in self._hidden or token >= self._size:
             return ""
+        if self._is_settled and (spelt := self._spelling(token)) is not None:
+            return spelt
         self._window.append(token)
         if token in self._byte_tokens:
             return ""
         text = self._decode(self._window)
         num_held = text.endswith(REPLACEMENT)
         new = self._show(text, len(text) - num_held)
+        self._is_settled = self._is_byte_level and not num_held
         if len(self._window) > _MAX_WINDOW_TOKENS:
             del self._window[:-_CONTEXT_TOKENS]
             self._num_shown = len(self._decode(self._window)) - num_held

@@ -40,6 +40,9 @@ class Tokenizer:
         """Those that a byte-fallback tokenizer writes unknown text with."""
         self.decode_exactly = _decoder(backend)
         """Every token's text, special ones too. The tokens must be below `size`."""
+        decoder = getattr(getattr(backend, "backend_tokenizer", None), "decoder", None)
+        self.is_byte_level = type(decoder).__name__ == "ByteLevel"
+        self.whole_text = functools.cache(self._whole_text)
         self.digest = _digest(backend)
         self.token_bytes = functools.cache(self._token_bytes)
         self.token_name = functools.cache(self._token_name)
@@ -112,6 +115,11 @@ class Tokenizer:
             return bytes(_BYTE_OF[character] for character in piece)
         # Decoding drops SentencePiece's leading space.
         return str(piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
+
+    def _whole_text(self, token: int) -> str | None:
+        """A token's text, unless it may be part of a character."""
+        text = self.decode_exactly([token])
+        return None if REPLACEMENT in text else text
 
     def _token_name(self, token: int) -> str:
         """Its text, or as OpenAI writes a token that is part of a character."""

@@ -9,7 +9,7 @@ from kvferry.serve.worker.parsing import AnswerParser, Parts
 from kvferry.serve.worker.text import Detokenizer, StopFilter
 
 
-class Delta(Struct, frozen=True):
+class Delta(Struct, frozen=True, gc=False):
     """One token of one choice, and what it adds to the answer."""
 
     index: int
@@ -53,7 +53,7 @@ class Transcript:
             stop_reason = token.token
         hidden = reason == "stop" and not self._body.include_stop_str_in_output
         text = "" if hidden else self._detokenizer.push(token.token)
-        if reason or self._ends_in_held_text():
+        if reason or (self._filter and self._ends_in_held_text(self._filter)):
             text += self._detokenizer.flush()
         offset, self._num_chars = self._num_chars, self._num_chars + len(text)
         if self._filter:
@@ -68,15 +68,14 @@ class Transcript:
             self.reasoning_tokens += was_reasoning or parser.is_reasoning
             if parser.num_calls and (reason == "stop" or parser.is_complete):
                 reason = "tool_calls"
+            if not parser.is_needed:
+                self._parser = None
         else:
             parts = Parts(text)
         self.finished = reason is not None
         return Delta(self._index, [token.token], parts, offset, token.logprobs, reason, stop_reason)
 
-    def _ends_in_held_text(self) -> bool:
+    def _ends_in_held_text(self, stops: StopFilter) -> bool:
         """A line break is a byte token in some vocabularies, and a common stop string."""
-        return (
-            self._filter is not None
-            and self._num_tokens >= self._body.min_tokens
-            and self._filter.would_stop(self._detokenizer.peek_bytes())
-        )
+        may_stop = self._num_tokens >= self._body.min_tokens
+        return may_stop and stops.would_stop(self._detokenizer.peek_bytes())
