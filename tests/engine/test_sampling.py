@@ -3,12 +3,14 @@ import math
 import pytest
 import torch
 from transformers import (
+    MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
+from kvferry.engine.constraints import Constraint, Guide
 from kvferry.engine.sampling import Drawn
 from kvferry.engine.step import Draw, SamplingParams
 from kvferry.memory import record_event
@@ -45,6 +47,24 @@ def test_frequencies_follow_transformers_distribution(temperature, top_k, top_p,
     found = torch.tensor(tokens([Draw(0, params)] * 4000, device)).bincount(minlength=8) / 4000
     assert torch.equal(found > 0, expected > 0)
     assert (found - expected).abs().max() < 0.03
+
+
+def test_min_p_keeps_what_transformers_keeps(device):
+    scores = MinPLogitsWarper(0.5)(None, TemperatureLogitsWarper(2.0)(None, LOGITS[None]))
+    draws = [Draw(0, SamplingParams(temperature=2, min_p=min_p, seed=3)) for min_p in (0.5, 0)]
+    found = tokens(draws * 500, device)
+    assert set(found[::2]) == set(scores[0].isfinite().nonzero().flatten().tolist()) == {1, 3, 5, 7}
+    assert set(found[1::2]) == set(range(8))
+
+
+def test_each_row_draws_only_what_its_guide_allows(device):
+    vocab_size = 1003  # The last byte of a mask is partly used.
+    allowed = [{0, 7, 8}, None, {31, 32, 1002}]
+    guides = [each and Guide(Constraint(vocab_size, allowed=each)) for each in allowed]
+    draws = [Draw(0, SamplingParams(seed=1), guide=guide) for guide in guides]
+    found = tokens(draws * 100, device, torch.zeros(vocab_size))
+    assert [set(found[::3]), set(found[2::3])] == allowed[::2]
+    assert len(set(found[1::3])) > 50
 
 
 def test_each_row_keeps_its_own_settings(device):
