@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-models test-s3 test-vllm test-vllm-gpu
+.PHONY: setup demo lint reference test test-models test-s3 test-vllm test-vllm-gpu
 
 setup: .venv/.installed
 
@@ -25,6 +25,11 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Rewrites the two files that list the public names. `make test` fails if either is out of date.
+reference: setup
+	$(BIN)/python -m tests.compatibility.surface > tests/compatibility/surface.txt
+	$(BIN)/python -m tests.compatibility.reference
 
 # Tries every causal model type in transformers, and rewrites the list in docs/models.md.
 test-models: setup

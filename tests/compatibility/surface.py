@@ -41,9 +41,14 @@ def _described(path, thing):
     elif issubclass(thing, enum.Enum):
         yield from (f"{path}.{member.name}" for member in thing)
     else:
-        is_made_by_users = not (inspect.isabstract(thing) or getattr(thing, "_is_protocol", False))
-        yield path + (_signature(thing) if is_made_by_users else "")
+        yield path + (_signature(thing) if is_made_by_users(thing) else "")
         yield from _members(path, thing)
+
+
+def is_made_by_users(cls):
+    """Whether the class's constructor is public."""
+    is_interface = inspect.isabstract(cls) or getattr(cls, "_is_protocol", False)
+    return not is_interface and not (cls.__init__.__doc__ or "").startswith("Internal")
 
 
 def _members(path, cls):
