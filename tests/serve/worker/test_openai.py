@@ -178,6 +178,7 @@ def test_cached_tokens_are_scoped_by_the_salt(client):
         ({"prompt": [1, "a"]}, "prompt"),
         ({"prompt": [True]}, "prompt"),
         ({"prompt": [-1]}, "prompt"),
+        ({"prompt": [-1], "echo": True, "logprobs": 1}, "prompt"),
         ({"prompt": [[1], [2**40]]}, "prompt"),
         ({"prompt": "a" * 10**7}, "prompt"),
     ],
@@ -223,6 +224,10 @@ def test_a_bad_chat_field_gets_a_400_that_names_it(worker, fields):
 def test_fields_that_change_nothing_are_accepted(worker):
     harmless = {"tools": [], "response_format": {"type": "text"}, "store": True, "whatever": {}}
     assert worker.post({"messages": MESSAGES} | GREEDY | harmless, CHAT).status_code == 200
+
+
+def test_null_is_the_default_when_tokenizing_too(worker):
+    assert worker.post({"prompt": "a", "messages": None}, "/tokenize").json()["tokens"] == [97]
 
 
 def test_chat_without_max_tokens_runs_to_the_length_limit(worker):

@@ -61,7 +61,7 @@ class Detokenizer:
         """Whether a token that spells whole characters needs no others to be decoded."""
 
     def push(self, token: int) -> str:
-        if token in self._hidden or token >= self._size:
+        if token in self._hidden or not 0 <= token < self._size:
             return ""
         if self._is_settled and (spelt := self._spelling(token)) is not None:
             return spelt

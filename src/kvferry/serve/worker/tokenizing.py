@@ -28,7 +28,7 @@ async def tokenize(worker: Worker, request: web.Request) -> web.Response:
 
     def answer() -> bytes:
         options = parse(fields, _Options)
-        if "messages" in fields.raw:
+        if fields.get("messages") is not None:
             chat = parse(fields, ChatRequest)
             check_model(chat.model, worker.config)
             tokens = parts.tokenizer.encode_chat(chat)
