@@ -44,6 +44,21 @@ def test_a_template_without_tools_gets_them_as_text(render):
     )
 
 
+@pytest.mark.parametrize("on_system", ["", "{{ raise_exception('no system role') }}"])
+def test_a_template_without_a_system_role_gets_tools_and_alternating_roles(render, on_system):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' %}" + on_system + "{% else %}"
+        "|{{ m.role }} {{ m.content }}{% endif %}{% endfor %}"
+    )
+    messages = [*HISTORY[1:], {"role": "user", "content": "Now?"}]
+    _, asked, called, answered = render(template, messages=messages, tools=TOOLS).split("|")
+    assert asked.startswith("user You can call these functions:")
+    assert asked.endswith("\n\nTide?")
+    assert called.startswith("assistant <tool_call>")
+    assert answered.startswith("user <tool_response>")
+    assert answered.endswith("high\n</tool_response>\nNow?")
+
+
 def test_a_template_with_tools_gets_transformers_form(render):
     template = (
         "{{ tools[0].function.description }}{% for m in messages %}|{{ m.role }} {{ m.content }}"

@@ -1,8 +1,10 @@
 """Turns a conversation into a prompt, through the model's chat template."""
 
+import contextlib
 import functools
 import inspect
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
@@ -26,33 +28,33 @@ def render_chat(backend: Any, request: ChatRequest) -> str:
     if backend is None or not backend.chat_template:
         message = "the model has no chat template: use /v1/completions"
         raise ApiError(400, message, param="messages", code="no_chat_template")
-    render = backend.apply_chat_template
-    reserved = inspect.signature(render).parameters if request.chat_template_kwargs else ()
-    for name in request.chat_template_kwargs.keys() & reserved:
-        message = f"chat_template_kwargs cannot set {name}"
-        raise ApiError(400, message, param="chat_template_kwargs")
+    if request.chat_template_kwargs:
+        reserved = inspect.signature(backend.apply_chat_template).parameters
+        for name in request.chat_template_kwargs.keys() & reserved:
+            message = f"chat_template_kwargs cannot set {name}"
+            raise ApiError(400, message, param="chat_template_kwargs")
     tools, continues = request.tools or None, request.continue_final_message
     try:
         names = _names_in(backend.get_chat_template(tools=tools))
         messages = list(map(_for_template, request.messages))
         if "tool_calls" not in names:
             messages = _with_calls_as_text(messages, keeps_results="tool" in names)
-        if tools and "tools" not in names:
-            messages = _with_tools_as_text(messages, tools)
-        text: str = render(
-            messages,
+        render: Callable[[list[_Json]], str] = functools.partial(
+            backend.apply_chat_template,
             tools=tools,
             tokenize=False,
             add_generation_prompt=request.add_generation_prompt and not continues,
             continue_final_message=continues,
             **_variables(request, names) | request.chat_template_kwargs,
         )
+        if tools and "tools" not in names:
+            return _render_with_tools_as_text(render, messages, tools)
+        return render(messages)
     except ApiError:
         raise
     except Exception as error:  # a template is the model's code, and may raise anything
         message = f"the chat template refused the messages: {error}"
         raise ApiError(400, message, param="messages") from None
-    return text
 
 
 @functools.cache
@@ -108,21 +110,33 @@ def _with_decoded_arguments(call: _Json) -> _Json:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _with_tools_as_text(messages: list[_Json], tools: list[_Json]) -> list[_Json]:
-    """For a template that does not show the tools, they go at the end of the system message."""
+def _render_with_tools_as_text(
+    render: Callable[[list[_Json]], str], messages: list[_Json], tools: list[_Json]
+) -> str:
+    """For a template that does not show the tools, describe them in the system message.
+
+    Some templates refuse or drop a system message. The first message then has the description.
+    """
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     text = _TOOLS_PREAMBLE.format(tools=listed, call=write_call("NAME", "{...}"))
     first, *rest = messages
     if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    return [{"role": "system", "content": text}, *messages]
+        with_system = [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    else:
+        with_system = [{"role": "system", "content": text}, *messages]
+    with contextlib.suppress(jinja2.TemplateError):
+        if text in (prompt := render(with_system)):
+            return prompt
+    at = next((at for at, each in enumerate(messages) if each["role"] != "system"), 0)
+    described = messages[at] | {"content": f"{text}\n\n{messages[at]['content']}"}
+    return render([*messages[:at], described, *messages[at + 1 :]])
 
 
 def _with_calls_as_text(messages: list[_Json], *, keeps_results: bool) -> list[_Json]:
     """For a template that does not show calls, they go in the content as they were generated.
 
-    Unless the template knows the role `tool`, the results of a turn become one user message,
-    since many templates demand that the user and the assistant alternate.
+    Unless the template knows the role `tool`, the results of a turn, and a user message that
+    follows them, become one user message: many templates demand that the roles alternate.
     """
     written: list[_Json] = []
     results: list[str] = []
@@ -130,10 +144,12 @@ def _with_calls_as_text(messages: list[_Json], *, keeps_results: bool) -> list[_
     for message, following in zip(messages, [*messages[1:], {}], strict=True):
         if message["role"] == "tool" and is_after_calls and not keeps_results:
             results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
-            if following.get("role") != "tool":
+            if following.get("role") not in ("tool", "user"):
                 written.append({"role": "user", "content": "\n".join(results)})
                 results = []
             continue
+        if results:
+            message, results = message | {"content": "\n".join([*results, message["content"]])}, []
         functions = [call["function"] for call in message.get("tool_calls", ())]
         if is_after_calls := bool(functions):
             calls = [
