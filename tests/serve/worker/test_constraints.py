@@ -58,6 +58,23 @@ def test_a_grammar_that_grows_slow_fails_alone(llama, background):
         assert all(re.fullmatch(PATTERN, text) for text in beside.result())
 
 
+def test_a_schema_that_cannot_be_enforced_is_refused_with_its_reason_unless_it_is_optional(llama):
+    def refusal(*functions, **fields):
+        tools = [{"type": "function", "function": each} for each in functions]
+        body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "tools": tools}
+        return worker.post(body | fields, CHAT).json().get("error", {}).get("message")
+
+    unique = {"properties": {"x": {"type": "array", "uniqueItems": True}, "y": {"format": "path"}}}
+    loose = {"name": "loose", "parameters": unique}
+    with running(llama) as worker:
+        assert refusal({"name": "strict", "strict": True}, loose) is None
+        assert "uniqueItems" in refusal(loose | {"strict": True})
+        assert "uniqueItems" in refusal(loose, tool_choice="required")
+        text = {"name": "text", "parameters": {"type": "string"}}
+        assert "'object'" in refusal(text, tool_choice="required")
+        assert "unclosed group" in refusal(structured_outputs={"regex": "("})
+
+
 def test_a_model_without_a_tokenizer_refuses_grammars_by_name(tmp_path):
     model = save_tiny_model(tmp_path)
     for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -130,7 +130,8 @@ def _has_no_text_work(body: _Body) -> bool:
     if body.echo or body.bad_words or body.structured_outputs or body.schema is not None:
         return False
     if isinstance(body, ChatRequest):
-        is_simple = not (body.continue_final_message or body.calling.is_required)
+        calling = body.calling
+        is_simple = not (body.continue_final_message or calling.is_required or calling.is_strict)
         return is_simple and body.kv_transfer_params.packed_prompt is not None
     if body.kv_transfer_params.packed_prompt is not None:
         return True

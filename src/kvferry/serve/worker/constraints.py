@@ -131,5 +131,11 @@ class Constraints:
         matcher = LLMatcher(self._vocabulary, text, log_level=0)
         matcher.compute_bitmask()  # The first mask is the slowest, and shows more errors.
         if matcher.is_error():
-            raise ValueError(first_line(matcher.get_error()))
+            raise ValueError(_reason_in(matcher.get_error()))
         return matcher
+
+
+def _reason_in(error: str) -> str:
+    """The first line of an llguidance error. For a regex, the cause is on a later line."""
+    causes = (line for line in error.splitlines()[1:] if line.startswith("error: "))
+    return f"{first_line(error)} {next(causes, '').removeprefix('error: ')}".rstrip()

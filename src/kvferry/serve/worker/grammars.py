@@ -103,9 +103,21 @@ def _json_grammar(schema: _Json, style: _Json) -> _Json:
     return {"json_schema": schema | {"x-guidance": style}}
 
 
+def _arguments_grammar(function: Function, calling: Calling) -> _Json:
+    # An optional call to a function that is not strict is under the grammar only because of other
+    # fields of the request. So keywords that llguidance lacks are skipped there, and not refused.
+    is_lenient = not (calling.is_required or function.strict)
+    return _json_grammar(_arguments(function), _JSON_STYLE | {"lenient": is_lenient})
+
+
 def _arguments(function: Function) -> _Json:
     """A function takes no argument that its schema does not name, unless the schema says so."""
-    schema = {"type": "object"} | (function.parameters or {"properties": {}})
+    schema = function.parameters or {"properties": {}}
+    types = schema.get("type", "object")
+    if "object" not in (types if isinstance(types, list) else [types]):
+        message = f"the parameters of {function.name!r} must have the type 'object'"
+        raise ApiError(400, message, param="tools")
+    schema = schema | {"type": "object"}
     if "properties" in schema and not schema.keys() & _OPEN_ENDED:
         named = set(schema["properties"]) if isinstance(schema["properties"], dict) else set()
         required = schema.get("required")
@@ -157,7 +169,7 @@ class _Writer:
         functions = " | ".join(
             _quoted(call_layout.BEFORE_NAME + each.name + call_layout.AFTER_NAME)
             + " "
-            + self.include(_json_grammar(_arguments(each), _JSON_STYLE))
+            + self.include(_arguments_grammar(each, calling))
             for each in calling.functions
         )
         closing = self._literal(call_layout.AFTER_ARGUMENTS + call_layout.CLOSE)
