@@ -134,6 +134,25 @@ def test_reasoning_that_the_template_opened_is_reasoning(fallback):
     assert fallback("a\n</think>\n\nb", reasoning_effort="low") == ("a", "b", [])
 
 
+def test_reasoning_that_the_client_began_goes_on_as_reasoning(fallback):
+    def continuing(begun):
+        messages = [{"role": "user", "content": "<think>"}, {"role": "assistant", "content": begun}]
+        return fallback(" b</think>c", messages=messages, continue_final_message=True)
+
+    assert continuing("<think>a") == (" b", "c", [])
+    assert continuing("<think>a</think>") == continuing("a") == ("", " b</think>c", [])
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_whose_closing_tag_is_a_stop_string_is_a_call(fallback, choice):
+    assert fallback(CALL.removesuffix("</tool_call>"), tool_choice=choice) == ("", "", [CALLED])
+
+
+def test_whitespace_that_a_regex_demands_is_kept(fallback, own):
+    for read in (fallback, own):
+        assert read(" a\n", tools=[], structured_outputs={"regex": " a\n"}) == ("", " a\n", [])
+
+
 def test_markers_in_a_json_answer_are_text(fallback, own):
     text = json.dumps({"a": "<think>" + CALL + "<|call|>f{}"})
     for read in (fallback, own):

@@ -16,6 +16,7 @@ from typing import Any
 from kvferry.serve.api import ChatRequest
 from kvferry.serve.api.unsupported import unsupported
 from kvferry.serve.worker import call_layout
+from kvferry.serve.worker.chat_template import text_of
 from kvferry.serve.worker.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -106,12 +107,16 @@ class AnswerForms:
         calls = self._calls(request)
         # Under a grammar the model cannot write the markers that its own form may need.
         is_own = self._own is not None and calls is not Calls.GUIDED and request.schema is None
-        is_own &= self._has_free_content or not request.structured_outputs
+        if request.structured_outputs:
+            # Its own form also trims whitespace that a regex may demand, so only calls justify it.
+            is_own &= self._has_free_content and calls is Calls.FREE
         template, markers = self._template(is_own, calls)
         tail = prompt if request.continue_final_message else prompt[-_TAIL_TOKENS:]
         text = self._tokenizer.decode_known(tail)
         is_open = text.rstrip().endswith(self._think[0].rstrip())
         prefix = self._think[0] if is_open else ""
+        if begun := self._unclosed_reasoning(request):
+            is_open, prefix = True, begun
         if is_own and template.start_anchor_re.search(text):
             prefix = template.truncate_past_last_anchor(text)
         tools = request.tools if calls is Calls.FREE else []
@@ -120,6 +125,14 @@ class AnswerForms:
         return AnswerForm(
             template, new_parser, is_own, markers, calls, is_single, self._think, is_open
         )
+
+    def _unclosed_reasoning(self, request: ChatRequest) -> str:
+        """The text of a message that the client asks to continue, if it ends inside reasoning."""
+        if not request.continue_final_message:
+            return ""
+        opening, closing = self._think
+        text = text_of(request.messages[-1]).lstrip()
+        return text if text.startswith(opening) and closing not in text else ""
 
     def _calls(self, request: ChatRequest) -> Calls:
         calling = request.calling

@@ -84,8 +84,7 @@ def _for_template(sent: _Json) -> _Json:
     message = {key: value for key, value in sent.items() if value is not None and value != []}
     if message["role"] == "developer":
         message["role"] = "system"
-    content = message.get("content", "")
-    message["content"] = content if isinstance(content, str) else _join_parts(content)
+    message["content"] = text_of(message)
     if reasoning := next(filter(None, map(message.get, _REASONING_KEYS)), None):
         message |= dict.fromkeys(_REASONING_KEYS, reasoning)
     if "tool_calls" in message:
@@ -93,8 +92,10 @@ def _for_template(sent: _Json) -> _Json:
     return message
 
 
-def _join_parts(parts: list[_Json]) -> str:
-    return "\n".join(part["text"] for part in parts)
+def text_of(message: _Json) -> str:
+    """A message's content, which may be a string, a list of text parts, or missing."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _with_decoded_arguments(call: _Json) -> _Json:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from kvferry.serve.worker.answer_form import CALL_FIELDS, REASONING_FIELDS, AnswerForm, Calls
+from kvferry.serve.worker.call_layout import AFTER_ARGUMENTS, CLOSE
 
 # Mistral's templates refuse an id of any other form.
 _ID_CHARS, _ID_LENGTH = string.ascii_letters + string.digits, 9
@@ -88,6 +89,10 @@ class AnswerParser:
         return parts
 
     def _finish(self, parts: Parts, *, is_cut_short: bool) -> None:
+        is_guided = self._form.calls is Calls.GUIDED and self._field in CALL_FIELDS
+        if is_guided and not is_cut_short and self._unreported.endswith(AFTER_ARGUMENTS):
+            # The client has made the closing tag a stop string, so the text lacks it.
+            self._handle(self._parser.feed(CLOSE), parts)
         if self._field in CALL_FIELDS:
             # The parser waits for one more character before it trusts a pattern's match.
             self._handle(self._parser.feed("\n"), parts)
