@@ -10,9 +10,7 @@ from kvferry.cache import CacheConfig, KVCacheManager, Sequence
 from kvferry.cache.journal import Entries, Journal
 from kvferry.serve.api.changes import read_changes
 from kvferry.serve.api.status import GroupShape
-from kvferry.serve.router.catalog import Catalog
-from kvferry.serve.router.prefixes import Prefixes, Sketch
-from kvferry.serve.router.token_ids import TokenIds
+from kvferry.serve.router.prefixes import Catalog, PrefixTracker, PromptSketch, TokenIds
 from kvferry.serve.worker.feed import take_changes
 from tests.cache.contents import group, page_bytes, settle, state_group
 
@@ -75,7 +73,7 @@ def test_a_catalog_says_what_the_cache_would_reuse_through_evictions_and_clears(
             cached = manager.probe(sequence := Sequence(tokens, salt=salt))
             for watcher in watchers:
                 await watcher.catch_up()
-                held = watcher.catalog.held_tokens(TokenIds(array("I", tokens), salt))
+                held = watcher.catalog.cached_tokens(TokenIds(array("I", tokens), salt))
                 if STATE not in groups:
                     assert held == cached - cached % SIZE
                 elif held != cached:  # The snapshot's partly filled page has been evicted.
@@ -90,10 +88,10 @@ def test_a_catalog_says_what_the_cache_would_reuse_through_evictions_and_clears(
         asyncio.run(main(manager))
 
 
-def test_a_prompt_in_flight_draws_its_like_but_is_not_held_and_is_forgotten_at_its_end():
-    prefixes, prompt = Prefixes(10_000), Sketch.of_tokens(range(100))
+def test_a_prompt_in_flight_attracts_equal_prompts_until_it_ends_but_is_not_cached():
+    prefixes, prompt = PrefixTracker(10_000), PromptSketch.of_tokens(range(100))
     with prefixes.following(Catalog([GroupShape()], SIZE)):
         prefixes.add(prompt)
-        assert (prefixes.uncached_tokens(prompt), prefixes.held_tokens(prompt)) == (4, 0)
-        prefixes.settle(prompt)
+        assert (prefixes.uncached_tokens(prompt), prefixes.cached_tokens(prompt)) == (4, 0)
+        prefixes.finish(prompt)
         assert prefixes.uncached_tokens(prompt) == 100

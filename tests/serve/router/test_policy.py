@@ -4,36 +4,37 @@ from dataclasses import dataclass, field
 import pytest
 
 from kvferry.serve.router.policy import Load, Policy
-from kvferry.serve.router.prefixes import PrefixIndex, Sketch
+from kvferry.serve.router.prefixes import PromptSketch
+from kvferry.serve.router.prefixes.tracker import RecentPrefixes
 
 
 @dataclass(eq=False)
 class Worker:
-    load: Load = field(default_factory=lambda: Load(PrefixIndex(100_000)))
+    load: Load = field(default_factory=lambda: Load(RecentPrefixes(100_000)))
 
 
 def prompt(*parts):
     """Each part is (token, how many)."""
-    return Sketch.of_tokens([token for token, count in parts for _ in range(count)])
+    return PromptSketch.of_tokens([token for token, count in parts for _ in range(count)])
 
 
 def test_only_a_shared_beginning_counts_as_cached():
-    index = PrefixIndex(10_000)
+    index = RecentPrefixes(10_000)
     index.add(prompt((1, 64), (2, 64)))
     assert index.uncached_tokens(prompt((1, 64), (2, 64), (3, 5))) == 5
     assert index.uncached_tokens(prompt((1, 64), (3, 64))) == 64
     assert index.uncached_tokens(prompt((3, 64), (2, 64))) == 128
-    assert index.uncached_tokens(Sketch.of_tokens([1] * 64, salt="other")) == 64
+    assert index.uncached_tokens(PromptSketch.of_tokens([1] * 64, salt="other")) == 64
 
 
 def test_text_is_matched_without_a_tokenizer():
-    index = PrefixIndex(10_000)
-    index.add(Sketch.of_text(b"a" * 1024))
-    assert index.uncached_tokens(Sketch.of_text(b"a" * 1024 + b"b" * 40)) == 10
+    index = RecentPrefixes(10_000)
+    index.add(PromptSketch.of_text(b"a" * 1024))
+    assert index.uncached_tokens(PromptSketch.of_text(b"a" * 1024 + b"b" * 40)) == 10
 
 
 def test_a_full_index_forgets_the_end_of_its_oldest_prompt():
-    index = PrefixIndex(128)
+    index = RecentPrefixes(128)
     index.add(prompt((1, 96)))
     index.add(prompt((2, 64)))
     assert index.uncached_tokens(prompt((1, 96))) == 32

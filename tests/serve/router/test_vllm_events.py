@@ -8,9 +8,7 @@ import msgspec
 import pytest
 
 from kvferry.errors import KVFerryError
-from kvferry.serve.router.token_ids import TokenIds
-from kvferry.serve.router.vllm_catalog import VllmCatalog
-from kvferry.serve.router.vllm_events import EventsAddress, Subscription
+from kvferry.serve.router.prefixes import EventsAddress, Subscription, TokenIds, VllmCatalog
 from tests.serve.router.held_worker import PATIENCE_S, until
 
 zmq = pytest.importorskip("zmq")
@@ -42,7 +40,7 @@ def batch(*events):
 
 
 def held_blocks(catalog, salt=None, model=None):
-    return catalog.held_tokens(TokenIds(array("I", PROMPT), salt, model)) // SIZE
+    return catalog.cached_tokens(TokenIds(array("I", PROMPT), salt, model)) // SIZE
 
 
 def catalog_of(*events):

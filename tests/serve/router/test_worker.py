@@ -5,15 +5,15 @@ import pytest
 
 from kvferry.serve.api import IndexSlots, WorkerStatus
 from kvferry.serve.api.body import decode_body
-from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.formats import COMPLETIONS
+from kvferry.serve.router.http_client import WorkerLost
 from kvferry.serve.router.jobs import split_request
 from kvferry.serve.router.worker import Worker
 
 
 def closed_worker(**status):
-    worker = Worker("decode", "http://127.0.0.1:0", 0)
-    worker.calls.close()
+    worker = Worker("decode", "http://127.0.0.1:0", 0, "token")
+    worker.http.close()
     worker.update(WorkerStatus(role="decode", url=worker.url, pid=1, **status))
     return worker
 

@@ -1,4 +1,4 @@
-"""The router's HTTP routes, and its life from the first worker to the last request."""
+"""The router's HTTP server: its handlers, its start and its shutdown."""
 
 import asyncio
 import contextlib
@@ -35,8 +35,7 @@ from kvferry.serve.api import (
     url_of,
 )
 from kvferry.serve.api.open_files import max_clients, require_spare_files
-from kvferry.serve.router.admission import Admission, no_worker_ready
-from kvferry.serve.router.calls import WorkerLost
+from kvferry.serve.router.admission import Admission
 from kvferry.serve.router.config import RouterConfig
 from kvferry.serve.router.fleet import Fleet
 from kvferry.serve.router.formats import (
@@ -46,41 +45,48 @@ from kvferry.serve.router.formats import (
     OWN_TOKENIZER_PATHS,
     TOKENIZER_PATHS,
 )
+from kvferry.serve.router.http_client import WorkerLost
 from kvferry.serve.router.jobs import Job, split_request
-from kvferry.serve.router.lists import answer_list
+from kvferry.serve.router.loans import Loans
 from kvferry.serve.router.metrics import RouterMetrics
+from kvferry.serve.router.planning import Planner, no_worker_ready
+from kvferry.serve.router.prefixes import EventsAddress
+from kvferry.serve.router.prompt_lists import answer_list
 from kvferry.serve.router.relay import Relay
-from kvferry.serve.router.stored import response_path
-from kvferry.serve.router.vllm_events import EventsAddress
+from kvferry.serve.router.stored_responses import response_path
 from kvferry.serve.router.worker import CHECK_TIMEOUT_S, normalize_url
 from kvferry.transport.key import derive_token, load_key
 
 log = logging.getLogger(__name__)
 
 _TRUE_WORDS = ("true", "1", "t", "yes", "y", "on")
-"""What vLLM reads as true in a query."""
+"""The values that vLLM takes for true in a query string."""
 
 
-class _Member(Struct, frozen=True, omit_defaults=True):
+class _WorkerEntry(Struct, frozen=True, omit_defaults=True):
+    """The body of `/workers/add` and `/workers/remove`."""
+
     url: str
     role: Literal["prefill", "decode"] | None = None
     events: str | None = None
 
 
 class Router:
-    """Workers are added to `fleet`, before or while it serves."""
+    """The router's server. Add workers to `fleet`, before or while it serves."""
 
     def __init__(self, config: RouterConfig) -> None:
         self._config = config
         self._admin_token = derive_token(load_key(config.key_file), "admin")
         self.fleet = Fleet(self._admin_token, config, self._on_fleet_change)
-        self._admission = Admission(self.fleet, config)
+        loans = Loans(self.fleet, config.worker_timeout_s)
+        planner = Planner(self.fleet, loans, config)
+        self._admission = Admission(self.fleet, planner, config)
         self._metrics = RouterMetrics(self.fleet, lambda: self._admission.num_waiting)
-        self._relay = Relay(self.fleet, self._admission, config, self._metrics)
+        self._relay = Relay(self.fleet, self._admission, planner, loans, config, self._metrics)
         self._checks, self._scrapes = Rounds(self.fleet.statuses), Rounds(self._metrics.render)
         self._num_requests = 0
         self.is_open = True
-        """Whether to take new requests."""
+        """Whether the router accepts new requests."""
 
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[Self]:
@@ -94,7 +100,7 @@ class Router:
             yield self
 
     async def drain(self) -> None:
-        """Refuse new requests, and wait for the others to end."""
+        """Refuse new requests, and wait up to `drain_timeout_s` for the running ones to end."""
         self.is_open = False
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._config.drain_timeout_s):
@@ -106,8 +112,8 @@ class Router:
 
     def _make_app(self) -> web.Application:
         app = make_app(self._config.api_key, "kvferry-router")
-        fresh = functools.partial(self._carry, self._read_jobs)
-        stored = functools.partial(self._carry, self._read_stored_job)
+        fresh = functools.partial(self._forward, self._read_jobs)
+        stored = functools.partial(self._forward, self._read_stored_job)
         app.add_routes(
             [
                 *(web.post(path, fresh) for path in (*FORMATS, *TOKENIZER_PATHS)),
@@ -123,9 +129,10 @@ class Router:
         )
         return app
 
-    async def _carry(
+    async def _forward(
         self, read_jobs: Callable[[web.Request], Awaitable[list[Job]]], request: web.Request
     ) -> web.StreamResponse:
+        """Turn a client's request into jobs, and send back what the workers answer."""
         with self._counting_request():
             with self._counting_errors():
                 self._require_open()
@@ -143,17 +150,17 @@ class Router:
         is_ours = bool(workers) and not any(worker.is_foreign for worker in workers)
 
         def split() -> list[Job]:
-            if is_ours and path in (COMPLETIONS, CHAT):  # Refuse a bad field before any queueing.
+            if is_ours and path in (COMPLETIONS, CHAT):  # A bad request should not have to queue.
                 parse(body, ChatRequest if path == CHAT else CompletionRequest)
             return split_request(path, body, authorization)
 
         jobs = await off_loop(body.size_bytes, split)
         if jobs[0].generates:
-            self._admission.check_room(len(jobs))
+            self._admission.require_queue_room(len(jobs))
         return jobs
 
     async def _read_stored_job(self, request: web.Request) -> list[Job]:
-        """A request to cancel a stored response, or to retrieve it, perhaps as a stream."""
+        """Read a request to cancel a stored response, or to retrieve it, perhaps as a stream."""
         self._require_foreign_worker(request)
         response_id = request.match_info["response_id"]
         path = response_path(response_id)
@@ -239,37 +246,38 @@ class Router:
         return web.Response(body=text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def _add_worker(self, request: web.Request) -> web.Response:
-        member = await self._read_member(request)
-        if member.role is None:
+        entry = await self._read_entry(request)
+        if entry.role is None:
             raise ApiError(400, "role must be prefill or decode", param="role")
         try:
-            events = None if member.events is None else EventsAddress.parse(member.events)
+            events = None if entry.events is None else EventsAddress.parse(entry.events)
         except KVFerryError as error:
             raise ApiError(400, str(error), param="events") from None
         try:
-            self.fleet.add(member.role, member.url, events=events)
+            self.fleet.add(entry.role, entry.url, events=events)
         except KVFerryError as error:
             raise ApiError(409, str(error), param="url") from None
-        return json_response(member)
+        return json_response(entry)
 
     async def _remove_worker(self, request: web.Request) -> web.Response:
-        member = await self._read_member(request)
+        entry = await self._read_entry(request)
         for worker in self.fleet.workers:
-            if worker.url == member.url:
+            if worker.url == entry.url:
                 self.fleet.remove(worker)
                 return json_response({"url": worker.url, "role": worker.role})
-        raise ApiError(404, f"there is no worker {member.url}: see /status", param="url")
+        raise ApiError(404, f"there is no worker {entry.url}: see /status", param="url")
 
-    async def _read_member(self, request: web.Request) -> _Member:
+    async def _read_entry(self, request: web.Request) -> _WorkerEntry:
         require_bearer(request, self._admin_token)
-        member = parse(await read_json(request), _Member)
+        entry = parse(await read_json(request), _WorkerEntry)
         try:
-            return _Member(normalize_url(member.url), member.role, member.events)
+            return _WorkerEntry(normalize_url(entry.url), entry.role, entry.events)
         except KVFerryError as error:
             raise ApiError(400, str(error), param="url") from None
 
 
 def _events_by_url(entries: Sequence[str], urls: Sequence[str]) -> dict[str, EventsAddress]:
+    """Parse the `URL=ADDRESS` values of `--worker-events`."""
     addresses = {}
     for entry in entries:
         url, separator, address = entry.partition("=")

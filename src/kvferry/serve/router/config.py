@@ -7,24 +7,30 @@ from msgspec import Meta, Struct
 from kvferry.serve.config import Seconds, check_api_key
 
 PolicyName = Literal["round-robin", "least-loaded", "kv-aware"]
+HandoffOrder = Literal["auto", "context-first", "generation-first"]
 
 
 class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     policy: PolicyName = "kv-aware"
-    handoff_order: Literal["auto", "context-first", "generation-first"] = "auto"
+    handoff_order: HandoffOrder = "auto"
+    """When decode is called.
+
+    `context-first` waits until prefill has ended. `auto` calls both workers at once if prefill is
+    idle. `generation-first` does too, and otherwise waits only until prefill admits the prompt.
+    """
     local_prefill_tokens: Annotated[int, Meta(ge=0)] | None = None
     """A decode worker computes a prompt itself if it seems to lack fewer tokens than this.
 
-    By default it does so if the prompt adds only a little to what a decode worker holds.
+    By default it does so if the prompt adds only a little to what a decode worker has cached.
     """
     max_queue: Annotated[int, Meta(ge=1)] = 4096
-    """Prompts that may wait for room on a decode worker. More get a 429."""
+    """How many prompts may wait for room on a decode worker. Further requests get a 429."""
     worker_timeout_s: Seconds = 10.0
-    """A worker that answers no health check for this long loses the requests that it holds."""
+    """If a worker sends nothing at all for this long, its requests are retried or fail."""
     restart_wait_s: Seconds = 30.0
     """How long requests wait for a worker to come back when none can serve them."""
     on_handoff_failure: Literal["recompute", "fail"] = "recompute"
-    """Under `fail`, no decode worker stands in for a missing prefill worker."""
+    """Under `fail`, decode workers do not compute prompts for a missing prefill worker."""
     drain_timeout_s: Seconds = 300.0
     key_file: str | None = None
     api_key: str | None = None

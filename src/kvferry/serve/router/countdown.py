@@ -1,4 +1,4 @@
-"""Timeouts that count only the time in which this process could have heard an answer."""
+"""A timeout that does not count time in which this process was stopped or stalled."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,8 +9,8 @@ _TICK_S = 0.1
 class Countdown:
     """Calls `on_zero` after `seconds`, unless it is cancelled.
 
-    It counts ticks, and a tick that comes late still counts once. So if the process is stopped, or
-    its event loop is held up, the answers that came meanwhile are read before the time runs out.
+    Time is counted in short ticks, and a late tick still counts as one. So after the process or its
+    event loop has stalled, the answers that came meanwhile are read before the time runs out.
     """
 
     def __init__(self, seconds: float, on_zero: Callable[[], object]) -> None:

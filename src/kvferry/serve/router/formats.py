@@ -1,4 +1,4 @@
-"""What differs among the routes that generate: the prompt's place, the limit's name, and so on."""
+"""How the APIs that generate tokens differ: completions, chat, responses and messages."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,9 +10,9 @@ from kvferry.serve.api import MESSAGES, RESPONSES
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 OWN_TOKENIZER_PATHS = ("/tokenize", "/detokenize")
-"""kvferry's workers have these too."""
+"""The tokenizer paths that kvferry's own workers serve, as well as vLLM."""
 TOKENIZER_PATHS = (*OWN_TOKENIZER_PATHS, f"{MESSAGES}/count_tokens")
-"""These generate nothing, and so have no format."""
+"""The paths that generate nothing, and so have no `Format`."""
 
 _Json = Mapping[str, Any]
 
@@ -21,13 +21,16 @@ _BILLING_LINE = "x-anthropic-billing-header"
 
 
 class Format(Struct, frozen=True):
+    """What the router needs to know of one API's request bodies."""
+
     prompt_parts: Callable[[_Json], list[Any]]
-    """What of a body becomes the prompt, in the order of a usual chat template."""
+    """Returns the fields that make up the prompt, in the order of a typical chat template."""
     limit_fields: tuple[str, ...]
-    """The names of the limit on output tokens. The first that is set counts."""
+    """The fields that limit the number of output tokens. The first one that is set applies."""
     one_token: Mapping[str, Any]
-    """The fields with which a vLLM prefill server generates one token and keeps no reply."""
-    takes_ticket: Callable[[_Json], bool] = lambda body: True
+    """Fields that make a vLLM prefill server generate only one token, and store no response."""
+    can_hand_off: Callable[[_Json], bool] = lambda body: True
+    """Returns False for a request whose prompt the decode worker must compute itself."""
 
 
 def _chat_parts(body: _Json) -> list[Any]:
@@ -35,7 +38,7 @@ def _chat_parts(body: _Json) -> list[Any]:
 
 
 def _messages_parts(body: _Json) -> list[Any]:
-    """Claude Code begins each system prompt with a line that varies, and vLLM leaves it out."""
+    """Claude Code starts each system prompt with a line that varies. Drop it, as vLLM does."""
     system = body.get("system")
     if isinstance(system, list):
         texts = (block.get("text") for block in system if isinstance(block, dict))
@@ -51,7 +54,7 @@ def _responses_parts(body: _Json) -> list[Any]:
 
 
 def _has_no_server_tool(body: _Json) -> bool:
-    """After running a tool itself, vLLM would present the used ticket again for a new prompt."""
+    """If vLLM ran a tool itself, it would use the spent ticket again for the follow-up prompt."""
     tools = body.get("tools")
     return not isinstance(tools, list) or not any(
         isinstance(tool, dict) and tool.get("type") in _SERVER_TOOLS for tool in tools

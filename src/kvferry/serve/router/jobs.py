@@ -1,6 +1,6 @@
-"""A client's request as jobs of one prompt each, and the bodies that workers get for them.
+"""Splits a client's request into jobs of one prompt each, and builds the bodies sent to workers.
 
-Fields are passed on as the client wrote them, so those that only a worker understands reach it.
+Fields are passed on as the client wrote them, including those that the router does not know.
 """
 
 from collections.abc import Mapping
@@ -14,29 +14,32 @@ from kvferry.serve.api import RESPONSES, ApiError, Body, split_prompts
 from kvferry.serve.api.limits import MAX_BODY_BYTES
 from kvferry.serve.api.requests import is_prompt_list, pack_tokens
 from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS
-from kvferry.serve.router.prefixes import Sketch
+from kvferry.serve.router.prefixes import PromptSketch
 
-# Clients ask for far more than they get. If this guess is low, the worker preempts.
+# Admission counts at most this much output, because clients set `max_tokens` far above what they
+# get. If the guess is too low, the worker preempts a sequence.
 _EXPECTED_OUTPUT_TOKENS = 256
 _PACKED_TOKEN_BYTES = 6
-"""Four bytes in base64, rounded up."""
+"""The size of a 4-byte token id in base64, rounded up."""
 
 
 class Job(Struct, frozen=True):
+    """The unit that the router queues and routes: a request, or one prompt of its list."""
+
     path: str
     body: Body
     authorization: str | None
-    prompt: Sketch = Sketch(0, ())
+    prompt: PromptSketch = PromptSketch(0, ())
     is_streamed: bool = False
-    own_prompt: Raw | None = None
-    """Its part of the list in the body's `prompt`. The jobs of a list share one body."""
+    list_item: Raw | None = None
+    """This job's prompt, if the body's `prompt` is a list. The jobs of a list share one body."""
     method: Literal["GET", "POST"] = "POST"
     response_id: str | None = None
-    """A stored response that the job reads, cancels or continues. Only one worker has it."""
+    """The stored response that the job reads, cancels or continues, if any."""
     is_plain_text: bool = False
-    """Whether its prompt is a text or a conversation of text alone, which /tokenize takes."""
+    """Whether the prompt is a text, or a chat of text alone, and so can go to `/tokenize`."""
     tokenizer: str | None = None
-    """The digest of the kvferry worker's tokenizer that the prompt's tokens came from."""
+    """The digest of the tokenizer, if a kvferry worker has tokenized the prompt."""
 
     @property
     def salt(self) -> str | None:
@@ -48,28 +51,36 @@ class Job(Struct, frozen=True):
 
     @property
     def prompt_bytes(self) -> int:
-        return self.body.size_bytes if self.own_prompt is None else len(self.own_prompt)
+        return self.body.size_bytes if self.list_item is None else len(self.list_item)
 
     @property
     def generates(self) -> bool:
         return self.path in FORMATS
 
     @property
+    def is_queued(self) -> bool:
+        """False for a job that generates nothing, or that must go to a stored response's worker."""
+        return self.generates and self.response_id is None
+
+    @property
     def needs_foreign_worker(self) -> bool:
         return self.path not in (COMPLETIONS, CHAT)
 
     @property
-    def takes_ticket(self) -> bool:
-        return FORMATS[self.path].takes_ticket(self.body)
+    def can_hand_off(self) -> bool:
+        return FORMATS[self.path].can_hand_off(self.body)
 
     @property
-    def is_background(self) -> bool:
-        """Whether the worker goes on with it after the connection has closed."""
-        return self.path == RESPONSES and bool(self.body.get("background"))
+    def waits_for_first_token(self) -> bool:
+        """Whether a stream's opening events can wait for the first token.
+
+        Those of a background response cannot: they have the id with which the client cancels it.
+        """
+        return self.generates and not (self.path == RESPONSES and self.body.get("background"))
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether every token of its prompt has to be computed, whatever is cached."""
+        """Whether the job asks for prompt logprobs, which cached KV cannot give."""
         if self.body.get("prompt_logprobs") is not None:
             return True
         return self.body.get("echo") is True and type(self.body.get("logprobs")) is int
@@ -85,12 +96,12 @@ class Job(Struct, frozen=True):
 
     @property
     def expected_tokens(self) -> int:
-        """What a decode worker is likely to hold by the end."""
+        """How many tokens, prompt and output, the job is likely to have by its end."""
         output = min(self.max_tokens or _EXPECTED_OUTPUT_TOKENS, _EXPECTED_OUTPUT_TOKENS)
         return self.prompt.num_tokens + self.num_sequences * output
 
-    def for_tokenizer(self) -> dict[str, Any]:
-        """Many fields of a chat request can reach its template, so none is left out."""
+    def tokenize_body(self) -> dict[str, Any]:
+        """The body for `/tokenize`. A chat keeps every field, as many affect its template."""
         fields = self._fields()
         if self.path == CHAT:
             return fields
@@ -101,7 +112,10 @@ class Job(Struct, frozen=True):
         }
 
     def token_params(self, tokenizer: str | None) -> dict[str, Any]:
-        """The tokens, for a worker with the same tokenizer, if the body has room for them."""
+        """The `kv_transfer_params` that spare a worker from tokenizing the prompt again.
+
+        They are empty if the worker has another tokenizer, or if the body would grow too large.
+        """
         tokens = self.prompt.tokens
         if not (tokens and tokens.ids and tokenizer and tokenizer == self.tokenizer):
             return {}
@@ -109,12 +123,13 @@ class Job(Struct, frozen=True):
             return {}
         return {"packed_prompt": pack_tokens(tokens.ids)}
 
-    def for_prefill(
+    def prefill_body(
         self, label: str, generation_first: bool, source: str | None, extra: dict[str, Any]
     ) -> dict[str, Any]:
-        """A kvferry worker sees the real lengths, and so refuses early what could never finish.
+        """The body for a kvferry prefill worker.
 
-        It gets its own `source` only if decode has that and the label too, and is waiting already.
+        The output limits stay in it, so that a request that could never finish is refused before
+        prefill. Give `source` only if decode has already been called with it and the label.
         """
         params = {
             "do_remote_decode": True,
@@ -124,10 +139,11 @@ class Job(Struct, frozen=True):
         }
         return self._unstreamed() | {"kv_transfer_params": params | extra}
 
-    def for_foreign_prefill(self, label: str | None) -> dict[str, Any]:
-        """vLLM really generates what it is asked for, so it is asked for one token.
+    def foreign_prefill_body(self, label: str | None) -> dict[str, Any]:
+        """The body for a vLLM prefill server.
 
-        It gets the `label` only if decode has it too, and is waiting already.
+        vLLM generates all that it is asked for even when it only prefills, so it is asked for one
+        token. Give `label` only if decode has already been called with it.
         """
         body = self._unstreamed() | dict(FORMATS[self.path].one_token)
         for field in ("max_completion_tokens", "min_tokens", "n"):
@@ -138,29 +154,29 @@ class Job(Struct, frozen=True):
         params = {"do_remote_decode": True, "do_remote_prefill": False} | unset
         return body | {"kv_transfer_params": params | ({"label": label} if label else {})}
 
-    def for_decode(self, params: dict[str, Any] | None) -> dict[str, Any] | None:
+    def decode_body(self, params: dict[str, Any] | None) -> dict[str, Any] | None:
         if self.method == "GET":
             return None
         return self._fields() | {"kv_transfer_params": params} if params else self._fields()
 
     def _unstreamed(self) -> dict[str, Any]:
-        """Each of the `n` choices in prefill's reply would repeat the prompt's token ids."""
+        """With `return_token_ids`, each choice in prefill's reply would repeat the prompt."""
         return _without(self._fields(), "stream_options", "return_token_ids") | {"stream": False}
 
     def _fields(self) -> dict[str, Any]:
         fields = _without(self.body.raw, "kv_transfer_params")
-        return fields if self.own_prompt is None else fields | {"prompt": self.own_prompt}
+        return fields if self.list_item is None else fields | {"prompt": self.list_item}
 
 
 def split_request(path: str, body: Body, authorization: str | None) -> list[Job]:
-    """Prompts travel apart: together, they could need more than a prefill worker has."""
+    """Make one job per prompt, as a whole list could need more pages than a prefill worker has."""
     if path not in FORMATS:
         return [Job(path, body, authorization)]
     salt, is_streamed = _text(body, "cache_salt"), body.get("stream") is True
     prompt = body.get("prompt") if path == COMPLETIONS else None
-    kept = Body(body.raw)  # Decoded, a prompt would take many times the room while it waits.
+    kept = Body(body.raw)  # Drop the decoded fields, which take many times the memory.
     if not isinstance(prompt, str | list):
-        sketch = Sketch.of_text(msgspec.json.encode(FORMATS[path].prompt_parts(body)), salt)
+        sketch = PromptSketch.of_text(msgspec.json.encode(FORMATS[path].prompt_parts(body)), salt)
         previous = _previous_response_id(body) if path == RESPONSES else None
         is_text = path == CHAT and _has_only_text(body.get("messages"))
         job = Job(path, kept, authorization, sketch, is_streamed)
@@ -204,7 +220,7 @@ def _previous_response_id(body: Body) -> str | None:
 
 
 def _has_only_text(messages: object) -> bool:
-    """An image's tokens say nothing of which image it is, and counting them would fetch it."""
+    """Images are not tokenized: that would download them, and all images have the same tokens."""
     if not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
         return False
     lists = (one["content"] for one in messages if isinstance(one.get("content"), list))
@@ -217,14 +233,14 @@ def _text(body: Body, field: str) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _sketch(prompt: str | list[int], salt: str | None, model: str | None) -> Sketch:
+def _sketch(prompt: str | list[int], salt: str | None, model: str | None) -> PromptSketch:
     if isinstance(prompt, str):
-        return Sketch.of_text(prompt.encode(), salt)
-    return Sketch.of_tokens(prompt, salt, model)
+        return PromptSketch.of_text(prompt.encode(), salt)
+    return PromptSketch.of_tokens(prompt, salt, model)
 
 
 def _count(body: Body, field: str) -> int | None:
-    """Any other value is the worker's to refuse."""
+    """A field's value if it is a positive integer. Refusing other values is left to the worker."""
     value = body.get(field)
     return value if type(value) is int and value > 0 else None
 

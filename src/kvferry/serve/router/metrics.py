@@ -1,4 +1,4 @@
-"""The router's Prometheus metrics, and its workers' beside them, so that one scrape is enough."""
+"""The router's Prometheus metrics. Its workers' are included, so that one scrape is enough."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from kvferry.serve.router.calls import WorkerLost
 from kvferry.serve.router.fleet import Fleet
+from kvferry.serve.router.http_client import WorkerLost
 from kvferry.serve.router.worker import CHECK_TIMEOUT_S, Fallback, Worker, WorkerRefusal
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -83,31 +83,31 @@ class RouterMetrics:
     async def render(self) -> bytes:
         self._ready.labels("prefill").set(len(self._fleet.prefill_workers()))
         self._ready.labels("decode").set(len(self._fleet.decode_workers()))
-        pages = await asyncio.gather(*map(_scrape, self._fleet.workers))
+        texts = await asyncio.gather(*map(_scrape, self._fleet.workers))
         return generate_latest(self._registry) + await asyncio.to_thread(
-            generate_latest, _WorkerMetrics(pages)
+            generate_latest, _WorkerMetrics(texts)
         )
 
 
 async def _scrape(worker: Worker) -> tuple[Worker, str]:
     with contextlib.suppress(WorkerLost, WorkerRefusal):
-        page = await worker.read("/metrics", timeout_s=CHECK_TIMEOUT_S)
-        return worker, page.decode(errors="replace")
+        text = await worker.read("/metrics", timeout_s=CHECK_TIMEOUT_S)
+        return worker, text.decode(errors="replace")
     return worker, ""
 
 
 class _WorkerMetrics(Collector):
-    """Workers' pages as one, each sample labelled with its worker."""
+    """Merges the workers' `/metrics` replies, and labels each sample with its worker and role."""
 
-    def __init__(self, pages: Iterable[tuple[Worker, str]]) -> None:
-        self._pages = pages
+    def __init__(self, texts: Iterable[tuple[Worker, str]]) -> None:
+        self._texts = texts
 
     def collect(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}
-        for worker, page in self._pages:
+        for worker, text in self._texts:
             origin = {"worker": worker.url, "role": worker.role}
             with contextlib.suppress(ValueError):
-                for family in text_string_to_metric_families(page):
+                for family in text_string_to_metric_families(text):
                     samples = [one._replace(labels=one.labels | origin) for one in family.samples]
                     family.samples = []
                     merged.setdefault(family.name, family).samples += samples

@@ -1,17 +1,20 @@
-"""Which worker gets a prompt."""
+"""The routing policies, which pick one worker for a prompt from those that could take it.
+
+There is no I/O here, so `kvferry.replay` runs the same code against simulated workers.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from kvferry.serve.router.config import PolicyName
 
-# A token in a queue delays this prompt alone. A token computed again also delays every prompt
-# behind it, and pushes another out of the cache.
+# A token in a worker's queue costs less than a cache miss. Waiting for it delays only this prompt,
+# while recomputing a token also delays every later prompt, and evicts another token.
 _QUEUE_WEIGHT = 0.25
-# Without a memory of past work, idle workers would lose every prompt to whichever of them first
-# cached a common system prompt, and their caches would stay empty.
+# Recent work has a cost too. Otherwise, in an idle fleet, the first worker to cache a common system
+# prompt would get every request, and the other caches would stay empty.
 _RECENT_PROMPTS = 64
 _RECENT_WEIGHT = 0.1
 # A loan costs a call and a hand-off, so it must spare this many tokens, and this share of the work.
@@ -33,18 +36,34 @@ class Prefixes(Protocol[_Prompt]):
 _Known = TypeVar("_Known", bound=Prefixes[Any])
 
 
+class Charge(NamedTuple):
+    """What one or more jobs add to a worker's load."""
+
+    num_sequences: int
+    num_tokens: int
+
+
 @dataclass(eq=False)
 class Load(Generic[_Known]):
     """What the router has sent to one worker."""
 
     prefixes: _Known
     num_sequences: int = 0
-    """Unfinished ones."""
+    """The sequences that have not finished."""
     num_tokens: int = 0
-    """Of those sequences: tokens to compute on a prefill worker, or to hold on a decode worker."""
+    """Those sequences' tokens: to compute on a prefill worker, or to cache on a decode worker."""
     recent_tokens: float = 0.0
-    """Uncached prompt tokens, fading with each prompt that is routed."""
-    last_turn: int = -1
+    """The uncached tokens of its recent prompts. This decays with each prompt that is routed."""
+    last_assignment: int = -1
+    """The number of the last assignment that chose this worker."""
+
+    def add(self, charge: Charge) -> None:
+        self.num_sequences += charge.num_sequences
+        self.num_tokens += charge.num_tokens
+
+    def remove(self, charge: Charge) -> None:
+        self.num_sequences -= charge.num_sequences
+        self.num_tokens -= charge.num_tokens
 
 
 class _Loaded(Protocol):
@@ -67,25 +86,27 @@ _COSTS: dict[PolicyName, Callable[[Load[Any], object], float]] = {
 
 
 class Policy:
-    """Picks the worker of least cost, and among equals the one that has waited longest."""
+    """Picks the worker with the lowest cost. A tie goes to the one that was chosen longest ago."""
 
     def __init__(self, name: PolicyName) -> None:
         self._cost = _COSTS[name]
-        self._turns = itertools.count()
+        self._assignments = itertools.count()
 
     def assign(self, workers: Sequence[_Worker], prompt: object) -> tuple[_Worker, int]:
-        """Choose a worker and note the prompt as cached there. Also return the tokens it lacked."""
-        chosen = min(workers, key=lambda one: (self._cost(one.load, prompt), one.load.last_turn))
+        """Choose a worker and add the prompt to its prefixes. Also return how much it lacked."""
+        chosen = min(
+            workers, key=lambda one: (self._cost(one.load, prompt), one.load.last_assignment)
+        )
         uncached_tokens = chosen.load.prefixes.uncached_tokens(prompt)
         for worker in workers:
             worker.load.recent_tokens *= 1 - 1 / _RECENT_PROMPTS
         chosen.load.recent_tokens += uncached_tokens
-        chosen.load.last_turn = next(self._turns)
+        chosen.load.last_assignment = next(self._assignments)
         chosen.load.prefixes.add(prompt)
         return chosen, uncached_tokens
 
 
 def is_worth_a_loan(prompt_tokens: int, own_tokens: int, lent_tokens: int) -> bool:
-    """Whether a worker that holds `own_tokens` of a prompt should fetch a peer's longer prefix."""
+    """Whether a worker with `own_tokens` of a prompt cached should borrow a peer's prefix."""
     least = max(_MIN_LOAN_TOKENS, _MIN_LOAN_SHARE * (prompt_tokens - own_tokens))
     return lent_tokens - own_tokens >= least

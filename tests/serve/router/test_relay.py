@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from kvferry.serve.api import DONE, event
-from kvferry.serve.router.replies import from_first_token
+from kvferry.serve.router.relay import whole_events
 
 ROLE = event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
 WORD = event({"choices": [{"delta": {"content": "café"}}]})
@@ -15,7 +15,7 @@ def regroup(data, piece_bytes):
             yield data[start : start + piece_bytes]
 
     async def collect():
-        return [part async for part in from_first_token(pieces())]
+        return [part async for part in whole_events(pieces(), delay_opening=True)]
 
     return asyncio.run(collect())
 

@@ -1,7 +1,7 @@
-"""HTTP/1.1 calls to one worker, over connections that are kept open.
+"""A small HTTP/1.1 client for one worker, which keeps its connections open.
 
 Every request and every token passes through here. A general client costs several times as much
-for a call, and cannot say that a reply has arrived before its reader has taken it.
+per call, and cannot report that a reply has fully arrived before its reader has consumed it.
 """
 
 import asyncio
@@ -16,14 +16,14 @@ import httptools
 
 from kvferry.serve.router.countdown import Countdown
 
-# Below the 5 s after which vLLM closes an idle connection.
+# This is below the 5 s after which vLLM closes an idle connection.
 _KEEP_ALIVE_S = 3.0
 _MAX_BACKLOG_BYTES = 256 * 2**10
-"""With this much of a reply unread, the rest waits in the worker."""
+"""When this much of a reply is unread, reading pauses and the rest waits in the worker."""
 
 
 class WorkerLost(Exception):
-    """A worker did not take a call, or did not finish it. Another one might."""
+    """A worker did not accept a call, or did not finish it. Another worker might."""
 
     def __init__(self, message: str, *, is_silent: bool = False) -> None:
         super().__init__(message)
@@ -32,28 +32,32 @@ class WorkerLost(Exception):
 
 
 class NoRoomYet(WorkerLost):
-    """Nothing is wrong with the worker, but its queue is full, or the router is out of files."""
+    """The worker is healthy, but its queue is full or the router is out of file descriptors."""
 
 
 class Call:
-    """A request that is on its way, and its reply. Closing it early cancels the worker's work."""
+    """One request and its reply. Iterate over the call to read the reply's body.
 
-    def __init__(self, calls: "Calls", request: list[bytes], timeout_s: float | None) -> None:
+    Closing a call early closes its connection, which makes the worker cancel the request. The
+    methods `begin`, `feed` and `end` are for the connection and the client.
+    """
+
+    def __init__(self, client: "HttpClient", request: list[bytes], timeout_s: float | None) -> None:
         self.status = 0
-        """0 until the reply's headers have come."""
+        """The HTTP status, or 0 until the reply's headers have arrived."""
         self.is_event_stream = False
-        self._on_settled: Callable[[], object] = lambda: None
-        self._calls = calls
+        self._on_done_or_backlogged: Callable[[], object] = lambda: None
+        self._client = client
         self._loop = asyncio.get_running_loop()
-        self._pieces: list[bytes] = []
+        self._parts: list[bytes] = []
         self._size_bytes = 0
         self._has_ended = False
         self._error: Exception | None = None
-        self._news: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[None] | None = None
         self._connection: _Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._countdown = Countdown(timeout_s, self._time_out) if timeout_s else None
-        if connection := calls.take_idle():
+        if connection := client.take_idle():
             self._send(connection, request)
         else:
             self._connecting = self._loop.create_task(self._connect(request))
@@ -68,17 +72,17 @@ class Call:
         return self
 
     async def __anext__(self) -> bytes:
-        """All of the body that has come since the last piece."""
-        while not self._pieces:
+        """Return all of the body that has arrived since the last read."""
+        while not self._parts:
             if self._has_ended:
                 raise self._error or StopAsyncIteration
-            self._news = self._loop.create_future()
-            await self._news
-        self._news = None
-        data = b"".join(self._pieces)
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        self._waiter = None
+        data = b"".join(self._parts)
         if self._size_bytes >= _MAX_BACKLOG_BYTES and self._connection:
             self._connection.transport.resume_reading()
-        self._pieces.clear()
+        self._parts.clear()
         self._size_bytes = 0
         return data
 
@@ -86,46 +90,46 @@ class Call:
         while not self.status:
             if self._error:
                 raise self._error
-            self._news = self._loop.create_future()
-            await self._news
+            self._waiter = self._loop.create_future()
+            await self._waiter
         return self.status
 
     async def read(self, enough_bytes: float = float("inf")) -> bytes:
-        """The rest of the body, or as much as has come once that is enough."""
+        """Read to the end of the body, or until at least `enough_bytes` have been read."""
         data = bytearray()
-        while len(data) < enough_bytes and (piece := await anext(self, None)):
-            data += piece
+        while len(data) < enough_bytes and (part := await anext(self, None)):
+            data += part
         return bytes(data)
 
-    def when_settled(self, callback: Callable[[], object]) -> None:
-        """Call back once the whole reply has come, and whenever its reader falls far behind."""
-        self._on_settled = callback
+    def when_done_or_backlogged(self, callback: Callable[[], object]) -> None:
+        """Call back when the whole reply has arrived, and whenever its reader falls far behind."""
+        self._on_done_or_backlogged = callback
         if self._has_ended or self._size_bytes >= _MAX_BACKLOG_BYTES:
             callback()
 
     def close(self) -> None:
         if not self._has_ended:
-            self.end(WorkerLost(f"the call to {self._calls.url} was closed"))
+            self.end(WorkerLost(f"the call to {self._client.url} was closed"))
 
     def begin(self, status: int, is_event_stream: bool) -> None:
         self.status, self.is_event_stream = status, is_event_stream
         self._wake()
 
-    def feed(self, piece: bytes) -> None:
-        self._pieces.append(piece)
-        self._size_bytes += len(piece)
+    def feed(self, part: bytes) -> None:
+        self._parts.append(part)
+        self._size_bytes += len(part)
         if self._size_bytes >= _MAX_BACKLOG_BYTES and self._connection:
             self._connection.transport.pause_reading()
-            if self._news is None:  # Otherwise the reader is waiting for this very burst.
-                self._on_settled()
+            if self._waiter is None:  # A reader that is waiting for data is not behind.
+                self._on_done_or_backlogged()
         self._wake()
 
     def end(self, error: Exception | None = None) -> None:
-        """The reader gets what has come, and then `error`. Only the first end counts."""
+        """End the call, if it is still open. The reader gets what has arrived, and then `error`."""
         if self._has_ended:
             return
         self._has_ended, self._error = True, error
-        self._calls.open.discard(self)
+        self._client.open_calls.discard(self)
         for pending in (self._countdown, self._connecting):
             if pending:
                 pending.cancel()
@@ -133,14 +137,14 @@ class Call:
         if connection:
             connection.release(is_reusable=error is None)
         if error is None:
-            self._on_settled()
+            self._on_done_or_backlogged()
         self._wake()
 
     async def _connect(self, request: list[bytes]) -> None:
         try:
-            connection = await self._calls.connect()
+            connection = await self._client.connect()
         except (OSError, UnicodeError) as error:
-            self.end(_lost(self._calls.url, error))
+            self.end(_lost(self._client.url, error))
         else:
             self._send(connection, request)
 
@@ -149,44 +153,44 @@ class Call:
         connection.send(self, request)
 
     def _time_out(self) -> None:
-        self.end(WorkerLost(f"{self._calls.url} does not answer", is_silent=True))
+        self.end(WorkerLost(f"{self._client.url} does not answer", is_silent=True))
 
     def _wake(self) -> None:
-        if self._news is not None and not self._news.done():
-            self._news.set_result(None)
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
-class Calls:
-    """The calls to one URL, and the connections that are free for the next."""
+class HttpClient:
+    """The open calls to one URL, and the idle connections that later calls can reuse."""
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self.open: set[Call] = set()
+        self.open_calls: set[Call] = set()
         self.num_reads = 0
-        """How often bytes have come from the worker, on any connection."""
-        self._parts = urlsplit(url)
-        self._prefix = quote(self._parts.path, safe="/%")
+        """How many times data has arrived on any connection. A rise shows that the worker lives."""
+        self._url_parts = urlsplit(url)
+        self._prefix = quote(self._url_parts.path, safe="/%")
         self._idle: deque[tuple[float, _Connection]] = deque()
         self._is_closed = False
 
     def start(
         self, path: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float | None
     ) -> Call:
-        """GET, or POST a body. The caller has checked the path and the headers' values."""
+        """Start a POST, or a GET if `body` is None. The path and the headers are not escaped."""
         if self._is_closed:
             raise WorkerLost(f"{self.url} has left")
         method = "GET" if body is None else "POST"
-        lines = [f"{method} {self._prefix}{path} HTTP/1.1", f"host: {self._parts.netloc}"]
+        lines = [f"{method} {self._prefix}{path} HTTP/1.1", f"host: {self._url_parts.netloc}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         if body is not None:
             lines += ["content-type: application/json", f"content-length: {len(body)}"]
         call = Call(self, ["\r\n".join([*lines, "", ""]).encode(), body or b""], timeout_s)
-        self.open.add(call)
+        self.open_calls.add(call)
         return call
 
     def abandon(self) -> None:
         """Make every call in flight raise WorkerLost."""
-        for call in list(self.open):
+        for call in list(self.open_calls):
             call.end(WorkerLost(f"lost {self.url}: it stopped answering", is_silent=True))
         while self._idle:
             self._idle.pop()[1].transport.abort()
@@ -196,11 +200,11 @@ class Calls:
         self.abandon()
 
     async def connect(self) -> "_Connection":
-        is_secure = self._parts.scheme == "https"
+        is_secure = self._url_parts.scheme == "https"
         _, connection = await asyncio.get_running_loop().create_connection(
             lambda: _Connection(self),
-            self._parts.hostname or "",
-            self._parts.port or (443 if is_secure else 80),
+            self._url_parts.hostname or "",
+            self._url_parts.port or (443 if is_secure else 80),
             ssl=is_secure or None,
         )
         return connection
@@ -224,8 +228,8 @@ class _Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
+    def __init__(self, client: HttpClient) -> None:
+        self._client = client
         self._parser = httptools.HttpResponseParser(self)
         self._call: Call | None = None
         self._headers: dict[bytes, bytes] = {}
@@ -239,11 +243,11 @@ class _Connection(asyncio.Protocol):
 
     def release(self, *, is_reusable: bool) -> None:
         self._call = None
-        # A worker may refuse a request before all of it has been sent.
+        # If the worker replied before it had read the whole request, the rest is still unsent.
         is_reusable &= not self.transport.is_closing() and self._parser.should_keep_alive()
         if is_reusable and not self.transport.get_write_buffer_size():
             self.transport.resume_reading()
-            self._calls.keep_idle(self)
+            self._client.keep_idle(self)
         else:
             self.transport.abort()
 
@@ -251,7 +255,7 @@ class _Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._calls.num_reads += 1
+        self._client.num_reads += 1
         if self._call is None:
             self.transport.abort()
             return
@@ -260,7 +264,7 @@ class _Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.transport.abort()
             if self._call:
-                self._call.end(WorkerLost(f"{self._calls.url} does not speak HTTP: {error}"))
+                self._call.end(WorkerLost(f"{self._client.url} does not speak HTTP: {error}"))
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._call is None:
@@ -269,20 +273,20 @@ class _Connection(asyncio.Protocol):
         if self._call.status and not has_length and error is None:
             self._call.end()
         else:
-            self._call.end(_lost(self._calls.url, error))
+            self._call.end(_lost(self._client.url, error))
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
-        if self._call and status >= 200:  # A lower one only announces the real reply.
+        if self._call and status >= 200:  # A 1xx status precedes the real reply.
             kind = self._headers.get(b"content-type", b"")
             self._call.begin(status, kind.startswith(b"text/event-stream"))
 
-    def on_body(self, piece: bytes) -> None:
+    def on_body(self, part: bytes) -> None:
         if self._call:
-            self._call.feed(piece)
+            self._call.feed(part)
 
     def on_message_complete(self) -> None:
         if self._call and self._call.status:

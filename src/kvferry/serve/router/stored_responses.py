@@ -1,4 +1,4 @@
-"""Find the vLLM server that has stored a response.
+"""Finds the vLLM server that has stored a response of the Responses API.
 
 The router asks each time and remembers nothing, so a response outlives a restart of the router,
 and can be reached through any of several routers.
@@ -9,20 +9,20 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from kvferry.serve.api import RESPONSES, ApiError
-from kvferry.serve.router.calls import WorkerLost
+from kvferry.serve.router.http_client import WorkerLost
 from kvferry.serve.router.worker import Worker, WorkerRefusal
 
 _MAX_ID_CHARS = 256
 
 
 def response_path(response_id: str) -> str:
-    """Refuses an id that would lead to another of a worker's routes."""
+    """The path of a response. Raises a 404 for an id that could lead to some other path."""
     if "/" in response_id or not response_id.strip(".") or len(response_id) > _MAX_ID_CHARS:
         raise _not_found(response_id)
     return f"{RESPONSES}/{quote(response_id, safe='')}"
 
 
-async def find_store(
+async def find_owner(
     workers: Sequence[Worker], response_id: str, authorization: str | None
 ) -> Worker:
     """Ask all `workers` at once, and return the first that has the response."""
@@ -44,8 +44,8 @@ async def find_store(
     questions = [asyncio.create_task(ask(worker)) for worker in workers if worker.is_up]
     try:
         for answer in asyncio.as_completed(questions):
-            if store := await answer:
-                return store
+            if owner := await answer:
+                return owner
     finally:
         for question in questions:
             question.cancel()

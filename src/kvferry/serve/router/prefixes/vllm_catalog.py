@@ -1,4 +1,8 @@
-"""What a vLLM server's cache holds, according to the KV events that it publishes."""
+"""The router's copy of what a vLLM server has cached, built from the KV events that it publishes.
+
+Events refer to a block by a *hash* that the router cannot compute. So the router gives each stored
+block a *name* of its own, from the block's tokens and its parent's name, and maps names to hashes.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -8,15 +12,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.serve.api.status import GroupShape
-from kvferry.serve.router.catalog import resumable_pages
-from kvferry.serve.router.token_ids import TokenIds, name_blocks
+from kvferry.serve.router.prefixes.catalog import resumable_pages
+from kvferry.serve.router.prefixes.prompts import TokenIds, name_blocks
 
 _Hash = int | bytes
-"""vLLM's own name for a block. It is the same in all layer groups of one block size."""
+"""vLLM's hash of a block. It is the same in all layer groups that have the same block size."""
 
 _FULL_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 _LAST_BLOCK_ONLY = GroupShape(window=1)
-"""vLLM keeps recurrent state in the block at whose end it was taken."""
+"""vLLM keeps recurrent state in the block at whose end it was taken, so only that one is needed."""
 _MAX_ADAPTERS = 4096
 
 
@@ -46,23 +50,24 @@ class _Batch(Struct, array_like=True):
 
 
 class VllmCatalog:
-    """A block can be found only if the events of all the blocks before it were seen too."""
+    """A vLLM server's blocks. A lookup finds one only if all its ancestors' events were seen."""
 
     def __init__(self) -> None:
         self.version = 0
-        """Rises with every change."""
+        """Increases with every change, so that lookups can be memoized."""
         self.is_complete = False
-        """Whether every block that the server holds can be found."""
+        """Whether a lookup can find every block that the server has."""
         self._size = 0
         self._is_readable = True
+        """False if a layer group is of an unknown kind, or has another block size."""
         self._groups: dict[int, tuple[GroupShape, dict[_Hash, tuple[str | None, ...]]]] = {}
-        """For each layer group, the media that hold each of its blocks."""
+        """By layer group: its shape, and the media (such as GPU or CPU) that have each block."""
         self._hashes: dict[int, _Hash] = {}
         self._names: dict[_Hash, int] = {}
         self._adapters: set[str] = set()
 
     def forget(self, *, is_empty: bool) -> None:
-        """`is_empty` says that the server holds nothing either. Otherwise events were lost."""
+        """Forget all blocks: because the server has none if `is_empty`, else after lost events."""
         self.version += 1
         self.is_complete = is_empty and self._is_readable
         self._hashes.clear()
@@ -71,9 +76,9 @@ class VllmCatalog:
             blocks.clear()
 
     def apply(self, payload: bytes) -> None:
-        """Take one batch, whose events are maps or, from older versions, arrays.
+        """Apply one batch of events, which are maps or, from older versions of vLLM, arrays.
 
-        Raises ValueError if it is no batch.
+        Raises ValueError if the payload is malformed.
         """
         self.version += 1
         for event in msgspec.msgpack.decode(payload, type=_Batch).events:
@@ -85,12 +90,12 @@ class VllmCatalog:
                 case "AllBlocksCleared":
                     self.forget(is_empty=True)
 
-    def prepare(self, prompt: TokenIds) -> None:
-        """Hash all of a prompt ahead. Any thread may."""
+    def prehash(self, prompt: TokenIds) -> None:
+        """Hash a whole prompt ahead of its lookup. Any thread may call this."""
         if size := self._size:
             prompt.block_names(size, prompt.num_matchable // size, self._root(prompt))
 
-    def held_tokens(self, prompt: TokenIds) -> int:
+    def cached_tokens(self, prompt: TokenIds) -> int:
         if not (self._size and self._is_readable):
             return 0
         size, root = self._size, self._root(prompt)
@@ -116,6 +121,7 @@ class VllmCatalog:
                     blocks[each] = (*media, event.medium)
 
     def _learn(self, event: _Stored) -> None:
+        """Record the event's layer group, and name its blocks if their parent is known."""
         self._size = self._size or event.block_size
         if (shape := _shape(event)) is None or event.block_size != self._size:
             self._is_readable = self.is_complete = False
@@ -124,7 +130,7 @@ class VllmCatalog:
         if event.lora_name and len(self._adapters) < _MAX_ADAPTERS:
             self._adapters.add(event.lora_name)
         if len(event.token_ids) != len(event.block_hashes) * self._size:
-            return  # A window or a state skipped blocks, which another group's event will name.
+            return  # A window or state group left blocks out. Another group's event names them.
         if event.parent_block_hash is None:
             keys = event.extra_keys[0] if event.extra_keys else None
             parent = _root(keys or ([event.lora_name] if event.lora_name else []))
@@ -149,7 +155,7 @@ class VllmCatalog:
 
 
 def _as_map(event: dict[str, Any] | list[Any], kind: type[Struct]) -> dict[str, Any]:
-    """An array has the event's type, and then its fields in order, less some at the end."""
+    """An array event has its type and then its fields in order. Trailing fields may be absent."""
     if isinstance(event, dict):
         return event
     return dict(zip(kind.__struct_fields__, event[1:], strict=False))
@@ -164,5 +170,5 @@ def _shape(event: _Stored) -> GroupShape | None:
 
 
 def _root(keys: list[Any]) -> int:
-    """The first block's extra keys are its adapter and its salt."""
+    """The name of the empty prefix, from the first block's extra keys: its adapter and salt."""
     return hash(repr(keys))

@@ -1,4 +1,7 @@
-"""What one worker's cache holds according to its events, and how much of a prompt that covers."""
+"""The router's copy of what a kvferry worker has cached, built from its `/cache/watch` stream.
+
+The rules for how much of a prompt can be reused follow those of the cache itself.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
@@ -6,20 +9,21 @@ from collections.abc import Callable, Container, Sequence
 from kvferry.cache.window import count_pages
 from kvferry.serve.api.changes import Change, Verb, as_numbers
 from kvferry.serve.api.status import GroupShape
-from kvferry.serve.router.token_ids import TokenIds
+from kvferry.serve.router.prefixes.prompts import TokenIds
 
 _FIRST_PAGES = 8
+"""A lookup hashes this many pages first, and goes on only if they are all cached."""
 
 Group = tuple[GroupShape, Container[object]]
-"""A layer group that keeps pages, and the names of those that it has."""
+"""A full or sliding-window layer group, and the names of its cached pages."""
 
 
 def resumable_pages(
     groups: Sequence[Group], names: Callable[[int], Sequence[object]], count: int, size: int
 ) -> int:
-    """The most pages, up to `count`, after which every group can go on, as the cache would judge.
+    """The longest prefix, in pages and up to `count`, from which every layer group can resume.
 
-    `names(n)` gives the names of a prompt's first n pages.
+    `names(n)` gives the names of the prompt's first n pages. `size` is the tokens per page.
     """
     for shape, present in groups:
         if shape.window is None:
@@ -39,7 +43,7 @@ def resumable_pages(
 def _leading(
     present: Container[object], names: Callable[[int], Sequence[object]], count: int
 ) -> int:
-    """How many of the first `count` pages are there before one is missing."""
+    """How many of the first `count` pages are cached before the first that is missing."""
     found = 0
     while found < count:
         end = min(count, max(_FIRST_PAGES, 4 * found))
@@ -50,7 +54,10 @@ def _leading(
 
 
 def _last_window_end(shape: GroupShape, flags: bytes, size: int) -> int:
-    """`flags` has a 1 for each page that is there. A window needs its own pages and the sinks."""
+    """The longest prefix, in pages, whose sink tokens and last window are both cached.
+
+    `flags` has a 1 for each of the prompt's pages that is cached.
+    """
     leading = len(flags) - len(flags.lstrip(b"\1"))
     if leading < count_pages(shape.sink_tokens, size):
         return leading
@@ -60,20 +67,21 @@ def _last_window_end(shape: GroupShape, flags: bytes, size: int) -> int:
 
 
 class Catalog:
-    """The whole pages and the snapshots of a kvferry worker, in any tier."""
+    """The names of the full pages and the snapshots that a kvferry worker has, in any tier."""
 
     is_complete = True
+    """Always true, because each stream starts by listing all that is cached."""
 
     def __init__(self, shapes: Sequence[GroupShape], tokens_per_page: int) -> None:
         self.version = 0
-        """Rises with every change."""
+        """Increases with every change, so that lookups can be memoized."""
         self._size = tokens_per_page
         self._names: list[set[int]] = [set() for _ in shapes]
         pairs = list(zip(shapes, self._names, strict=True))
         self._paged = [(shape, names) for shape, names in pairs if not shape.is_state]
         self._states = [names for shape, names in pairs if shape.is_state]
         self._parents: Counter[int] = Counter()
-        """How many snapshots lie in the page after each of these. Only those pages are searched."""
+        """By a page's name: how many snapshots end in the next page. Lookups search only there."""
 
     def apply(self, change: Change) -> None:
         self.version += 1
@@ -88,11 +96,11 @@ class Catalog:
             self._names[change.group].difference_update(as_numbers(change.names))
             count_down(self._parents, as_numbers(change.parents))
 
-    def prepare(self, prompt: TokenIds) -> None:
-        """Hash all of a prompt ahead. This reads nothing that changes, so any thread may."""
+    def prehash(self, prompt: TokenIds) -> None:
+        """Hash a whole prompt ahead of its lookup. Any thread may call this."""
         prompt.page_names(self._size, prompt.num_matchable // self._size)
 
-    def held_tokens(self, prompt: TokenIds) -> int:
+    def cached_tokens(self, prompt: TokenIds) -> int:
         count = self._resumable(prompt, prompt.num_matchable // self._size)
         return self._last_snapshot(prompt, count) if self._states else count * self._size
 
@@ -103,7 +111,10 @@ class Catalog:
         return resumable_pages(self._paged, names, count, self._size)
 
     def _last_snapshot(self, prompt: TokenIds, count: int) -> int:
-        """Partly filled pages have no names, so the one that a snapshot ends in is assumed."""
+        """The last position that has a snapshot in every state group, and the pages before it.
+
+        Partly filled pages have no names, so the page that a snapshot ends in is assumed cached.
+        """
         size = self._size
         has_snapshots = bytes(map(self._parents.__contains__, prompt.page_names(size, count)))
         most, index = min(prompt.num_matchable, (count + 1) * size - 1), count + 1
@@ -118,7 +129,7 @@ class Catalog:
 
 
 def count_down(counts: Counter[int], keys: Sequence[int]) -> None:
-    """Unlike `Counter.subtract`, this keeps no key whose count is zero."""
+    """Subtract one for each key. Unlike `Counter.subtract`, drop the keys that reach zero."""
     for key in keys:
         if (count := counts.pop(key, 0)) > 1:
             counts[key] = count - 1

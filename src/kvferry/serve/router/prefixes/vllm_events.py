@@ -1,4 +1,4 @@
-"""Subscribes to a vLLM server's KV events over ZeroMQ, and asks again for those that it missed."""
+"""Subscribes to a vLLM server's KV events over ZeroMQ, and has missed ones replayed."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from kvferry.errors import KVFerryError, import_extra
-from kvferry.serve.router.vllm_catalog import VllmCatalog
+from kvferry.serve.router.prefixes.vllm_catalog import VllmCatalog
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class EventsAddress(Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read `EVENTS` or `EVENTS,REPLAY`."""
+        """Parse `EVENTS` or `EVENTS,REPLAY`."""
         import_extra("zmq", "events")
         addresses = text.split(",")
         if len(addresses) > 2 or not all(map(_can_be_dialled, addresses)):
@@ -49,7 +49,7 @@ def _can_be_dialled(address: str) -> bool:
 
 
 class Subscription:
-    """Keeps `catalog` in step with one server. Batches are numbered from 0 in each of its lives."""
+    """Feeds a catalog from one server, which numbers its batches from 0 each time it starts."""
 
     def __init__(self, address: EventsAddress, catalog: VllmCatalog) -> None:
         self._zmq = import_extra("zmq", "events")
@@ -61,7 +61,7 @@ class Subscription:
         self._has_warned = False
 
     async def run(self) -> None:
-        """Until it is cancelled. Raises KVFerryError if ZeroMQ refuses an address."""
+        """Run until cancelled. Raises KVFerryError if ZeroMQ refuses an address."""
         with self._connect(self._zmq.SUB, self._address.events) as socket:
             socket.subscribe(b"")
             await self._replay()
@@ -91,7 +91,7 @@ class Subscription:
 
     async def _take(self, number: int, payload: bytes) -> None:
         if number < self._next:
-            return  # The replay has brought it.
+            return  # A replay has already delivered this batch.
         if number > self._next:
             self._lose(f"batches {self._next} to {number - 1} were missed")
         elif number == 0:
@@ -101,10 +101,10 @@ class Subscription:
             self._catalog.apply(payload)
         except ValueError as error:
             self._lose(f"batch {number} cannot be read: {error}")
-        await asyncio.sleep(0)  # A socket with a backlog never makes its reader wait.
+        await asyncio.sleep(0)  # Reading a backlog never blocks, so let other tasks run.
 
     def _lose(self, reason: str) -> None:
-        """A lost batch may have removed any block, so none that is known can be relied on."""
+        """Forget every block, because a lost batch may have removed any of them."""
         self._catalog.forget(is_empty=False)
         if not self._has_warned:
             self._has_warned = True
