@@ -12,12 +12,15 @@ from kvferry.serve.api import Status, parse_events
 
 
 class ServerError(KVFerryError):
+    """The server could not be reached, or answered with an error whose `code` is kept."""
+
     def __init__(self, message: str, code: object = None) -> None:
         super().__init__(message)
         self.code = code
 
     @classmethod
     def of(cls, data: bytes, status: int) -> Self:
+        """Read an error body in OpenAI's shape, or else quote its start."""
         try:
             error = msgspec.json.decode(data)["error"]
             return cls(error["message"], error.get("code"))
@@ -26,6 +29,8 @@ class ServerError(KVFerryError):
 
 
 class Client:
+    """Calls one server. Use it with `async with`. Failed calls raise `ServerError`."""
+
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._url = url
         self._session = aiohttp.ClientSession(
@@ -48,12 +53,12 @@ class Client:
         return msgspec.json.decode(await self.get("/status"), type=Status)
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-        """Yield a streamed completion's chunks. The last one holds the usage."""
+        """Request a streamed completion, and yield its events. The last one has the usage."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         async with self._call("POST", path, body) as reply:
             pending = b""
-            async for piece in reply.content.iter_any():
-                lines, _, pending = (pending + piece).rpartition(b"\n")
+            async for data in reply.content.iter_any():
+                lines, _, pending = (pending + data).rpartition(b"\n")
                 for chunk in parse_events(lines):
                     if "error" in chunk:
                         raise ServerError.of(msgspec.json.encode(chunk), reply.status)

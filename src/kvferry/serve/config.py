@@ -20,7 +20,7 @@ _SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE |
 
 
 def parse_size(text: str) -> int:
-    """The bytes in `2GiB`, `1.5 GB` or `4096`."""
+    """Convert a size such as `2GiB`, `1.5 GB` or `4096` to bytes."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         raise KVFerryError(f"{text!r} is not a size: write it like 512MiB, 2GiB or 1.5GB")
@@ -37,10 +37,10 @@ def check_api_key(key: str | None) -> None:
 
 class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: str
-    """A hub name or a folder."""
+    """A model's name on the Hugging Face hub, or a folder."""
     role: Role = "both"
     served_model_name: str | None = None
-    """The name in the API. By default, `model`."""
+    """The model's name in the API. By default, `model`."""
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
@@ -49,47 +49,50 @@ class WorkerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     tokens_per_page: _Positive = 16
     cache_size: _Bytes | None = None
-    """Bytes of KV. By default, what the GPU has left, or up to 1 GiB on the CPU."""
+    """The KV cache's bytes. By default, what the GPU has left, or up to 1 GiB on the CPU."""
     cache_tokens: _Positive | None = None
-    """The same in tokens."""
+    """The size of the KV cache in tokens, as an alternative to `cache_size`."""
     max_cache_size: _Bytes | None = None
-    """The most that a live resize may ask for. By default, 8 times the size at start-up."""
+    """The limit for `/cache/resize`. By default, 8 times the cache's size at start-up."""
     host_cache_size: _Bytes = 0
     disk_cache_size: _Bytes = 0
     disk_cache_dir: str | None = None
-    """By default, the system's temporary folder."""
+    """The folder for the disk tier. By default, the system's temporary folder."""
     eviction: Literal["adaptive", "lru"] = "adaptive"
     reuse: Literal["partial", "pages", "off"] = "partial"
     sink_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
-    """First tokens that sliding-window layers keep in view. This changes the model's output."""
+    """How many leading tokens sliding-window layers always attend to. This changes the output."""
     store: str | None = None
-    """A directory or s3://BUCKET/PREFIX in which KV outlives the worker, and is shared."""
+    """A directory or s3://BUCKET/PREFIX where workers share KV, and keep it across restarts."""
     store_size: _Bytes | None = None
-    """The most that a directory may hold, over all processes that use it. By default 100 GiB."""
+    """The size limit of a store in a directory, for all its users together. By default 100 GiB."""
     store_timeout_s: Seconds = 2.0
+    """How long a prompt waits for the store before it is computed instead."""
     kv_events: str | None = None
     """A ZeroMQ address to publish cache events on, such as tcp://127.0.0.1:5557."""
     kv_events_topic: str | None = None
-    """By default kv@HOST:PORT@MODEL, as llm-d expects."""
+    """The topic of those events. By default kv@HOST:PORT@MODEL, as llm-d expects."""
 
     max_batch_size: _Positive | None = None
-    """Sequences in one step, and index slots. By default 256 on a GPU, else 64.
+    """The most sequences in one step. By default 256 on a GPU, else 64.
 
-    A decode worker has twice as many slots.
+    This is also the number of index slots, except that a decode worker has twice as many.
     """
     max_batch_tokens: _Positive | None = None
-    """Tokens in one step, and so in one prefill chunk. By default 8,192 on a GPU, else 2,048."""
+    """The most tokens in one step or prefill chunk. By default 8,192 on a GPU, else 2,048."""
     max_decode_gap_s: Annotated[float, Meta(ge=0, le=1)] = 0.125
     """How far apart decode steps may be while prompts queue for prefill on the same GPU."""
     max_model_len: _Positive | None = None
     max_queue: _Positive = 4096
-    """Prompts that may wait for admission. More get a 429."""
+    """How many prompts may wait for admission. Further requests get a 429."""
 
     transport: Literal["auto", "local", "tcp", "nixl"] = "auto"
     on_handoff_failure: Literal["recompute", "fail"] = "recompute"
     key_file: str | None = None
     lease_s: Seconds = 30.0
+    """How long a prefill worker keeps a prompt's KV pinned without hearing from decode."""
     handoff_timeout_s: Seconds = 10.0
+    """How long a hand-off may make no progress before it fails."""
     checksum: bool = True
     advertised_host: str | None = None
     """The address at which peers reach this worker, if not the one that it listens on."""

@@ -1,4 +1,4 @@
-"""`kvferry doctor`: what works on this machine, or between two workers, found by really copying."""
+"""`kvferry doctor`: checks this machine, or a pair of workers, by making real KV copies."""
 
 import asyncio
 import itertools
@@ -27,14 +27,15 @@ _MEET_TIMEOUT_S = 120
 
 class Finding(Struct, frozen=True):
     verdict: Literal["ok", "note", "problem"]
-    """A note is something that only some deployments need."""
+    """A `note` reports the lack of something that only some deployments need."""
     subject: str
     detail: str
-    way_out: str = ""
+    advice: str = ""
+    """What the user can do about a note or a problem."""
 
 
 def run_doctor(urls: Sequence[str], key_file: str | None) -> bool:
-    """Print the findings. Returns whether none of them is a problem."""
+    """Check two workers, or this machine if `urls` is empty. Return False after any problem."""
     if len(urls) not in (0, 2):
         raise KVFerryError(f"give a prefill and a decode worker's URL, or none, not {len(urls)}")
     key = load_key(key_file)
@@ -44,16 +45,16 @@ def run_doctor(urls: Sequence[str], key_file: str | None) -> bool:
     for finding in findings:
         verdict = (f"{finding.verdict:8}", colours[finding.verdict])
         console.print(Text.assemble(verdict, (f"{finding.subject}: ", "bold"), finding.detail))
-        if finding.way_out:
-            console.print(Text(f"{'':8}{finding.way_out}"))
+        if finding.advice:
+            console.print(Text(f"{'':8}{finding.advice}"))
         is_well &= finding.verdict != "problem"
     return is_well
 
 
 def check_machine(key: bytes) -> Iterator[Finding]:
     yield from _check_gpus(key)
-    way_out = "Allow memfd_create and Unix sockets, or use --transport tcp."
-    yield _check_copy("shared memory", "local", HOST, HOST, key, way_out)
+    advice = "Allow memfd_create and Unix sockets, or use --transport tcp."
+    yield _check_copy("shared memory", "local", HOST, HOST, key, advice)
     yield _check_copy("TCP", "tcp", HOST, HOST, key, "Bring up the loopback interface.")
     nixl = _check_copy("NIXL", "nixl", HOST, HOST, key, "Only RDMA between hosts needs it.")
     yield nixl if nixl.verdict == "ok" else msgspec.structs.replace(nixl, verdict="note")
@@ -76,8 +77,8 @@ async def check_workers(prefill_url: str, decode_url: str, key: bytes) -> Findin
                     raise KVFerryError((await response.json())["error"]["message"])
                 link = msgspec.json.decode(await response.read(), type=Link)
     except (KVFerryError, aiohttp.ClientError, TimeoutError, msgspec.MsgspecError) as error:
-        way_out = "Both must be ready, with one model, dtype and key, and reach each other's ports."
-        return Finding("problem", subject, str(error) or "no answer in time", way_out)
+        advice = "Both must be ready, with one model, dtype and key, and reach each other's ports."
+        return Finding("problem", subject, str(error) or "no answer in time", advice)
     return Finding("ok", subject, f"{_describe(link)} ({link.reason})")
 
 
@@ -100,8 +101,8 @@ def _check_gpus(key: bytes) -> Iterator[Finding]:
             detail = f"there is an NVIDIA driver, but torch {torch.__version__} cannot use it"
             yield Finding("problem", "GPU", detail, "Install a CUDA build that suits the driver.")
         else:
-            way_out = "For a GPU, install the NVIDIA driver; in a container, pass --gpus all."
-            yield Finding("note", "GPU", "none found, so no VMM; models run on the CPU", way_out)
+            advice = "For a GPU, install the NVIDIA driver; in a container, pass --gpus all."
+            yield Finding("note", "GPU", "none found, so no VMM; models run on the CPU", advice)
         return
     gpus = [Device("cuda", index) for index in range(torch.cuda.device_count())]
     for gpu in gpus:
@@ -113,16 +114,17 @@ def _check_gpus(key: bytes) -> Iterator[Finding]:
                 detail = f"chunks of {granularity(gpu) >> 20} MiB on {cuda.device_uuid(gpu.index)}"
             yield Finding("ok", f"VMM {gpu}", detail)
         except KVFerryError as error:
-            way_out = "It needs free memory, and a driver with virtual memory management."
-            yield Finding("problem", f"VMM {gpu}", str(error), way_out)
-    way_out = "Without peer access (see nvidia-smi topo -p2p r), KV goes through the host."
+            advice = "It needs free memory, and a driver with virtual memory management."
+            yield Finding("problem", f"VMM {gpu}", str(error), advice)
+    advice = "Without peer access (see nvidia-smi topo -p2p r), KV goes through the host."
     for source, receiver in itertools.product(gpus, gpus):
-        yield _check_copy(f"{source} to {receiver}", "local", source, receiver, key, way_out)
+        yield _check_copy(f"{source} to {receiver}", "local", source, receiver, key, advice)
 
 
 def _check_copy(
-    subject: str, transport: str, source: Device, receiver: Device, key: bytes, way_out: str
+    subject: str, transport: str, source: Device, receiver: Device, key: bytes, advice: str
 ) -> Finding:
+    """Have two transceivers in this process meet, which makes and times a verified copy."""
     try:
         with ExitStack() as stack:
             theirs, ours = (
@@ -135,17 +137,18 @@ def _check_copy(
             )
             link = ours.meet(theirs.endpoint)
     except (KVFerryError, OSError) as error:
-        return Finding("problem", subject, str(error), way_out)
+        return Finding("problem", subject, str(error), advice)
+    # After a semicolon, the reason lists the ways in which the copy took a slower path.
     _, _, detours = link.reason.partition("; ")
     if detours:
-        return Finding("problem", subject, f"{_describe(link)}, {detours}", way_out)
+        return Finding("problem", subject, f"{_describe(link)}, {detours}", advice)
     return Finding("ok", subject, _describe(link))
 
 
 def _check_limits() -> Iterator[Finding]:
     open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= open_files < _MIN_OPEN_FILES:
-        detail = f"{open_files}, and each client, peer and GPU chunk in passing takes one"
+        detail = f"{open_files}; each client and peer takes one, as does a GPU chunk being shared"
         yield Finding("note", "open files", detail, f"Run: ulimit -n {_MIN_OPEN_FILES * 16}")
     else:
         yield Finding("ok", "open files", str(open_files))
@@ -154,8 +157,8 @@ def _check_limits() -> Iterator[Finding]:
     if locked == resource.RLIM_INFINITY:
         yield Finding("ok", "locked memory", "unlimited")
     else:
-        way_out = "RDMA from host memory needs: ulimit -l unlimited"
-        yield Finding("note", "locked memory", f"{locked >> 10} KiB", way_out)
+        advice = "RDMA from host memory needs: ulimit -l unlimited"
+        yield Finding("note", "locked memory", f"{locked >> 10} KiB", advice)
 
     yama = Path("/proc/sys/kernel/yama/ptrace_scope")
     if yama.exists() and (scope := int(yama.read_text())):

@@ -1,4 +1,4 @@
-"""One log format for the processes that share a terminal."""
+"""The log format. Each line names its process, as several may share one terminal."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import sys
 from contextvars import ContextVar
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id")
-"""That of the request on whose behalf the running task works."""
+"""The id of the request that the running task works for."""
 
 
 def configure_logging(process_name: str) -> None:
@@ -23,7 +23,7 @@ def configure_logging(process_name: str) -> None:
 
 
 def _name_the_request(record: logging.LogRecord) -> bool:
-    """A line is about the request that its `extra` names, or else about its task's request."""
+    """Add a request id to the record: the one in its `extra`, or else the running task's."""
     request_id = getattr(record, "request_id", None) or REQUEST_ID.get(None)
     record.request = f"[{request_id}] " if request_id else ""
     return True

@@ -8,4 +8,6 @@ from kvferry.memory.shared import SharedTensors
 
 class Sharing(Struct, frozen=True):
     weights: SharedTensors
+    """The one copy of the model's weights, which every worker on the device maps."""
     seat: Seat
+    """This worker's entry in the shared table of prefill backlogs, which paces decode steps."""

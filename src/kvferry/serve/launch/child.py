@@ -16,9 +16,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _die_with(parent_pid: int) -> None:
-    """Have the kernel do it: that works if the parent is killed, and if this process is stuck."""
+    """Have the kernel kill this process when its parent ends, even if this one is stuck."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent_pid:
+    if os.getppid() != parent_pid:  # The parent ended before the call above.
         sys.exit(1)
 
 
@@ -30,7 +30,8 @@ def _run(task: Serve | Prepare) -> Outcome:
         return prepare(task)
 
     if task.cores:
-        os.sched_setaffinity(0, task.cores)  # before any library starts threads, which inherit it
+        # This comes before the imports, so that threads that they start inherit the affinity.
+        os.sched_setaffinity(0, task.cores)
     from kvferry.serve.worker import run_worker
 
     configure_logging(task.config.role)
@@ -44,7 +45,7 @@ def main() -> None:
     _die_with(int(sys.argv[1]))
     task = msgspec.json.decode(sys.stdin.buffer.read(), type=Serve | Prepare)
     with open(os.dup(1), "wb") as to_parent:
-        os.dup2(2, 1)
+        os.dup2(2, 1)  # Whatever libraries print must not get into the reply.
         try:
             outcome = _run(task)
         except KVFerryError as error:

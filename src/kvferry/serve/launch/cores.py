@@ -1,4 +1,4 @@
-"""Share this process's cores among workers."""
+"""Divides this process's cores among workers."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from kvferry.memory import cgroups
 
 
 class CoreShare(Struct, frozen=True):
-    """Where one worker may run, and how many compute threads that is worth."""
+    """The CPUs on which one worker may run, and how many compute threads it should use."""
 
     cores: tuple[int, ...]
     num_threads: int
@@ -25,16 +25,17 @@ def share_cores(num_workers: int) -> list[CoreShare]:
 def divide_cores(
     cores: Sequence[tuple[int, ...]], limit: float, num_workers: int
 ) -> list[CoreShare]:
-    """Give each worker a run of physical `cores`, each listed as its hardware threads.
+    """Give each worker consecutive physical `cores`, each of which is a tuple of hardware threads.
 
-    A cgroup's `limit` is a share of time, not a set of cores: it bounds the threads, and leaves
-    the kernel free to place them. So does having more workers than cores.
+    `limit` is the cgroup's CPU quota, which is a share of time and not a set of cores. If it is
+    below the number of cores, or if there are more workers than cores, every worker may run
+    anywhere and only its number of threads is limited.
     """
     usable = max(1, int(min(limit, len(cores))))
     edges = [usable * worker // num_workers for worker in range(num_workers + 1)]
-    pin = num_workers <= usable == len(cores)
+    bind = num_workers <= usable == len(cores)
     return [
-        CoreShare(sum(cores[start:end] if pin else cores, ()), max(1, end - start))
+        CoreShare(sum(cores[start:end] if bind else cores, ()), max(1, end - start))
         for start, end in pairwise(edges)
     ]
 

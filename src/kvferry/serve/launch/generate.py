@@ -1,4 +1,4 @@
-"""Answer a few prompts on a running deployment, and account for each one's hand-off."""
+"""The client of `kvferry generate`: streams each answer, and reports on its hand-off."""
 
 import re
 from collections.abc import Callable
@@ -11,12 +11,15 @@ from kvferry.serve.api import WorkerStatus
 from kvferry.serve.client import Client, ServerError
 
 
-class Moved(Struct, frozen=True):
+class HandoffReport(Struct, frozen=True):
+    """What one prompt's hand-off moved, from the change in the decode worker's totals."""
+
     tokens: int
     bytes: int
     seconds: float
     transport: str | None
     recomputed: bool
+    """Whether the hand-off failed, so that decode computed the prompt."""
 
 
 class Answer(Struct, frozen=True):
@@ -25,12 +28,12 @@ class Answer(Struct, frozen=True):
     token_ids: list[int]
     finish_reason: str | None
     prompt_tokens: int
-    handoff: Moved | None
+    handoff: HandoffReport | None
     """None on a colocated worker."""
 
 
 def parse_token_ids(prompt: str) -> list[int]:
-    """Read `1 2 3` or `[1, 2, 3]`."""
+    """Parse `1 2 3` or `[1, 2, 3]`."""
     words = re.split(r"[\s,]+", prompt.strip("[] \n"))
     if not all(word.isdecimal() and len(word) < 10 for word in words):
         raise KVFerryError(
@@ -47,7 +50,7 @@ async def answer(
     *,
     as_chat: bool,
 ) -> Answer:
-    """Stream one answer. With `as_chat`, a model that has a chat template gets it applied."""
+    """Stream one answer. With `as_chat`, apply the model's chat template if it has one."""
     if as_chat and isinstance(prompt, str):
         messages = [{"role": "user", "content": prompt}]
         try:
@@ -71,15 +74,15 @@ async def _stream(
     token_ids: list[int] = []
     async for chunk in client.stream(path, body | {"return_token_ids": True}):
         for choice in chunk["choices"]:
-            piece = choice.get("text") or choice.get("delta", {}).get("content") or ""
-            on_text(piece)
-            text += piece
+            new_text = choice.get("text") or choice.get("delta", {}).get("content") or ""
+            on_text(new_text)
+            text += new_text
             token_ids += choice.get("token_ids") or []
             finish_reason = choice.get("finish_reason")
         if chunk.get("usage"):
             prompt_tokens = chunk["usage"]["prompt_tokens"]
-    moved = _moved(before, await _decode_status(client))
-    return Answer(prompt, text, token_ids, finish_reason, prompt_tokens, moved)
+    handoff = _report_handoff(before, await _decode_status(client))
+    return Answer(prompt, text, token_ids, finish_reason, prompt_tokens, handoff)
 
 
 async def _decode_status(client: Client) -> WorkerStatus:
@@ -89,11 +92,11 @@ async def _decode_status(client: Client) -> WorkerStatus:
     raise KVFerryError("the decode worker has died")
 
 
-def _moved(before: WorkerStatus, after: WorkerStatus) -> Moved | None:
+def _report_handoff(before: WorkerStatus, after: WorkerStatus) -> HandoffReport | None:
     if after.role == "both":
         return None
     old, new = before.handoffs, after.handoffs
-    return Moved(
+    return HandoffReport(
         tokens=new.tokens - old.tokens,
         bytes=new.bytes - old.bytes,
         seconds=new.seconds - old.seconds,

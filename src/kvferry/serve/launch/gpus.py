@@ -1,4 +1,4 @@
-"""Share GPUs among workers. Left to themselves, two on one card would each take all of it."""
+"""Divides GPUs among workers. Otherwise two workers on one GPU would each try to fill it."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,10 +17,10 @@ from kvferry.serve.worker.loading import running_bytes
 def divide_gpus(
     configs: list[WorkerConfig], facts: ModelFacts, free_bytes: Mapping[Device, int]
 ) -> list[WorkerConfig]:
-    """Fix the device and the cache size of workers that differ only in their roles.
+    """Choose a device and a cache size for each of several workers of the same model.
 
-    A card holds the weights once, and its workers get equal shares of the rest. Each worker goes
-    where its share is largest.
+    A GPU has one copy of the weights, and its workers get equal shares of the remaining memory.
+    Each worker goes where its share is largest.
     """
     num_workers: Counter[Device] = Counter()
     devices = []
@@ -40,6 +40,7 @@ def divide_gpus(
 def _fit(
     config: WorkerConfig, facts: ModelFacts, free_bytes: int, num_workers: int
 ) -> WorkerConfig:
+    """Give a worker the cache that its share leaves room for, or check the one it asks for."""
     size_of = partial(bytes_for_tokens, facts.groups, config.tokens_per_page)
     asked = size_of(config.cache_tokens) if config.cache_tokens else config.cache_size
     cache_bytes = max(asked or 0, size_of(1))

@@ -1,4 +1,4 @@
-"""Decide which workers there are, and which cores and GPU each gets on this machine."""
+"""Decides which workers there are, and which of this machine's cores and GPUs each one gets."""
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ _MAX_WORKERS = 1024
 def worker_configs(
     config: WorkerConfig, num_prefill: int = 1, num_decode: int = 1, *, colocated: bool = False
 ) -> list[WorkerConfig]:
-    """With `colocated`, `num_decode` workers do both phases."""
+    """One config per worker, prefill first. With `colocated`, `num_decode` workers do both."""
     for flag, count in (("--prefill", num_prefill), ("--decode", num_decode)):
         if not 1 <= count <= _MAX_WORKERS:
             raise KVFerryError(
@@ -35,7 +35,10 @@ def worker_configs(
 
 
 def _own_address(address: str | None, number: int) -> str | None:
-    """Only one process can bind a ZeroMQ address. vLLM numbers its ranks' in the same way."""
+    """Give each worker its own address for events, because only one process can bind an address.
+
+    vLLM offsets the addresses of its ranks in the same way.
+    """
     if address is None or number == 0 or address.endswith(":*"):
         return address
     start, _, port = address.rpartition(":")
@@ -46,10 +49,10 @@ def _own_address(address: str | None, number: int) -> str | None:
 async def place_workers(
     configs: list[WorkerConfig], host: str = "127.0.0.1", *, share_on_cpu: bool = False
 ) -> list[WorkerProcess]:
-    """Share out this machine, and load the weights of each GPU that has several workers.
+    """Divide this machine among workers, and load the weights onto each GPU that has several.
 
-    The workers are not started. Those on the CPU share their weights only with `share_on_cpu`,
-    because it delays the start there, and each would still repack bfloat16 weights for itself.
+    The workers are not started. Workers on the CPU share weights only with `share_on_cpu`: it
+    delays their start, and each would still repack bfloat16 weights for itself.
     """
     device = configs[0].device
     weights: dict[str, SharedTensors] = {}

@@ -1,4 +1,4 @@
-"""What a child of the launcher does to the devices before any worker starts."""
+"""The `Prepare` task, which a child process runs before any worker starts."""
 
 import logging
 import socket
@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 
 
 def prepare(task: Prepare) -> Outcome:
-    """A worker that has a device to itself is left to load its own weights."""
+    """Assign devices, and load shared weights. A worker that is alone on a device loads its own."""
     first = task.configs[0]
     device = pick_device(first.device)
     if not (device.is_cuda or task.share_on_cpu):
         return Outcome(configs=task.configs)
     facts = inspect_model(first.model, device, first.dtype)
-    scheduler_limits(first, facts, device)  # a bad limit is refused before a long load
+    scheduler_limits(first, facts, device)  # Refuse a bad limit before the long load.
     if device.is_cuda:
         indices = [device.index] if ":" in first.device else range(torch.cuda.device_count())
         free_bytes = {Device("cuda", index): torch.cuda.mem_get_info(index)[0] for index in indices}

@@ -20,7 +20,7 @@ from kvferry.serve.sharing import Sharing
 
 
 class WorkerProcess:
-    """A worker on this machine. Each life listens on a new port."""
+    """A `ManagedWorker` that is a child of this process. It gets a new port each time it starts."""
 
     def __init__(
         self,
@@ -31,14 +31,14 @@ class WorkerProcess:
     ) -> None:
         self.role = config.role
         self._config = msgspec.structs.replace(config, threads=config.threads or share.num_threads)
-        is_pinned = (config.threads or 0) <= share.num_threads
-        self._cores = share.cores if is_pinned else None
+        fits_its_cores = (config.threads or 0) <= share.num_threads
+        self._cores = share.cores if fits_its_cores else None
         self._host = host
         self._sharing = sharing
         self._process: Process | None = None
 
     async def start(self) -> str:
-        # The child gets the only copy of the socket, so that its death refuses connections.
+        # The parent closes its copy of the socket, so connections are refused if the child dies.
         with listen(self._host, 0) as listener:
             task = Serve(self._config, listener.fileno(), self._cores, self._sharing)
             threads = {"OMP_NUM_THREADS": str(self._config.threads)}
@@ -58,10 +58,10 @@ class WorkerProcess:
 async def prepare_devices(
     configs: list[WorkerConfig], share_on_cpu: bool
 ) -> tuple[list[WorkerConfig], dict[str, SharedTensors]]:
-    """Do a `Prepare` task in a child, because a CUDA context made here would stay.
+    """Run a `Prepare` task in a child, because a CUDA context made here would never be freed.
 
-    Returns the workers' settings, and the shared weights by device. Their descriptors stay open
-    for this process's life, which keeps the weights loaded whichever workers die.
+    Returns the workers' settings, and the shared weights by device. The weights' file descriptors
+    stay open until this process exits, so the weights stay loaded even if every worker dies.
     """
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -79,7 +79,7 @@ async def prepare_devices(
 
 
 def _received(weights: SharedTensors, channel: socket.socket) -> SharedTensors:
-    """The same weights under this process's descriptor, which already waits in the socket."""
+    """Receive the file descriptor that the child has sent, and return the weights with it."""
     _, fds, _, _ = socket.recv_fds(channel, 1, 1)
     if not fds:
         raise KVFerryError("cannot keep the shared weights: too many files are open")
@@ -88,7 +88,7 @@ def _received(weights: SharedTensors, channel: socket.socket) -> SharedTensors:
 
 
 async def _spawn(task: Serve | Prepare, env: dict[str, str], fds: list[int]) -> Process:
-    # A session of its own keeps the terminal's Ctrl-C away: the launcher decides the order.
+    # In a new session the child does not get the terminal's Ctrl-C: the launcher stops it instead.
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "kvferry.serve.launch.child", str(os.getpid())),
         stdin=PIPE,
@@ -98,7 +98,8 @@ async def _spawn(task: Serve | Prepare, env: dict[str, str], fds: list[int]) -> 
         start_new_session=True,
     )
     assert process.stdin is not None
-    process.stdin.write(msgspec.json.encode(task))  # not as an argument: it holds the API key
+    # The task contains the API key, so it must not be on the command line.
+    process.stdin.write(msgspec.json.encode(task))
     process.stdin.close()
     return process
 
@@ -111,7 +112,7 @@ async def _outcome(process: Process) -> Outcome:
 
 
 async def _stop(process: Process) -> None:
-    """Only this signal ends a worker that is loading or stuck. The supervisor has drained it."""
+    """Send SIGKILL, which also ends a worker that is loading or stuck. Any draining is over."""
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     await process.wait()

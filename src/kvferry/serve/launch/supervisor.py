@@ -1,4 +1,4 @@
-"""Run workers behind a router: wait until all are ready, replace any that dies, stop them all."""
+"""Runs workers behind a router: waits until all are ready, restarts any that dies, stops all."""
 
 import asyncio
 import contextlib
@@ -21,20 +21,22 @@ _MAX_BACKOFF_S = 30.0
 
 
 class ManagedWorker(Protocol):
-    """A worker that can be started again after each death."""
+    """A worker that the supervisor can start, and start again whenever it dies."""
 
     role: Role
 
     async def start(self) -> str:
-        """Begin a life, and return its URL."""
+        """Start the worker, and return its URL without waiting until it is ready."""
 
     async def wait(self) -> str:
-        """Wait for the end of that life, and return its cause."""
+        """Wait until the worker has ended, and return a message that says why."""
 
-    async def stop(self) -> None: ...
+    async def stop(self) -> None:
+        """End the worker at once, if it is running."""
 
 
 Placer = Callable[[], Awaitable[Sequence[ManagedWorker]]]
+"""Creates the workers, without starting them."""
 OnProgress = Callable[[list[WorkerStatus]], None]
 
 
@@ -49,7 +51,9 @@ class _Supervisor:
     async def start(self, place: Placer, on_progress: OnProgress) -> None:
         """Return once every worker is ready. Until then, any failure is fatal."""
         self._workers = await place()
-        self._keepers = [asyncio.create_task(self._keep(*one)) for one in enumerate(self._workers)]
+        self._keepers = [
+            asyncio.create_task(self._keep_running(*one)) for one in enumerate(self._workers)
+        ]
         while not self._is_ready():
             on_progress([worker.status for worker in self._router.fleet.workers])
             ended, _ = await asyncio.wait(self._keepers, timeout=0.05)
@@ -58,7 +62,7 @@ class _Supervisor:
         self._has_started = self._router.is_open = True
 
     async def drain(self, timeout_s: float) -> None:
-        """Wait for the last request, and for the workers' writes to the store, which hold pages."""
+        """Wait for the last request, and then for writes to the store, which show as held pages."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._router.drain()
@@ -69,7 +73,7 @@ class _Supervisor:
                     await asyncio.sleep(0.05)
 
     async def aclose(self) -> None:
-        await self._router.fleet.aclose()  # or it would report each worker as lost
+        await self._router.fleet.aclose()  # Otherwise it would log each worker as lost.
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
@@ -77,33 +81,27 @@ class _Supervisor:
 
     def _is_ready(self) -> bool:
         fleet = self._router.fleet
-        for worker in fleet.workers:
-            for refusal in filter(None, worker.meetings.values()):
-                raise KVFerryError(f"the decode worker {refusal}")
+        if refusal := fleet.meeting_refusal():
+            raise KVFerryError(f"the decode worker {refusal}")
         num_prefill = sum(worker.role == "prefill" for worker in self._workers)
-        decodes = fleet.decode_workers()
-        prefills = fleet.prefill_workers()
-        if (len(prefills), len(decodes)) != (num_prefill, len(self._workers) - num_prefill):
-            return False
-        # The nodes of a Ray cluster may hold different releases, whose workers never meet.
-        return all(
-            decode.can_fetch_from(prefill) or decode.handoff_protocol != prefill.handoff_protocol
-            for decode in decodes
-            for prefill in prefills
+        return (
+            len(fleet.prefill_workers()) == num_prefill
+            and len(fleet.decode_workers()) == len(self._workers) - num_prefill
+            and fleet.have_all_met()
         )
 
-    async def _keep(self, number: int, worker: ManagedWorker) -> NoReturn:
+    async def _keep_running(self, number: int, worker: ManagedWorker) -> NoReturn:
         backoff_s = 0.0
         while True:
-            cause, has_served = await self._live(number, worker)
+            cause, has_served = await self._run_once(number, worker)
             if not self._has_started:
                 raise KVFerryError(cause)
             backoff_s = 0 if has_served else min(2 * backoff_s + 1, _MAX_BACKOFF_S)
             log.warning("%s; starting another in %.0f s", cause, backoff_s)
             await asyncio.sleep(backoff_s)
 
-    async def _live(self, number: int, worker: ManagedWorker) -> tuple[str, bool]:
-        """Run one life of a worker. Return why it ended, and whether it was ever ready."""
+    async def _run_once(self, number: int, worker: ManagedWorker) -> tuple[str, bool]:
+        """Run a worker until it ends. Return why it ended, and whether it was ever ready."""
         fleet, member = self._router.fleet, None
         try:
             member = fleet.add(worker.role, await worker.start(), number)
@@ -122,7 +120,7 @@ class _Supervisor:
 async def launch(
     place: Placer, config: WorkerConfig, on_progress: OnProgress
 ) -> AsyncIterator[Client]:
-    """Run a private deployment for the length of the block, which begins once it is ready."""
+    """Run a deployment on a loopback port, and yield a client of it once all workers are ready."""
     router = Router(RouterConfig(key_file=config.key_file))
     with listen("127.0.0.1", 0) as listener:
         async with (
@@ -142,7 +140,7 @@ async def serve(
     on_progress: OnProgress,
     on_ready: Callable[[], None],
 ) -> None:
-    """Serve until SIGINT, or until SIGTERM and the end of the last request and its writes."""
+    """Serve until SIGINT, or until SIGTERM and the end of all requests and store writes."""
     router = Router(config)
     async with router.serving(listener), contextlib.aclosing(_Supervisor(router)) as supervisor:
         drain = functools.partial(supervisor.drain, config.drain_timeout_s)

@@ -1,4 +1,4 @@
-"""What a child process reads from its standard input, and writes to its standard output."""
+"""The task that a child process reads from stdin, and the outcome that it writes to stdout."""
 
 from msgspec import Struct
 
@@ -8,9 +8,12 @@ from kvferry.serve.sharing import Sharing
 
 
 class Serve(Struct, frozen=True, tag=True):
+    """Run a worker on a socket that the parent has opened."""
+
     config: WorkerConfig
     listener_fd: int
     cores: tuple[int, ...] | None
+    """The CPUs to bind the worker to, or None to leave its affinity as it is."""
     sharing: Sharing | None
 
     @property
@@ -30,6 +33,8 @@ class Prepare(Struct, frozen=True, tag=True):
 
 
 class Outcome(Struct, frozen=True):
+    """How a task ended. Only `Prepare` returns `configs` and `weights`."""
+
     error: str | None = None
     configs: list[WorkerConfig] = []
     weights: list[SharedTensors] = []
