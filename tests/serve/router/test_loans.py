@@ -8,7 +8,7 @@ from aiohttp import web
 
 from kvferry.cache.chain import HashChain
 from kvferry.serve.api import ApiError, IndexSlots, Status, WorkerStatus, json_response, make_app
-from kvferry.serve.api.changes import Change, Verb, frame, shorten
+from kvferry.serve.api.changes import Change, ChangeKind, encode_change, shorten
 from kvferry.serve.api.status import GroupShape
 from tests.serve.router.harness import answering, client_of
 from tests.serve.router.held_worker import COMPLETIONS, PATIENCE_S, until
@@ -60,7 +60,7 @@ class StandIn:
         chain.advance(SIZE)
         response = web.StreamResponse()
         await response.prepare(request)
-        await response.write(frame(Change(Verb.STORED, 0, shorten(chain.hashes[1:]))))
+        await response.write(encode_change(Change(ChangeKind.STORED, 0, shorten(chain.hashes[1:]))))
         await asyncio.Event().wait()
 
     async def _complete(self, request):

@@ -90,9 +90,11 @@ def test_a_lent_prefix_counts_as_cached_and_a_spent_one_is_computed(lender, borr
 
 
 @pytest.mark.parametrize("fault", [{"n": 0}, {"max_tokens": 10**6}, {"prompt": [1, 2]}])
-def test_a_refused_request_gives_its_loan_back(lender, borrower, fault):
+@pytest.mark.parametrize("is_prefill", [False, True])
+def test_a_refused_request_gives_its_loan_back(lender, borrower, fault, is_prefill):
     prompt = prompt_of(120, 2)
-    body = GREEDY | {"prompt": prompt, "kv_transfer_params": {"prefix": lent(lender, prompt)}}
+    params = {"prefix": lent(lender, prompt), "do_remote_decode": is_prefill}
+    body = GREEDY | {"prompt": prompt, "kv_transfer_params": params}
     assert borrower.post(body | fault).status_code == 400
     lender.wait_until_clean()
 

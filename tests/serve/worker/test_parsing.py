@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kvferry.serve.api import ApiError, ChatRequest, parse
-from kvferry.serve.worker.answer_form import AnswerForms
+from kvferry.serve.worker.answer_format import AnswerFormats
 from kvferry.serve.worker.parsing import AnswerParser
 from kvferry.serve.worker.tokenizer import Tokenizer
 from tests.tiny_models import save_tokenizer
@@ -35,7 +35,7 @@ OWN = {
 def reader(folder, **settings):
     save_tokenizer(folder)
     tokenizer = Tokenizer(edit_tokenizer(folder, chat_template=AGENT_TEMPLATE, **settings), 4096)
-    forms = AnswerForms(tokenizer)
+    forms = AnswerFormats(tokenizer)
 
     def read(text, finish_reason="stop", **fields):
         fields = {"messages": [{"role": "user", "content": "<think>"}], "tools": TOOLS} | fields

@@ -9,7 +9,7 @@ from kvferry.serve.api.app import (
     send_json,
 )
 from kvferry.serve.api.body import Body, off_loop, read_json
-from kvferry.serve.api.dialects import MESSAGES, RESPONSES
+from kvferry.serve.api.error_formats import MESSAGES, RESPONSES
 from kvferry.serve.api.errors import ApiError
 from kvferry.serve.api.events import DONE, event, parse_events
 from kvferry.serve.api.request_log import RequestLog

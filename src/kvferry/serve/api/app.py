@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvferry.serve.api.dialects import error_body, error_events
+from kvferry.serve.api.error_formats import error_body, error_events
 from kvferry.serve.api.errors import ApiError
 from kvferry.serve.api.events import escape_line_breaks
 from kvferry.serve.api.request_log import ID_HEADER, RequestLog, request_id_of
@@ -49,7 +49,7 @@ def make_app(api_key: str | None = None, service: str = "kvferry") -> web.Applic
             return _answer_error(request, error)
 
     @web.middleware
-    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def guard_and_log(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not request.path.startswith(_GUARDED_PREFIXES):
             return await answer(request, handler, None)
         with (log := _open_log(request, tracing)).as_current():
@@ -59,9 +59,9 @@ def make_app(api_key: str | None = None, service: str = "kvferry") -> web.Applic
                 response.headers[ID_HEADER] = log.id
             return response
 
-    app = web.Application(middlewares=[gate])
+    app = web.Application(middlewares=[guard_and_log])
     app.cleanup_ctx.append(trace)
-    app.on_response_prepare.append(_name_the_request)
+    app.on_response_prepare.append(_add_request_id)
     return app
 
 
@@ -73,13 +73,13 @@ def _open_log(request: web.Request, tracing: Tracing | None) -> RequestLog:
     return RequestLog(route, request.headers, tracing, logging.INFO if generates else logging.DEBUG)
 
 
-async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     """A stream begins while its request's id is current. Routes that are not logged have none."""
     if ID_HEADER not in response.headers:
         response.headers[ID_HEADER] = REQUEST_ID.get("") or request_id_of(request.headers)
 
 
-def _note_error(error: ApiError) -> None:
+def _log_error_code(error: ApiError) -> None:
     if REQUEST_ID.get(""):
         RequestLog.current().error = error.code or str(error.status)
 
@@ -93,7 +93,7 @@ def authorization_of(request: web.Request, api_key: str | None) -> str | None:
     if "x-api-key" not in request.headers:
         return standard
     other = f"Bearer {request.headers['x-api-key']}"
-    return other if not standard or (api_key and _bears(other, api_key)) else standard
+    return other if not standard or (api_key and _has_bearer(other, api_key)) else standard
 
 
 def require_bearer(request: web.Request, token: str) -> None:
@@ -101,13 +101,13 @@ def require_bearer(request: web.Request, token: str) -> None:
 
 
 def _require(authorization: str | None, token: str) -> None:
-    if not _bears(authorization or "", token):
+    if not _has_bearer(authorization or "", token):
         raise ApiError(
             401, "missing or wrong key: send 'Authorization: Bearer KEY'", code="invalid_api_key"
         )
 
 
-def _bears(authorization: str, token: str) -> bool:
+def _has_bearer(authorization: str, token: str) -> bool:
     scheme, _, given = authorization.partition(" ")
     matches = hmac.compare_digest(given.strip().encode(errors="surrogateescape"), token.encode())
     return scheme.lower() == "bearer" and matches
@@ -134,7 +134,7 @@ async def send_events(
             async for data in events:
                 await writer.write(escape_line_breaks(data))
         except ApiError as error:
-            _note_error(error)
+            _log_error_code(error)
             await response.write(escape_line_breaks(error_events(request.path, error, data)))
         except ConnectionError:
             _hang_up(request)
@@ -158,7 +158,7 @@ async def send_json(request: web.Request, parts: AsyncGenerator[bytes, None]) ->
             async for part in parts:
                 await response.write(part)
         except ApiError as error:
-            _note_error(error)
+            _log_error_code(error)
             _hang_up(request)  # The status is out, so only a broken reply can show the failure.
         except ConnectionError:
             _hang_up(request)
@@ -177,7 +177,7 @@ def _answer_error(request: web.Request, error: Exception) -> web.Response:
         if request.transport is not None and not request.transport.is_closing():
             logger.error("%s %s failed", request.method, request.path, exc_info=error)
         error = ApiError(500, "internal error: see the server's log")
-    _note_error(error)
+    _log_error_code(error)
     if request.writer.output_size:
         _hang_up(request)
     response = json_response(error_body(request.path, error), error.status)

@@ -17,6 +17,8 @@ _T = TypeVar("_T")
 
 QUICK_BYTES = 128 * 2**10
 """JSON of this size is decoded in about a millisecond."""
+QUICK_TEXT_BYTES = 2048
+"""Text of this size is tokenized in about a millisecond."""
 
 _HUGE_BYTES = 2**20
 # Huge inputs take turns on one thread, so that however many come, they keep no other waiting.

@@ -15,14 +15,14 @@ _LENGTH_BYTES = 4
 _NAME_BYTES = 8
 
 
-class Verb(IntEnum):
+class ChangeKind(IntEnum):
     CLEARED = 0
     STORED = 1
     REMOVED = 2
 
 
 class Change(Struct, frozen=True, array_like=True):
-    verb: Verb
+    kind: ChangeKind
     group: int = 0
     names: bytes = b""
     """Of whole pages, or of snapshots, as `shorten` writes them."""
@@ -43,16 +43,16 @@ def as_numbers(names: bytes) -> list[int]:
     return numbers
 
 
-def frame(change: Change) -> bytes:
+def encode_change(change: Change) -> bytes:
     data = msgspec.msgpack.encode(change)
     return len(data).to_bytes(_LENGTH_BYTES) + data
 
 
-async def read_changes(pieces: AsyncIterable[bytes]) -> AsyncIterator[Change]:
+async def read_changes(parts: AsyncIterable[bytes]) -> AsyncIterator[Change]:
     """Raises ValueError at bytes that are no change."""
     pending = bytearray()
-    async for piece in pieces:
-        pending += piece
+    async for part in parts:
+        pending += part
         while len(pending) >= (end := _LENGTH_BYTES + int.from_bytes(pending[:_LENGTH_BYTES])):
             change = _CHANGE.decode(pending[_LENGTH_BYTES:end])
             del pending[:end]

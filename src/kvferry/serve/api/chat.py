@@ -26,7 +26,7 @@ class CalledFunction(Struct, frozen=True):
     arguments: str | dict[str, Any] | None = None
 
 
-class EarlierCall(Struct, frozen=True):
+class PastToolCall(Struct, frozen=True):
     function: CalledFunction
 
 
@@ -38,7 +38,7 @@ class Message(Struct, frozen=True):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[EarlierCall] | None = None
+    tool_calls: list[PastToolCall] | None = None
     function_call: None = None
     audio: None = None
 
@@ -70,17 +70,17 @@ class AllowedTools(Struct, frozen=True, tag_field="type", tag="allowed_tools"):
 ToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedTools
 
 
-class Calling(Struct, frozen=True):
+class ToolPolicy(Struct, frozen=True):
     """Which functions an answer may call, and whether it has to."""
 
     functions: list[Function] = []
     is_required: bool = False
-    is_single: bool = False
+    is_single_call: bool = False
     is_strict: bool = False
     """Whether a call that the model chooses to make must be held to these functions' schemas."""
 
     @classmethod
-    def of(cls, tools: list[Tool], choice: ToolChoice, is_parallel: bool) -> "Calling":
+    def of(cls, tools: list[Tool], choice: ToolChoice, is_parallel: bool) -> "ToolPolicy":
         by_name = {tool.function.name: tool.function for tool in tools}
         if len(by_name) < len(tools):
             raise ApiError(400, "two of the tools have the same name", param="tools")

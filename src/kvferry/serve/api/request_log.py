@@ -55,7 +55,7 @@ class RequestLog:
         self._started_s = time.monotonic()
         self._stages: list[_Stage] = []
         self._span: Span | None = tracing.start(route, headers) if tracing else None
-        self._num_holders = 0
+        self._num_users = 0
 
     @staticmethod
     def current() -> "RequestLog":
@@ -65,11 +65,11 @@ class RequestLog:
     def as_current(self) -> Iterator[None]:
         """Hold it, and make it that of the running task and of the tasks that this starts."""
         own, logged = _CURRENT.set(self), REQUEST_ID.set(self.id)
-        self.hold()
+        self.keep_open()
         try:
             yield
         finally:
-            self.release()
+            self.close()
             _CURRENT.reset(own)
             REQUEST_ID.reset(logged)
 
@@ -95,12 +95,12 @@ class RequestLog:
         finally:
             self.add_stage(name, started_s, time.monotonic())
 
-    def hold(self) -> None:
-        self._num_holders += 1
+    def keep_open(self) -> None:
+        self._num_users += 1
 
-    def release(self) -> None:
-        self._num_holders -= 1
-        if not self._num_holders:  # The reply goes out first.
+    def close(self) -> None:
+        self._num_users -= 1
+        if not self._num_users:  # The reply goes out first.
             asyncio.get_running_loop().call_soon(self._write, time.monotonic())
 
     def _write(self, ended_s: float) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from kvferry.serve.api import limits
-from kvferry.serve.api.chat import Calling, Message, Tool, ToolChoice
+from kvferry.serve.api.chat import Message, Tool, ToolChoice, ToolPolicy
 from kvferry.serve.api.errors import ApiError
 from kvferry.serve.api.structured import ResponseFormat, StructuredOutputs
 from kvferry.serve.api.unsupported import refuse_unsupported, unsupported
@@ -173,10 +173,10 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True, dict=True):
     chat_template_kwargs: dict[str, Any] = {}
 
     @cached_property
-    def calling(self) -> Calling:
+    def tool_policy(self) -> ToolPolicy:
         """Reading this also checks the messages and the tools."""
         checked = parse({"messages": self.messages, "tools": self.tools}, _Conversation)
-        return Calling.of(checked.tools, self.tool_choice, self.parallel_tool_calls)
+        return ToolPolicy.of(checked.tools, self.tool_choice, self.parallel_tool_calls)
 
     @property
     def num_logprobs(self) -> int | None:
@@ -184,7 +184,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True, dict=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.calling.is_required and self.continue_final_message:
+        if self.tool_policy.is_required and self.continue_final_message:
             message = "a call cannot be required of a message that is being continued"
             raise ApiError(400, message, param="tool_choice")
         if self.echo:

@@ -79,12 +79,12 @@ async def serving(app: web.Application, listener: socket.socket) -> AsyncIterato
         await runner.cleanup()
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_server_error(record: logging.LogRecord) -> bool:
     """aiohttp answers what is not HTTP with a 400, and would also log a traceback for it."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
-logger.addFilter(_is_our_fault)
+logger.addFilter(_is_server_error)
 
 
 async def until_stopped(drain: Callable[[], Awaitable[None]]) -> None:

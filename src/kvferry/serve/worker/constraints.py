@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 from kvferry.engine.constraints import Constraint, first_line
 from kvferry.serve.api import ApiError, GenerationRequest
 from kvferry.serve.api.unsupported import unsupported
-from kvferry.serve.worker.grammars import Grammar, Markup
+from kvferry.serve.worker.answer_format import AnswerFormat, CallMode
+from kvferry.serve.worker.grammars import Grammar, MarkupTokens, grammar_of
 from kvferry.serve.worker.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_MAX_REMEMBERED = 64
-_COMPILE_S = 3.0
+_MAX_CACHED_GRAMMARS = 64
+_COMPILE_TIMEOUT_S = 3.0
 _LARGE_CHARS = 16 * 2**10
 # llguidance recurses once for each rule that refers to the next, and a stack that overflows ends
 # the process. The deepest grammars that we could write take 1.1 KiB of stack for each character.
@@ -31,7 +32,7 @@ _STACK_BYTES_PER_CHAR, _BASE_STACK_BYTES = 4096, 8 * 2**20
 _STACK_SIZE_LOCK = threading.Lock()
 
 
-class Constraints:
+class ConstraintBuilder:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int]) -> None:
         """This keeps the GIL for up to a second, so call it before serving."""
         self._tokenizer, self._model_vocab_size = tokenizer, vocab_size
@@ -41,33 +42,33 @@ class Constraints:
         self._small = ThreadPoolExecutor(4, "kvferry-grammar")
         self._large = ThreadPoolExecutor(1, "kvferry-large-grammar")
         self._vocabulary: LLTokenizer | None = None
-        self.markup = Markup({})
+        self._markup = MarkupTokens({})
         self._problem = "the model has no tokenizer, or no end-of-text token"
         if eos := sorted(token for token in eos_tokens if token < tokenizer.size):
             try:
                 from llguidance.hf import from_tokenizer
 
                 self._vocabulary = from_tokenizer(tokenizer.backend, self._vocab_size, eos)
-                added, is_special = (
-                    tokenizer.backend.get_added_vocab(),
-                    self._vocabulary.is_special_token,
-                )
-                self.markup = Markup({text: id_ for text, id_ in added.items() if is_special(id_)})
+                added = tokenizer.backend.get_added_vocab().items()
+                is_special = self._vocabulary.is_special_token
+                self._markup = MarkupTokens({text: id_ for text, id_ in added if is_special(id_)})
             except (ImportError, ValueError) as error:
                 self._problem = first_line(str(error))
                 logger.warning("structured output will be refused: %s", self._problem)
 
-    def require_grammars(self, request: GenerationRequest, *, guides_calls: bool) -> bool:
-        """Whether the request needs a grammar. It is refused if this worker can have none."""
+    def grammar(
+        self, request: GenerationRequest, answer_format: AnswerFormat | None
+    ) -> Grammar | None:
+        """Write the request's grammar, if it needs one. Refuses if this worker supports none."""
         asked = {
-            "tool_choice": guides_calls,
+            "tool_choice": answer_format is not None and answer_format.call_mode is CallMode.GUIDED,
             "structured_outputs": request.structured_outputs is not None,
             "response_format": request.schema is not None,
         }
         param = next(filter(asked.get, asked), None)
         if param and self._vocabulary is None:
             raise unsupported(param, f"{param} cannot be enforced: {self._problem}")
-        return param is not None
+        return grammar_of(request, answer_format, self._markup) if param else None
 
     def bad_words(self, request: GenerationRequest) -> list[list[int]]:
         """Each word's tokens, as it is spelt at the start of a text and after a space."""
@@ -79,7 +80,7 @@ class Constraints:
         )
         return [word for word in words if word and max(word) < self._vocab_size]
 
-    async def of(
+    async def build(
         self, request: GenerationRequest, grammar: Grammar | None, bad_words: list[list[int]]
     ) -> Constraint | None:
         allowed = request.allowed_token_ids
@@ -95,10 +96,10 @@ class Constraints:
         text = grammar.text
         if text not in self._matchers:
             threads = self._large if len(text) > _LARGE_CHARS else self._small
-            self._matchers[text] = threads.submit(self._compile_in_time, text)
+            self._matchers[text] = threads.submit(self._compile_with_deadline, text)
         self._matchers.move_to_end(text)
         future = self._matchers[text]
-        if len(self._matchers) > _MAX_REMEMBERED:
+        if len(self._matchers) > _MAX_CACHED_GRAMMARS:
             self._matchers.popitem(last=False)
         try:
             if not future.done():  # Other requests may be waiting for it too.
@@ -109,7 +110,7 @@ class Constraints:
             message = f"cannot compile {grammar.param}: {error}"
             raise ApiError(400, message, param=grammar.param) from None
 
-    def _compile_in_time(self, text: str) -> LLMatcher:
+    def _compile_with_deadline(self, text: str) -> LLMatcher:
         """A compilation cannot be stopped, so one that is late is left to end unheard."""
         thread = ThreadPoolExecutor(1, "kvferry-compile")
         with _STACK_SIZE_LOCK:
@@ -120,9 +121,11 @@ class Constraints:
                 threading.stack_size(usual)
                 thread.shutdown(wait=False)
         try:
-            return compiling.result(_COMPILE_S)
+            return compiling.result(_COMPILE_TIMEOUT_S)
         except TimeoutError:
-            raise ValueError(f"it takes more than {_COMPILE_S:g} s, so make it smaller") from None
+            raise ValueError(
+                f"it takes more than {_COMPILE_TIMEOUT_S:g} s, so make it smaller"
+            ) from None
 
     def _compile(self, text: str) -> LLMatcher:
         from llguidance import LLMatcher

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from aiohttp import web
 
 from kvferry.cache.journal import Entries, Entry
-from kvferry.serve.api.changes import Change, Verb, frame, shorten
+from kvferry.serve.api.changes import Change, ChangeKind, encode_change, shorten
 from kvferry.serve.worker.loading import Parts
 
 # While requests run, changes are gathered for this long, so that few writes compete with tokens.
@@ -19,7 +19,7 @@ _STALL_S = 10.0
 """A router that reads nothing for this long is cut off, so that its changes cannot pile up."""
 
 
-class Feed:
+class CacheFeed:
     """It lives on the event loop. The engine's thread only appends to the journal's readers."""
 
     def __init__(self) -> None:
@@ -30,8 +30,8 @@ class Feed:
     def send(self, *, at_once: bool) -> None:
         """The engine has been at work. `at_once` puts its changes ahead of the replies to come."""
         if at_once:
-            for news in self._watchers:
-                news.set()
+            for wakeup in self._watchers:
+                wakeup.set()
         elif self._watchers and self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_GATHER_S, self._end_gathering)
 
@@ -40,16 +40,16 @@ class Feed:
         self.send(at_once=True)
 
     async def stream(self, request: web.Request, parts: Parts) -> web.StreamResponse:
-        entries, news = Entries(), asyncio.Event()
+        entries, wakeup = Entries(), asyncio.Event()
         response = web.StreamResponse(headers={"content-type": "application/octet-stream"})
-        self._watchers.add(news)
+        self._watchers.add(wakeup)
         try:
             await asyncio.wrap_future(
                 parts.engine.with_cache(lambda _: parts.journal.open(entries))
             )
             await response.prepare(request)
             while not self._is_closed:
-                news.clear()
+                wakeup.clear()
                 for number, data in enumerate(take_changes(entries)):
                     if number:
                         await asyncio.sleep(0)
@@ -57,12 +57,12 @@ class Feed:
                         await response.write(data)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_IDLE_S):
-                        await news.wait()
+                        await wakeup.wait()
         except (ConnectionError, TimeoutError):
             if request.transport is not None:
                 request.transport.abort()
         finally:
-            self._watchers.discard(news)
+            self._watchers.discard(wakeup)
             parts.engine.with_cache(lambda _: parts.journal.close(entries))
         return response
 
@@ -76,7 +76,7 @@ def take_changes(entries: Entries) -> Iterator[bytes]:
     frames, num_names = [], 0
     while entries:
         for change, count in _changes(entries.popleft()):
-            frames.append(frame(change))
+            frames.append(encode_change(change))
             num_names += count
             if num_names >= _MAX_NAMES:
                 yield b"".join(frames)
@@ -87,10 +87,10 @@ def take_changes(entries: Entries) -> Iterator[bytes]:
 
 def _changes(entry: Entry | None) -> Iterator[tuple[Change, int]]:
     if entry is None:
-        yield Change(Verb.CLEARED), 0
+        yield Change(ChangeKind.CLEARED), 0
         return
-    verb = Verb.STORED if entry.is_stored else Verb.REMOVED
+    kind = ChangeKind.STORED if entry.is_stored else ChangeKind.REMOVED
     for start in range(0, len(entry.hashes), _MAX_NAMES):
         part = slice(start, start + _MAX_NAMES)
         hashes, parents = entry.hashes[part], entry.parents[part]
-        yield Change(verb, entry.group, shorten(hashes), shorten(parents)), len(hashes)
+        yield Change(kind, entry.group, shorten(hashes), shorten(parents)), len(hashes)

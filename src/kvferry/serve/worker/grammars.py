@@ -8,10 +8,10 @@ import msgspec
 
 from kvferry.serve.api import ApiError, ChatRequest, GenerationRequest
 from kvferry.serve.api.body import decode_body
-from kvferry.serve.api.chat import Calling, Function
+from kvferry.serve.api.chat import Function, ToolPolicy
 from kvferry.serve.api.limits import MAX_GRAMMAR_BYTES
 from kvferry.serve.worker import call_layout
-from kvferry.serve.worker.answer_form import AnswerForm, Calls
+from kvferry.serve.worker.answer_format import AnswerFormat, CallMode
 
 _Json = dict[str, Any]
 
@@ -27,7 +27,7 @@ class Grammar(NamedTuple):
     """The field to blame if it does not compile."""
 
 
-class Markup:
+class MarkupTokens:
     """The tokens that no text in a grammar matches: special ones, and tags such as `<think>`."""
 
     def __init__(self, tokens: dict[str, int]) -> None:
@@ -44,26 +44,32 @@ class Markup:
 
 
 def grammar_of(
-    request: GenerationRequest, form: AnswerForm | None, markup: Markup
+    request: GenerationRequest, answer_format: AnswerFormat | None, markup: MarkupTokens
 ) -> Grammar | None:
-    calling = Calling()
-    if isinstance(request, ChatRequest) and form and form.calls is Calls.GUIDED:
-        calling = request.calling
+    policy = ToolPolicy()
+    if (
+        isinstance(request, ChatRequest)
+        and answer_format
+        and answer_format.call_mode is CallMode.GUIDED
+    ):
+        policy = request.tool_policy
     param = "structured_outputs" if request.structured_outputs else "response_format"
-    answer = None if calling.is_required else _answer(request, param)
-    if not calling.functions and answer is None:
+    answer = None if policy.is_required else _answer(request, param)
+    if not policy.functions and answer is None:
         return None
-    if calling.functions and answer is None:
+    if policy.functions and answer is None:
         param = "tools"
-    _check_size([answer, *(each.parameters for each in calling.functions)], param)
+    _check_size([answer, *(each.parameters for each in policy.functions)], param)
     writer = _Writer(markup)
     endings = [writer.include(answer)] if answer else []
-    is_free_text = answer is None and not calling.is_required
-    if calling.functions:
-        endings += writer.calls(calling, after_free_text=is_free_text)
+    is_free_text = answer is None and not policy.is_required
+    if policy.functions:
+        endings += writer.calls(policy, after_free_text=is_free_text)
     reasoning = ""
-    if form and isinstance(request, ChatRequest):
-        reasoning = writer.reasoning(form, may_open=is_free_text or _asks_to_think(request))
+    if answer_format and isinstance(request, ChatRequest):
+        reasoning = writer.reasoning(
+            answer_format, may_open=is_free_text or _asks_to_think(request)
+        )
     return Grammar(writer.finish(f"{reasoning} ({' | '.join(endings)})"), param)
 
 
@@ -103,10 +109,10 @@ def _json_grammar(schema: _Json, style: _Json) -> _Json:
     return {"json_schema": schema | {"x-guidance": style}}
 
 
-def _arguments_grammar(function: Function, calling: Calling) -> _Json:
+def _arguments_grammar(function: Function, policy: ToolPolicy) -> _Json:
     # An optional call to a function that is not strict is under the grammar only because of other
     # fields of the request. So keywords that llguidance lacks are skipped there, and not refused.
-    is_lenient = not (calling.is_required or function.strict)
+    is_lenient = not (policy.is_required or function.strict)
     return _json_grammar(_arguments(function), _JSON_STYLE | {"lenient": is_lenient})
 
 
@@ -139,7 +145,7 @@ def _quoted(text: str) -> str:
 class _Writer:
     """A grammar in llguidance's Lark syntax. The methods return expressions for its rules."""
 
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, markup: MarkupTokens) -> None:
         self._markup = markup
         self._rules: list[str] = []
         self._included: list[_Json] = []
@@ -157,25 +163,29 @@ class _Writer:
         self._included.append(grammar | {"name": name})
         return "@" + name
 
-    def reasoning(self, form: AnswerForm, *, may_open: bool) -> str:
-        opening, closing = form.think
-        if not (form.opens_in_reasoning or may_open):
+    def reasoning(self, answer_format: AnswerFormat, *, may_open: bool) -> str:
+        opening, closing = answer_format.think_tags
+        if not (answer_format.opens_in_reasoning or may_open):
             return ""
         thoughts = self._text_until(closing) + r" /\n\n?/?"
-        return thoughts if form.opens_in_reasoning else f"({self._literal(opening)} {thoughts})?"
+        return (
+            thoughts
+            if answer_format.opens_in_reasoning
+            else f"({self._literal(opening)} {thoughts})?"
+        )
 
-    def calls(self, calling: Calling, *, after_free_text: bool) -> list[str]:
+    def calls(self, policy: ToolPolicy, *, after_free_text: bool) -> list[str]:
         """The alternatives: calls alone, or text that may end in calls."""
         functions = " | ".join(
             _quoted(call_layout.BEFORE_NAME + each.name + call_layout.AFTER_NAME)
             + " "
-            + self.include(_arguments_grammar(each, calling))
-            for each in calling.functions
+            + self.include(_arguments_grammar(each, policy))
+            for each in policy.functions
         )
         closing = self._literal(call_layout.AFTER_ARGUMENTS + call_layout.CLOSE)
         self._rules.append(f"call: ({functions}) {closing}")
         opening = self._literal(call_layout.OPEN)
-        calls = "call" if calling.is_single else f'call ("\\n" {opening} call)*'
+        calls = "call" if policy.is_single_call else f'call ("\\n" {opening} call)*'
         if not after_free_text:
             return [f"{opening} {calls}"]
         return [

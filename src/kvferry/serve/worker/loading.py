@@ -22,8 +22,8 @@ from kvferry.memory.allocate import pick_device
 from kvferry.memory.host import free_host_bytes
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.sharing import Sharing
-from kvferry.serve.worker.answer_form import AnswerForms
-from kvferry.serve.worker.constraints import Constraints
+from kvferry.serve.worker.answer_format import AnswerFormats
+from kvferry.serve.worker.constraints import ConstraintBuilder
 from kvferry.serve.worker.tokenizer import Tokenizer
 from kvferry.store import KVStore
 from kvferry.store.location import open_medium
@@ -47,8 +47,8 @@ class Parts:
     engine: Engine
     transceiver: Transceiver
     tokenizer: Tokenizer
-    answer_forms: AnswerForms
-    constraints: Constraints
+    answer_formats: AnswerFormats
+    constraints: ConstraintBuilder
     eos_tokens: frozenset[int]
     device: Device
     groups: tuple[LayerGroup, ...]
@@ -111,7 +111,7 @@ def load(
         tokenizer = Tokenizer(facts.name, limits.max_model_len)
         eos = {*facts.eos_token_ids, *tokenizer.eos_tokens}
         eos_tokens = frozenset(token for token in eos if token < facts.vocab_size)
-        constraints = Constraints(tokenizer, facts.vocab_size, eos_tokens)
+        constraints = ConstraintBuilder(tokenizer, facts.vocab_size, eos_tokens)
         report(LOADING_WEIGHTS)
         model = load_model(facts, device, config.load_format, sharing.weights if sharing else None)
         if model.features_are_logits:  # Scoring a whole step's tokens would then take gigabytes.
@@ -136,7 +136,7 @@ def load(
             engine=Engine(limits, cache, runner.launch, transceiver, wake, pacer, store),
             transceiver=transceiver,
             tokenizer=tokenizer,
-            answer_forms=AnswerForms(tokenizer),
+            answer_formats=AnswerFormats(tokenizer),
             constraints=constraints,
             eos_tokens=eos_tokens,
             device=device,

@@ -12,7 +12,7 @@ _Json = dict[str, Any]
 COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 # JSON has no -inf. This is what OpenAI writes.
-_LEAST = -9999.0
+_MIN_LOGPROB = -9999.0
 _SLICE_ENTRIES = 1024
 """This many are written in a millisecond or two."""
 
@@ -29,19 +29,19 @@ class LogprobWriter:
 
     def for_completion(self, token: int, logprobs: Logprobs, offset: int) -> _Json:
         top = self.by_name([*logprobs.top, (token, logprobs.chosen)])
-        entries = self.name(token), max(_LEAST, logprobs.chosen), top, offset
+        entries = self.name(token), max(_MIN_LOGPROB, logprobs.chosen), top, offset
         return {name: [entry] for name, entry in zip(COMPLETION_COLUMNS, entries, strict=True)}
 
     def by_name(self, ranked: Iterable[tuple[int, float]]) -> dict[str, float]:
         """Of tokens that are spelt alike, the first and likeliest is kept."""
         named: dict[str, float] = {}
         for token, logprob in ranked:
-            named.setdefault(self.name(token), max(_LEAST, logprob))
+            named.setdefault(self.name(token), max(_MIN_LOGPROB, logprob))
         return named
 
     def _entry(self, token: int, logprob: float) -> _Json:
         spelling = list(self._bytes(token))
-        return {"token": self.name(token), "logprob": max(_LEAST, logprob), "bytes": spelling}
+        return {"token": self.name(token), "logprob": max(_MIN_LOGPROB, logprob), "bytes": spelling}
 
 
 class ScoredPrompt:
@@ -60,37 +60,37 @@ class ScoredPrompt:
             return list(map(self._writer.name, self._prompt[positions]))
         if name == "text_offset":
             return offsets[positions]
-        rows = self._rows(positions, num_top)
+        scored = self._records(positions, num_top)
         if name == "token_logprobs":
-            return [row and max(_LEAST, row[1]) for row in rows]
-        return [row and self._writer.by_name([*row[3], row[:2]]) for row in rows]
+            return [each and max(_MIN_LOGPROB, each[1]) for each in scored]
+        return [each and self._writer.by_name([*each[3], each[:2]]) for each in scored]
 
     def entries(self, positions: slice, num_top: int) -> list[_Json | None]:
         """Those of `prompt_logprobs`: by token id, the prompt's token first."""
-        return [row and self._by_id(*row) for row in self._rows(positions, num_top)]
+        return [each and self._by_id(*each) for each in self._records(positions, num_top)]
 
     def _by_id(self, token: int, logprob: float, rank: int, top: list[tuple[int, float]]) -> _Json:
         ranked = [(token, logprob, rank)]
         ranked += [(other, value, at) for at, (other, value) in enumerate(top, 1) if other != token]
         return {
             str(each): {
-                "logprob": max(_LEAST, value),
+                "logprob": max(_MIN_LOGPROB, value),
                 "rank": at,
                 "decoded_token": self._writer.name(each),
             }
             for each, value, at in ranked
         }
 
-    def _rows(self, positions: slice, num_top: int) -> list[Any]:
+    def _records(self, positions: slice, num_top: int) -> list[Any]:
         """For each position: its token, logprob and rank, and the likeliest with their logprobs."""
         start = max(positions.start, 1)
         records = self._scores[start - 1 : positions.stop - 1]
         tops = (records[name][:, :num_top].tolist() for name in ("top_tokens", "top_logprobs"))
-        rows = zip(
+        scored = zip(
             self._prompt[start : positions.stop],
             records["logprob"].tolist(),
             records["rank"].tolist(),
             (list(zip(*pair, strict=True)) for pair in zip(*tops, strict=True)),
             strict=True,
         )
-        return [None] * (start - positions.start) + list(rows)
+        return [None] * (start - positions.start) + list(scored)

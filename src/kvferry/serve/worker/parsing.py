@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from kvferry.serve.worker.answer_form import CALL_FIELDS, REASONING_FIELDS, AnswerForm, Calls
+from kvferry.serve.worker.answer_format import CALL_FIELDS, REASONING_FIELDS, AnswerFormat, CallMode
 from kvferry.serve.worker.call_layout import AFTER_ARGUMENTS, CLOSE
 
 # Mistral's templates refuse an id of any other form.
@@ -24,7 +24,7 @@ class ToolCall(NamedTuple):
     arguments: str
 
 
-class Parts(Struct, gc=False):
+class AnswerParts(Struct, gc=False):
     """What some text adds to a message."""
 
     content: str = ""
@@ -38,20 +38,20 @@ class AnswerParser:
     From a call that is malformed or cut short, everything is content, so no text is lost.
     """
 
-    def __init__(self, form: AnswerForm, hides_markers: bool) -> None:
+    def __init__(self, answer_format: AnswerFormat, hides_markers: bool) -> None:
         self.num_calls = 0
-        self._form = form
-        self._hidden = list(form.markers.values()) if hides_markers else []
+        self._format = answer_format
+        self._hidden = list(answer_format.markers.values()) if hides_markers else []
         self._field: str | None = None
-        self._trims_start = form.is_models_own
+        self._trims_start = answer_format.is_native
         self._spaces = ""
         """The whitespace that has come last. It is dropped if a marker follows."""
         self._unreported = ""
         """The text since the last that has been reported, markers included."""
         self._parser: Any = None
         try:
-            self._parser = form.new_parser()
-            self._handle(self._parser.initial_events, Parts())
+            self._parser = answer_format.new_parser()
+            self._handle(self._parser.initial_events, AnswerParts())
         except Exception:  # The client has begun the answer itself, with something malformed.
             self._parser = None
         self.num_calls, self._spaces = 0, ""
@@ -68,12 +68,12 @@ class AnswerParser:
     @property
     def is_complete(self) -> bool:
         """Whether the answer has the one call that it may have."""
-        return self._form.is_single_call and self.num_calls > 0
+        return self._format.is_single_call and self.num_calls > 0
 
-    def push(self, text: str, finish_reason: str | None) -> Parts:
+    def push(self, text: str, finish_reason: str | None) -> AnswerParts:
         if self._parser is None:
-            return Parts(self._without_markers(text))
-        parts = Parts()
+            return AnswerParts(self._without_markers(text))
+        parts = AnswerParts()
         self._unreported += text
         try:
             self._handle(self._parser.feed(text), parts)
@@ -82,14 +82,14 @@ class AnswerParser:
         except Exception:  # A response template is the model's code, and may raise anything.
             parts.content += self._spaces + self._unreported
             self._parser = self._field = None
-        if parts.content and self._form.calls is Calls.NONE and not self._form.is_models_own:
+        if parts.content and self._format.call_mode is CallMode.NONE and not self._format.is_native:
             # Nothing but content can follow.
             parts.content += self._spaces if self._parser else ""
             self._parser = None
         return parts
 
-    def _finish(self, parts: Parts, *, is_cut_short: bool) -> None:
-        is_guided = self._form.calls is Calls.GUIDED and self._field in CALL_FIELDS
+    def _finish(self, parts: AnswerParts, *, is_cut_short: bool) -> None:
+        is_guided = self._format.call_mode is CallMode.GUIDED and self._field in CALL_FIELDS
         if is_guided and not is_cut_short and self._unreported.endswith(AFTER_ARGUMENTS):
             # The client has made the closing tag a stop string, so the text lacks it.
             self._handle(self._parser.feed(CLOSE), parts)
@@ -100,7 +100,9 @@ class AnswerParser:
             raise ValueError("the call was cut short")
         self._handle(self._parser.finalize()[1], parts, is_end=True)
 
-    def _handle(self, events: list[dict[str, Any]], parts: Parts, is_end: bool = False) -> None:
+    def _handle(
+        self, events: list[dict[str, Any]], parts: AnswerParts, is_end: bool = False
+    ) -> None:
         for event in events:
             field = event["field"]
             if event["type"] == "region_open":
@@ -110,18 +112,18 @@ class AnswerParser:
                 if field == "content" or field in REASONING_FIELDS:
                     self._add_text(event["text"], parts)
             elif field == "content":
-                if is_end and not self._form.is_models_own:
+                if is_end and not self._format.is_native:
                     parts.content += self._spaces
                     self._spaces = ""
             else:
                 if field in CALL_FIELDS:
                     self._add_calls(event["value"], parts)
                 self._field, self._trims_start, self._spaces = None, True, ""
-                closing = self._form.template.fields[field].close_re
+                closing = self._format.template.fields[field].close_re
                 found = closing and closing.search(self._unreported)
                 self._unreported = self._unreported[found.end() :] if found else ""
 
-    def _add_text(self, text: str, parts: Parts) -> None:
+    def _add_text(self, text: str, parts: AnswerParts) -> None:
         self._unreported = self._unreported.partition(text)[2]
         text = self._without_markers(text)
         text = text.lstrip() if self._trims_start else self._spaces + text
@@ -133,7 +135,7 @@ class AnswerParser:
         else:
             parts.content += shown
 
-    def _add_calls(self, value: Any, parts: Parts) -> None:
+    def _add_calls(self, value: Any, parts: AnswerParts) -> None:
         """Raises unless each is a name with a JSON object."""
         calls = [_read_call(each) for each in (value if isinstance(value, list) else [value])]
         for name, arguments in calls:

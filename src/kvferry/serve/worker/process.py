@@ -19,7 +19,8 @@ from kvferry.serve.config import WorkerConfig
 from kvferry.serve.sharing import Sharing
 from kvferry.serve.worker.loading import load
 from kvferry.serve.worker.routes import worker_app
-from kvferry.serve.worker.worker import DRAINING, Worker
+from kvferry.serve.worker.status import DRAINING
+from kvferry.serve.worker.worker import Worker
 from kvferry.transport import load_key
 from kvferry.transport.key import derive_token
 
@@ -85,7 +86,7 @@ def serve_worker(
     # HTTP starts first and yet stops first, so that no route finds the cache closed.
     with ExitStack() as resources, _http_thread(app, listener) as loop:
         host = listener.getsockname()[0]
-        parts = resources.enter_context(load(config, host, key, worker.report, sharing, url))
+        parts = resources.enter_context(load(config, host, key, worker.set_stage, sharing, url))
         worker.start_serving(parts)
         on_ready()
         logger.info("%s worker serves %s on %s", config.role, config.name, url)
@@ -99,7 +100,7 @@ def _should_stop(worker: Worker, shutdown: Shutdown) -> bool:
     if shutdown.at_once or shutdown.draining_since_s is None:
         return shutdown.at_once
     if worker.stage != DRAINING:
-        worker.report(DRAINING)
+        worker.set_stage(DRAINING)
     if time.monotonic() - shutdown.draining_since_s > worker.config.drain_timeout_s:
         logger.warning("dropping the requests that outlasted --drain-timeout-s")
         return True

@@ -12,19 +12,19 @@ from msgspec.json import encode
 from kvferry.serve.api import DONE, ApiError, ChatRequest, RequestLog
 from kvferry.serve.worker.generation import Generation
 from kvferry.serve.worker.logprobs import COMPLETION_COLUMNS, LogprobWriter, ScoredPrompt
-from kvferry.serve.worker.parsing import Parts
-from kvferry.serve.worker.prompts import Prompt
+from kvferry.serve.worker.output_processor import Delta
+from kvferry.serve.worker.parsing import AnswerParts
+from kvferry.serve.worker.prepare import Prompt
 from kvferry.serve.worker.tokenizer import Tokenizer
-from kvferry.serve.worker.transcript import Delta
 
 _Json = dict[str, Any]
 
 
-class _Draft:
+class _CollectedChoice:
     """One choice of a reply that is not streamed."""
 
     def __init__(self) -> None:
-        self.parts = Parts()
+        self.parts = AnswerParts()
         self.content: list[str] = []
         self.reasoning: list[str] = []
         self.tokens: list[int] = []
@@ -42,7 +42,7 @@ class _Draft:
         for name, column in (logprobs or {}).items():
             self.logprobs[name] += encode(column[0]) + b","
 
-    def sum(self, index: int) -> Delta:
+    def as_delta(self, index: int) -> Delta:
         """All its deltas as one. A prefill worker's reply has had none."""
         self.parts.content, self.parts.reasoning = "".join(self.content), "".join(self.reasoning)
         reasons = (
@@ -72,7 +72,7 @@ class Reply:
         """The JSON before the choices, which is the same in every event."""
         text = b'"delta":{"content":%b}' if self._is_chat else b'"text":%b'
         self._plain_choice = b'{"index":%d,' + text + b',"logprobs":null,"finish_reason":null%b'
-        self._drafts: defaultdict[int, _Draft] = defaultdict(_Draft)
+        self._collected: defaultdict[int, _CollectedChoice] = defaultdict(_CollectedChoice)
 
     async def collect(self) -> None:
         """Wait for every token. Their logprobs are encoded as they come, as that is slow work."""
@@ -80,7 +80,7 @@ class Reply:
         while generation.num_unfinished:
             await generation.wait()
             for delta in generation.take():
-                self._drafts[delta.index].add(delta, self._logprobs(delta))
+                self._collected[delta.index].add(delta, self._logprobs(delta))
 
     async def whole(self, **extra: object) -> AsyncGenerator[bytes, None]:
         """What `collect` has gathered, in small parts, since each choice may repeat the prompt."""
@@ -134,15 +134,15 @@ class Reply:
         for index in range(len(self._generation.prompts) * self._body.n):
             if index:
                 yield b","
-            yield from self._whole_choice(index, self._drafts.pop(index, _Draft()))
+            yield from self._whole_choice(index, self._collected.pop(index, _CollectedChoice()))
         yield b"],"
         if self._is_chat and (scored := self._scored(0)):
             yield from self._prompt_logprobs(scored)
         yield encode({"usage": self._usage()} | self._top_level_ids() | extra)[1:]
 
-    def _whole_choice(self, index: int, draft: _Draft) -> Iterator[bytes]:
-        columns = {name: Raw(b"[" + data[:-1] + b"]") for name, data in draft.logprobs.items()}
-        choice = self._choice(draft.sum(index), columns, is_start=True)
+    def _whole_choice(self, index: int, collected: _CollectedChoice) -> Iterator[bytes]:
+        columns = {name: Raw(b"[" + data[:-1] + b"]") for name, data in collected.logprobs.items()}
+        choice = self._choice(collected.as_delta(index), columns, is_start=True)
         if self._is_chat or not (scored := self._scored(index)):
             yield encode(choice)
             return
@@ -153,7 +153,7 @@ class Reply:
             for number, name in enumerate(COMPLETION_COLUMNS):
                 yield (b"," if number else b'"logprobs":{') + encode(name) + b":"
                 slices = (self._echo_column(index, scored, name, at) for at in scored.slices())
-                yield from _array(slices, bytes(draft.logprobs[name][:-1]))
+                yield from _array(slices, bytes(collected.logprobs[name][:-1]))
             yield b"},"
         yield encode(choice)[1:]
 
@@ -175,7 +175,7 @@ class Reply:
                         name: self._echo_column(delta.index, scored, name, positions)
                         for name in COMPLETION_COLUMNS
                     }
-                nothing = Delta(delta.index, [], Parts(), 0, None, None)
+                nothing = Delta(delta.index, [], AnswerParts(), 0, None, None)
                 choice = self._choice(nothing, logprobs, is_start=is_start)
                 if (num_top := self._body.prompt_logprobs) is not None:
                     holder = top if self._is_chat else choice
@@ -213,7 +213,7 @@ class Reply:
             choice["prompt_token_ids"] = self._prompt(delta.index).tokens
         return choice
 
-    def _message(self, parts: Parts, is_start: bool) -> _Json:
+    def _message(self, parts: AnswerParts, is_start: bool) -> _Json:
         message: _Json = {"role": "assistant"} if is_start else {}
         if parts.content or not (parts.reasoning or parts.calls):
             message["content"] = parts.content

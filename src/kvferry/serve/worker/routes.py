@@ -31,7 +31,7 @@ from kvferry.serve.api.limits import MAX_LABEL_CHARS
 from kvferry.serve.api.requests import LendRequest, unpack_tokens
 from kvferry.serve.config import parse_size
 from kvferry.serve.worker.completions import complete
-from kvferry.serve.worker.tokenizing import detokenize, tokenize
+from kvferry.serve.worker.tokenizer_routes import detokenize, tokenize
 from kvferry.serve.worker.worker import Worker
 
 _MAX_MEETINGS = 32
@@ -128,14 +128,14 @@ def _admin(worker: Worker, admin_token: str) -> web.RouteTableDef:
         if body.ticket is not None:
             worker.decline({"ticket": body.ticket})
         elif body.label is not None:
-            worker.decline_label(body.label)
+            worker.offers.decline(body.label)
         else:
             raise ApiError(400, "give a ticket or a label", param="ticket")
         return json_response({})
 
     @admin("/handoffs/wait")
     async def wait(request: web.Request) -> web.Response:
-        await worker.wait_for_label(parse(await read_json(request), _Wait).label)
+        await worker.offers.wait(parse(await read_json(request), _Wait).label)
         return json_response({})
 
     @admin("/peers/meet")

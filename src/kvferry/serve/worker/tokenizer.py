@@ -35,7 +35,7 @@ class Tokenizer:
         """A model may have more tokens, which spell nothing."""
         self.special_tokens = _special_tokens(backend)
         self.byte_tokens = frozenset(
-            vocabulary[piece] for byte in range(256) if (piece := f"<0x{byte:02X}>") in vocabulary
+            vocabulary[entry] for byte in range(256) if (entry := f"<0x{byte:02X}>") in vocabulary
         )
         """Those that a byte-fallback tokenizer writes unknown text with."""
         self.decode_exactly = _decoder(backend)
@@ -99,22 +99,22 @@ class Tokenizer:
             raise ApiError(400, message, param="tokens")
         return self.decode_exactly(tokens)
 
-    def pieces(self, tokens: list[int]) -> list[str]:
+    def token_strings(self, tokens: list[int]) -> list[str]:
         """The tokens as the vocabulary writes them."""
         return list(self.backend.convert_ids_to_tokens(tokens))
 
     def _token_bytes(self, token: int) -> bytes:
         """What one token spells, which may be part of a character."""
-        piece = self.backend.convert_ids_to_tokens(token) if token < self.size else None
-        if piece is None:
+        entry = self.backend.convert_ids_to_tokens(token) if token < self.size else None
+        if entry is None:
             return b"token_id:%d" % token
-        if fallback := _BYTE_FALLBACK.fullmatch(piece):
+        if fallback := _BYTE_FALLBACK.fullmatch(entry):
             return bytes.fromhex(fallback[1])
         text = self.decode_exactly([token])
-        if REPLACEMENT in text and set(piece) <= _BYTE_OF.keys():
-            return bytes(_BYTE_OF[character] for character in piece)
+        if REPLACEMENT in text and set(entry) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in entry)
         # Decoding drops SentencePiece's leading space.
-        return str(piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
+        return str(entry.replace("▁", " ") if entry.startswith("▁") else text).encode()
 
     def _whole_text(self, token: int) -> str | None:
         """A token's text, unless it may be part of a character."""

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Sequence
 
 from kvferry.cache.window import count_pages
-from kvferry.serve.api.changes import Change, Verb, as_numbers
+from kvferry.serve.api.changes import Change, ChangeKind, as_numbers
 from kvferry.serve.api.status import GroupShape
 from kvferry.serve.router.prefixes.prompts import TokenIds
 
@@ -85,11 +85,11 @@ class Catalog:
 
     def apply(self, change: Change) -> None:
         self.version += 1
-        if change.verb is Verb.CLEARED:
+        if change.kind is ChangeKind.CLEARED:
             self._parents.clear()
             for names in self._names:
                 names.clear()
-        elif change.verb is Verb.STORED:
+        elif change.kind is ChangeKind.STORED:
             self._names[change.group].update(as_numbers(change.names))
             self._parents.update(as_numbers(change.parents))
         else:

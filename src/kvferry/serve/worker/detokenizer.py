@@ -4,26 +4,28 @@ from collections.abc import Container
 
 from kvferry.serve.worker.tokenizer import REPLACEMENT, Tokenizer
 
-# A character has at most four bytes, so an unfinished one begins within this many tokens.
+# A character has at most four bytes, so an incomplete one begins within this many tokens.
 _CONTEXT_TOKENS = 4
 _MAX_WINDOW_TOKENS = 8
 
 
-def context_of(prompt: list[int], tokenizer: Tokenizer, skip_special_tokens: bool) -> list[int]:
+def decoding_context(
+    prompt: list[int], tokenizer: Tokenizer, skip_special_tokens: bool
+) -> list[int]:
     """The last tokens of a prompt that bear on how the next are decoded."""
     hidden = tokenizer.hidden_tokens(skip_special_tokens)
     context: list[int] = []
-    is_in_byte_run = True
+    only_bytes_so_far = True
     for token in reversed(prompt):
         if 0 <= token < tokenizer.size and token not in hidden:
             context.append(token)
-            is_in_byte_run &= token in tokenizer.byte_tokens
-            if len(context) >= _CONTEXT_TOKENS and not is_in_byte_run:
+            only_bytes_so_far &= token in tokenizer.byte_tokens
+            if len(context) >= _CONTEXT_TOKENS and not only_bytes_so_far:
                 break
     return context[::-1]
 
 
-def unfinished_end(text: str, tokens: list[int], tokenizer: Tokenizer) -> str:
+def incomplete_suffix(text: str, tokens: list[int], tokenizer: Tokenizer) -> str:
     """The replacement characters at the end of the tokens' text that more bytes might repair."""
     if tokens and tokens[-1] in tokenizer.byte_tokens:
         return text[len(text.rstrip(REPLACEMENT)) :]
@@ -38,7 +40,7 @@ class Detokenizer:
     the run, so such a run's text waits for its end.
 
     If the prompt ends inside a character that the answer completes, the answer's text has it.
-    With `owes_unfinished_end`, that text also has the replacement character if nothing does.
+    With `repeats_incomplete_suffix`, that text also has the replacement character if nothing does.
     """
 
     def __init__(
@@ -46,35 +48,35 @@ class Detokenizer:
         tokenizer: Tokenizer,
         hidden: Container[int],
         context: list[int],
-        owes_unfinished_end: bool = False,
+        repeats_incomplete_suffix: bool = False,
     ) -> None:
         self._decode, self._byte_tokens = tokenizer.decode_exactly, tokenizer.byte_tokens
         self._hidden, self._size = hidden, tokenizer.size
         self._window = context.copy()
         text = self._decode(context)
-        unfinished = unfinished_end(text, context, tokenizer)
-        self._num_shown = len(text) - len(unfinished)
+        incomplete = incomplete_suffix(text, context, tokenizer)
+        self._num_shown = len(text) - len(incomplete)
         """The characters of the window's text that are not to be returned again."""
-        self._in_prompt = "" if owes_unfinished_end else unfinished
+        self._in_prompt = "" if repeats_incomplete_suffix else incomplete
         self._spelling, self._is_byte_level = tokenizer.whole_text, tokenizer.is_byte_level
-        self._is_settled = self._is_byte_level and not unfinished
+        self._is_at_boundary = self._is_byte_level and not incomplete
         """Whether a token that spells whole characters needs no others to be decoded."""
 
     def push(self, token: int) -> str:
         if token in self._hidden or not 0 <= token < self._size:
             return ""
-        if self._is_settled and (spelt := self._spelling(token)) is not None:
+        if self._is_at_boundary and (spelt := self._spelling(token)) is not None:
             return spelt
         self._window.append(token)
         if token in self._byte_tokens:
             return ""
         text = self._decode(self._window)
-        num_held = text.endswith(REPLACEMENT)
-        new = self._show(text, len(text) - num_held)
-        self._is_settled = self._is_byte_level and not num_held
+        num_pending = text.endswith(REPLACEMENT)
+        new = self._show(text, len(text) - num_pending)
+        self._is_at_boundary = self._is_byte_level and not num_pending
         if len(self._window) > _MAX_WINDOW_TOKENS:
             del self._window[:-_CONTEXT_TOKENS]
-            self._num_shown = len(self._decode(self._window)) - num_held
+            self._num_shown = len(self._decode(self._window)) - num_pending
         return new
 
     def peek_bytes(self) -> str:
@@ -103,10 +105,10 @@ class StopFilter:
         """The stop string that has ended the text."""
         self._stops = stops
         self._include_stop = include_stop
-        self._held = ""
+        self._pending = ""
 
     def push(self, text: str, may_stop: bool = True) -> str:
-        checked, text = len(self._held), self._held + text
+        checked, text = len(self._pending), self._pending + text
         # The stop that ends first wins, so that the result does not depend on the tokens' edges.
         found = [
             (start + len(stop), start)
@@ -115,17 +117,17 @@ class StopFilter:
         ]
         if found:
             end, start = min(found)
-            self.stop, self._held = text[start:end], ""
+            self.stop, self._pending = text[start:end], ""
             return text[: end if self._include_stop else start]
         safe = min(_possible_start(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+        self._pending = text[safe:]
         return text[:safe]
 
     def would_stop(self, text: str) -> bool:
-        return bool(text) and any(stop in self._held + text for stop in self._stops)
+        return bool(text) and any(stop in self._pending + text for stop in self._stops)
 
     def flush(self) -> str:
-        return self._held
+        return self._pending
 
 
 def _possible_start(text: str, stop: str) -> int:

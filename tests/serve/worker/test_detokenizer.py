@@ -6,7 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvferry.serve.worker.text import Detokenizer, StopFilter, context_of, unfinished_end
+from kvferry.serve.worker.detokenizer import (
+    Detokenizer,
+    StopFilter,
+    decoding_context,
+    incomplete_suffix,
+)
 from kvferry.serve.worker.tokenizer import Tokenizer
 from tests.tiny_tokenizers import KINDS, save_tokenizer_of_kind
 
@@ -27,7 +32,7 @@ def some_tokens(data, tokenizer):
 
 
 def continuation(tokenizer, prompt, tokens, skip=True, **options):
-    context, hidden = context_of(prompt, tokenizer, skip), tokenizer.hidden_tokens(skip)
+    context, hidden = decoding_context(prompt, tokenizer, skip), tokenizer.hidden_tokens(skip)
     detokenizer = Detokenizer(tokenizer, hidden, context, **options)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
@@ -39,13 +44,13 @@ def test_the_prompts_text_and_the_answers_are_the_decoding_of_all_tokens(tokeniz
     cut = data.draw(st.integers(0, len(tokens)))
     prompt, answer = tokens[:cut], tokens[cut:]
     start, whole = (tokenizer.backend.decode(x, skip_special_tokens=skip) for x in (prompt, tokens))
-    context = context_of(prompt, tokenizer, skip)
-    echo = start.removesuffix(unfinished_end(start, context, tokenizer))
+    context = decoding_context(prompt, tokenizer, skip)
+    echo = start.removesuffix(incomplete_suffix(start, context, tokenizer))
 
     if whole.startswith(start):
         assert start + "".join(continuation(tokenizer, prompt, answer, skip)) == whole
     if whole.startswith(echo):
-        rest = continuation(tokenizer, prompt, answer, skip, owes_unfinished_end=True)
+        rest = continuation(tokenizer, prompt, answer, skip, repeats_incomplete_suffix=True)
         assert echo + "".join(rest) == whole
     else:  # A bad byte spoils a whole run of byte tokens, the prompt's part of it too.
         assert context[-1] in tokenizer.byte_tokens

@@ -4,9 +4,10 @@ from msgspec import Struct
 
 from kvferry.engine import Token
 from kvferry.engine.step import Logprobs
-from kvferry.serve.api import GenerationRequest
-from kvferry.serve.worker.parsing import AnswerParser, Parts
-from kvferry.serve.worker.text import Detokenizer, StopFilter
+from kvferry.serve.worker.detokenizer import Detokenizer, StopFilter
+from kvferry.serve.worker.parsing import AnswerParser, AnswerParts
+from kvferry.serve.worker.prepare import Prepared
+from kvferry.serve.worker.tokenizer import Tokenizer
 
 
 class Delta(Struct, frozen=True, gc=False):
@@ -15,7 +16,7 @@ class Delta(Struct, frozen=True, gc=False):
     index: int
     tokens: list[int]
     """Empty if the request only scores its prompt."""
-    parts: Parts
+    parts: AnswerParts
     offset: int
     """How much text the choice had before this token."""
     logprobs: Logprobs | None
@@ -24,19 +25,24 @@ class Delta(Struct, frozen=True, gc=False):
     """The client's stop string or stop token that ended the choice."""
 
 
-class Transcript:
-    def __init__(
-        self,
-        index: int,
-        body: GenerationRequest,
-        detokenizer: Detokenizer,
-        parser: AnswerParser | None,
-    ) -> None:
+class OutputProcessor:
+    def __init__(self, index: int, prepared: Prepared, tokenizer: Tokenizer) -> None:
         self.finished = False
         self.last_s = 0.0
         """When its last token was taken."""
         self.reasoning_tokens = 0
-        self._index, self._body, self._detokenizer, self._parser = index, body, detokenizer, parser
+        body, answer_format = prepared.body, prepared.answer_format
+        self._index, self._body = index, body
+        hidden = tokenizer.hidden_tokens(body.skip_special_tokens)
+        if answer_format and answer_format.markers:
+            hidden = set(hidden) - answer_format.markers.keys()
+        prompt = prepared.prompts[index // body.n]
+        self._detokenizer = Detokenizer(
+            tokenizer, hidden, prompt.context, prompt.repeats_incomplete_suffix
+        )
+        self._parser = (
+            AnswerParser(answer_format, body.skip_special_tokens) if answer_format else None
+        )
         stops = body.stops
         self._filter = StopFilter(stops, body.include_stop_str_in_output) if stops else None
         self._only_scores = body.only_scores
@@ -45,7 +51,7 @@ class Transcript:
     def push(self, token: Token) -> Delta:
         if self._only_scores:
             self.finished = True
-            return Delta(self._index, [], Parts(self._detokenizer.flush()), 0, None, "length")
+            return Delta(self._index, [], AnswerParts(self._detokenizer.flush()), 0, None, "length")
         self._num_tokens += 1
         reason: str | None = token.finish_reason
         stop_reason: str | int | None = None
@@ -53,7 +59,7 @@ class Transcript:
             stop_reason = token.token
         hidden = reason == "stop" and not self._body.include_stop_str_in_output
         text = "" if hidden else self._detokenizer.push(token.token)
-        if reason or (self._filter and self._ends_in_held_text(self._filter)):
+        if reason or (self._filter and self._stops_in_pending_bytes(self._filter)):
             text += self._detokenizer.flush()
         offset, self._num_chars = self._num_chars, self._num_chars + len(text)
         if self._filter:
@@ -71,11 +77,11 @@ class Transcript:
             if not parser.is_needed:
                 self._parser = None
         else:
-            parts = Parts(text)
+            parts = AnswerParts(text)
         self.finished = reason is not None
         return Delta(self._index, [token.token], parts, offset, token.logprobs, reason, stop_reason)
 
-    def _ends_in_held_text(self, stops: StopFilter) -> bool:
+    def _stops_in_pending_bytes(self, stops: StopFilter) -> bool:
         """A line break is a byte token in some vocabularies, and a common stop string."""
         may_stop = self._num_tokens >= self._body.min_tokens
         return may_stop and stops.would_stop(self._detokenizer.peek_bytes())

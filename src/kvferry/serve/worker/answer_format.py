@@ -57,7 +57,7 @@ _GUIDED_CALLS = {
 }
 
 
-class Calls(Enum):
+class CallMode(Enum):
     NONE = auto()
     FREE = auto()
     """The model writes calls as it was trained to."""
@@ -66,104 +66,118 @@ class Calls(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class AnswerForm:
+class AnswerFormat:
     """What one request's choices are parsed with."""
 
     template: Any
     new_parser: Callable[[], Any]
     """Makes transformers' parser, which has read what the prompt has of the answer already."""
-    is_models_own: bool
+    is_native: bool
     markers: dict[int, str]
     """The special tokens that the parser must see."""
-    calls: Calls
+    call_mode: CallMode
     is_single_call: bool
-    think: tuple[str, str]
+    think_tags: tuple[str, str]
     """What opens reasoning, and what closes it."""
     opens_in_reasoning: bool
 
 
-class AnswerForms:
+class AnswerFormats:
     def __init__(self, tokenizer: Tokenizer) -> None:
         from transformers.utils.chat_parsing import ResponseParser
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
         self._tokenizer, self._load = tokenizer, load_response_template
         self._parser_class = ResponseParser
-        self._own: _Json | None = getattr(tokenizer.backend, "response_template", None)
+        self._native: _Json | None = getattr(tokenizer.backend, "response_template", None)
         try:
-            self._has_free_content = not self._own or bool(self._load(self._own).implicit)
+            self._has_free_content = not self._native or bool(self._load(self._native).implicit)
         except ValueError as error:
             logger.warning("ignoring the tokenizer's response template: %s", error)
-            self._own, self._has_free_content = None, True
-        fields = self._own["fields"] if self._own else {}
+            self._native, self._has_free_content = None, True
+        fields = self._native["fields"] if self._native else {}
         reasoning: _Json = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
         think = reasoning.get("open"), reasoning.get("close")
-        self._think: Any = think if set(map(type, think)) == {str} else ("<think>", "</think>")
-        own_calls = fields.get("tool_calls")
-        self._opens_calls_as_ours = not own_calls or call_layout.OPEN in json.dumps(own_calls)
+        self._think_tags: Any = think if set(map(type, think)) == {str} else ("<think>", "</think>")
+        native_calls = fields.get("tool_calls")
+        self._uses_tool_call_tag = not native_calls or call_layout.OPEN in json.dumps(native_calls)
         self._template = functools.cache(self._build_template)
 
-    def of(self, request: ChatRequest, prompt: list[int]) -> AnswerForm:
-        calls = self._calls(request)
+    def of(self, request: ChatRequest, prompt: list[int]) -> AnswerFormat:
+        call_mode = self._call_mode(request)
         # Under a grammar the model cannot write the markers that its own form may need.
-        is_own = self._own is not None and calls is not Calls.GUIDED and request.schema is None
+        is_native = (
+            self._native is not None and call_mode is not CallMode.GUIDED and request.schema is None
+        )
         if request.structured_outputs:
             # Its own form also trims whitespace that a regex may demand, so only calls justify it.
-            is_own &= self._has_free_content and calls is Calls.FREE
-        template, markers = self._template(is_own, calls)
+            is_native &= self._has_free_content and call_mode is CallMode.FREE
+        template, markers = self._template(is_native, call_mode)
         tail = prompt if request.continue_final_message else prompt[-_TAIL_TOKENS:]
         text = self._tokenizer.decode_known(tail)
-        is_open = text.rstrip().endswith(self._think[0].rstrip())
-        prefix = self._think[0] if is_open else ""
+        is_open = text.rstrip().endswith(self._think_tags[0].rstrip())
+        prefix = self._think_tags[0] if is_open else ""
         if begun := self._unclosed_reasoning(request):
             is_open, prefix = True, begun
-        if is_own and template.start_anchor_re.search(text):
+        if is_native and template.start_anchor_re.search(text):
             prefix = template.truncate_past_last_anchor(text)
-        tools = request.tools if calls is Calls.FREE else []
+        tools = request.tools if call_mode is CallMode.FREE else []
         new_parser = functools.partial(self._parser_class, template, prefix=prefix, tools=tools)
-        is_single = request.calling.is_single
-        return AnswerForm(
-            template, new_parser, is_own, markers, calls, is_single, self._think, is_open
+        is_single_call = request.tool_policy.is_single_call
+        return AnswerFormat(
+            template,
+            new_parser,
+            is_native,
+            markers,
+            call_mode,
+            is_single_call,
+            self._think_tags,
+            is_open,
         )
 
     def _unclosed_reasoning(self, request: ChatRequest) -> str:
         """The text of a message that the client asks to continue, if it ends inside reasoning."""
         if not request.continue_final_message:
             return ""
-        opening, closing = self._think
+        opening, closing = self._think_tags
         text = text_of(request.messages[-1]).lstrip()
         return text if text.startswith(opening) and closing not in text else ""
 
-    def _calls(self, request: ChatRequest) -> Calls:
-        calling = request.calling
-        if not calling.functions:
-            return Calls.NONE
-        if calling.is_required or request.schema is not None:
-            return Calls.GUIDED
-        if not calling.is_strict:
-            return Calls.FREE
-        if request.structured_outputs or not self._opens_calls_as_ours:
+    def _call_mode(self, request: ChatRequest) -> CallMode:
+        policy = request.tool_policy
+        if not policy.functions:
+            return CallMode.NONE
+        if policy.is_required or request.schema is not None:
+            return CallMode.GUIDED
+        if not policy.is_strict:
+            return CallMode.FREE
+        if request.structured_outputs or not self._uses_tool_call_tag:
             raise unsupported(
                 "tool_choice",
                 "an optional call cannot be held to `strict` or `allowed_tools` beside a regex, a "
                 f"choice or a grammar, or for a model whose calls do not open with "
                 f"{call_layout.OPEN}: leave those out, or require a call",
             )
-        return Calls.GUIDED
+        return CallMode.GUIDED
 
-    def _build_template(self, is_own: bool, calls: Calls) -> tuple[Any, dict[int, str]]:
-        if self._own and is_own:
-            fields = self._own["fields"].items()
-            kept = {name: f for name, f in fields if calls is Calls.FREE or name != "tool_calls"}
-            spec = self._own | {"fields": kept or {"content": {}}}
+    def _build_template(self, is_native: bool, call_mode: CallMode) -> tuple[Any, dict[int, str]]:
+        if self._native and is_native:
+            fields = self._native["fields"].items()
+            kept = {
+                name: f for name, f in fields if call_mode is CallMode.FREE or name != "tool_calls"
+            }
+            spec = self._native | {"fields": kept or {"content": {}}}
         else:
-            opening, closing = self._think
+            opening, closing = self._think_tags
             # Later in an answer, `<think>` is only text.
             reasoning = {"open_pattern": rf"\A\s*{re.escape(opening)}", "close": closing}
-            forms: _Json = {Calls.FREE.name: _FALLBACK_CALLS, Calls.GUIDED.name: _GUIDED_CALLS}
+            forms: _Json = {
+                CallMode.FREE.name: _FALLBACK_CALLS,
+                CallMode.GUIDED.name: _GUIDED_CALLS,
+            }
             spec = {
                 "start_anchor": "\0",  # It is given no prefix that needs to be cut.
-                "fields": {"reasoning": reasoning, "content": {}} | forms.get(calls.name, {}),
+                "fields": {"reasoning": reasoning, "content": {}} | forms.get(call_mode.name, {}),
             }
         written = json.dumps(spec["fields"], ensure_ascii=False).replace("\\", "")
         special = self._tokenizer.special_tokens.items()
