@@ -1,4 +1,4 @@
-"""What the worker and the router share of HTTP. Nothing here imports torch."""
+"""The HTTP code that the worker and the router share. Nothing here imports torch."""
 
 from kvferry.serve.api.app import (
     authorization_of,

@@ -1,4 +1,4 @@
-"""An app whose routes check the API key, answer errors as JSON, and write long replies in parts."""
+"""The aiohttp app under both servers: API keys, errors as JSON, and replies written in parts."""
 
 import hmac
 import logging
@@ -19,7 +19,7 @@ from kvferry.serve.logs import REQUEST_ID
 logger = logging.getLogger(__name__)
 
 WHOLE_REPLY_BYTES = 2**20
-"""A JSON reply of up to this size is held until it is complete, so a failure is still a status."""
+"""A JSON reply is buffered up to this size, so that a failure can still set its HTTP status."""
 
 _GUARDED_PREFIXES = ("/v1", "/tokenize", "/detokenize")
 _JSON = {"content-type": "application/json"}
@@ -66,7 +66,7 @@ def make_app(api_key: str | None = None, service: str = "kvferry") -> web.Applic
 
 
 def _open_log(request: web.Request, tracing: Tracing | None) -> RequestLog:
-    """A path may hold any text, so the log has the route's pattern instead."""
+    """The log names the route's pattern, because a client can put any text in the path."""
     resource = request.match_info.route.resource
     route = f"{request.method} {resource.canonical}" if resource else "unknown route"
     generates = request.method == "POST" and request.path.startswith("/v1")
@@ -74,7 +74,7 @@ def _open_log(request: web.Request, tracing: Tracing | None) -> RequestLog:
 
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    """A stream begins while its request's id is current. Routes that are not logged have none."""
+    """Set the header on streams, which start inside their route, and on routes that have no log."""
     if ID_HEADER not in response.headers:
         response.headers[ID_HEADER] = REQUEST_ID.get("") or request_id_of(request.headers)
 
@@ -142,7 +142,7 @@ async def send_events(
 
 
 async def send_json(request: web.Request, parts: AsyncGenerator[bytes, None]) -> web.StreamResponse:
-    """Answer with the JSON that `parts` spell. A long one is made as fast as the client reads."""
+    """Send `parts` as one JSON reply. A long one is produced only as fast as the client reads."""
     async with aclosing(parts):
         start = bytearray()
         async for part in parts:

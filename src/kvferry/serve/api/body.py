@@ -1,4 +1,4 @@
-"""A request's JSON body: read within its limits, and decoded only as far as it is used."""
+"""Reads a request's JSON body within its limits, and decodes only the fields that are used."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +21,7 @@ QUICK_TEXT_BYTES = 2048
 """Text of this size is tokenized in about a millisecond."""
 
 _HUGE_BYTES = 2**20
-# Huge inputs take turns on one thread, so that however many come, they keep no other waiting.
+# Huge inputs share one thread, so that they can never keep a smaller one waiting.
 _HUGE_INPUTS = ThreadPoolExecutor(1, "kvferry-huge-input")
 _LARGE_INPUTS = ThreadPoolExecutor(4, "kvferry-large-input")
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
@@ -58,7 +58,7 @@ class Body(Mapping[str, Any]):
 
 
 async def read_json(request: web.Request, spare_bytes: int = 0) -> Body:
-    """`spare_bytes` is what the limit grows by for a body that has `kv_transfer_params`."""
+    """Read the body. One that has `kv_transfer_params` may exceed the limit by `spare_bytes`."""
     limit = MAX_BODY_BYTES + spare_bytes
     if (request.content_length or 0) > limit:
         raise _too_large()
@@ -74,7 +74,7 @@ async def read_json(request: web.Request, spare_bytes: int = 0) -> Body:
 
 
 async def off_loop(size_bytes: int, work: Callable[[], _T], quick_bytes: int = QUICK_BYTES) -> _T:
-    """Do work on an input: here if that is quicker than waking a thread, else on a thread."""
+    """Run `work` on a thread, unless its input is so small that waking one would take longer."""
     if size_bytes <= quick_bytes:
         return work()
     threads = _HUGE_INPUTS if size_bytes > _HUGE_BYTES else _LARGE_INPUTS
@@ -100,7 +100,7 @@ def _too_large() -> ApiError:
 
 
 def _too_deep(data: bytes | bytearray) -> bool:
-    """Judged on the bytes, before a parser recurses into them."""
+    """Measure the nesting by counting brackets outside strings, before any parser recurses."""
     if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
         return False
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -1,7 +1,7 @@
 """The reply to `/cache/watch`: a stream of changes to what a worker's cache holds, in any tier.
 
-Each change is four bytes of length and then msgpack. A stream begins by emptying the reader's
-picture and listing all that is cached, so a reader that has lost its stream only asks for another.
+Each change is a four-byte length followed by msgpack. Every stream begins with `CLEARED` and a list
+of all that is cached, so a reader that has lost its stream recovers by opening another.
 """
 
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
@@ -25,7 +25,7 @@ class Change(Struct, frozen=True, array_like=True):
     kind: ChangeKind
     group: int = 0
     names: bytes = b""
-    """Of whole pages, or of snapshots, as `shorten` writes them."""
+    """The names of full pages or of snapshots, as `shorten` writes them."""
     parents: bytes = b""
     """For each snapshot, the name of the last whole page before it."""
 
@@ -34,7 +34,7 @@ _CHANGE = msgspec.msgpack.Decoder(Change)
 
 
 def shorten(hashes: Sequence[bytes]) -> bytes:
-    """A name is the start of a hash. A collision could only send a prompt to a worse worker."""
+    """Cut hashes down to names. A collision can do no more than send a prompt to a worse worker."""
     return b"".join([each[:_NAME_BYTES] for each in hashes])
 
 
@@ -49,7 +49,7 @@ def encode_change(change: Change) -> bytes:
 
 
 async def read_changes(parts: AsyncIterable[bytes]) -> AsyncIterator[Change]:
-    """Raises ValueError at bytes that are no change."""
+    """Decode a stream of changes. Raises ValueError if it is malformed."""
     pending = bytearray()
     async for part in parts:
         pending += part

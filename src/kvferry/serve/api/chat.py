@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from kvferry.serve.api.errors import ApiError
 
-# A name stands between quotes in a call, and in a grammar.
+# A function's name is written between quotes in calls and grammars, so it must need no escaping.
 _Name = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
 
 
@@ -77,7 +77,7 @@ class ToolPolicy(Struct, frozen=True):
     is_required: bool = False
     is_single_call: bool = False
     is_strict: bool = False
-    """Whether a call that the model chooses to make must be held to these functions' schemas."""
+    """Whether even an optional call must follow the schema of one of these functions."""
 
     @classmethod
     def of(cls, tools: list[Tool], choice: ToolChoice, is_parallel: bool) -> "ToolPolicy":
@@ -95,7 +95,8 @@ class ToolPolicy(Struct, frozen=True):
             message = f"tool_choice names {missing[0]!r}, which is not among the tools"
             raise ApiError(400, message, param="tool_choice")
         if mode == "required" and not names:
-            raise ApiError(400, "tool_choice requires a call, but of no tool", param="tool_choice")
+            message = "tool_choice requires a call, but there is no tool to call"
+            raise ApiError(400, message, param="tool_choice")
         functions = [by_name[name] for name in dict.fromkeys(names)]
         is_strict = 0 < len(functions) < len(tools) or any(each.strict for each in functions)
         return cls(functions, mode == "required", not is_parallel, is_strict)

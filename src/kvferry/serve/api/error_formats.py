@@ -27,7 +27,7 @@ def error_body(path: str, error: ApiError) -> dict[str, Any]:
 
 
 def error_events(path: str, error: ApiError, last_events: bytes) -> bytes:
-    """What ends a stream that failed after `last_events`."""
+    """The events that end a failed stream. `last_events` are the latest that were sent."""
     body = error_body(path, error)
     if path.startswith(RESPONSES):
         numbers = [-1, *(one.get("sequence_number", -1) for one in parse_events(last_events))]

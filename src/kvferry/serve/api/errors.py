@@ -10,7 +10,7 @@ class ApiError(Exception):
     """Raised anywhere in a route, this becomes the response."""
 
     is_verbatim = False
-    """Whether its body is another server's, and so is never reshaped for a route."""
+    """Whether the body came from another server, and so is passed on unchanged on every route."""
 
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None

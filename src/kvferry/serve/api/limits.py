@@ -1,8 +1,8 @@
-"""The most that one request may hold."""
+"""Limits on the size of one request. docs/api.md lists them for users."""
 
 MAX_BODY_BYTES = 16 * 2**20
 PROXY_BYTES = 256 * 2**10
-"""What a worker allows beyond that for the `kv_transfer_params` that a router adds."""
+"""A worker allows this much more, for the `kv_transfer_params` that a router adds to a body."""
 MAX_FIELDS = 1024
 MAX_NESTING = 64
 MAX_N = 128
@@ -17,6 +17,6 @@ MAX_TOKEN_LIST = 1024
 MAX_BAD_WORD_CHARS = 128
 MAX_TOOLS = 1024
 MAX_GRAMMAR_BYTES = 256 * 2**10
-"""A schema, regex, choice or grammar, or the schemas of all the tools that calls are held to."""
+"""The size of a schema, regex, choice or grammar, or of all the tool schemas that are enforced."""
 MAX_LABEL_CHARS = 1024
-"""In `cache_salt` and a hand-off's label."""
+"""The length of `cache_salt`, `request_id` and a hand-off's label."""

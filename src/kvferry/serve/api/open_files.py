@@ -12,7 +12,7 @@ _MOST_FILES = 2**20
 
 
 def raise_file_limit() -> None:
-    """Most systems start a process at 1,024 files, and let it ask for many more."""
+    """Raise the soft limit, which is 1,024 on most systems, to the hard limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
     if 0 <= soft < wanted:
@@ -21,13 +21,16 @@ def raise_file_limit() -> None:
 
 
 def max_clients() -> int:
-    """A quarter of the files is kept for health checks, calls to peers, and telling clients no."""
+    """The most files that clients may use. The rest serve health checks, peers and refusals."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return (_MOST_FILES if soft == resource.RLIM_INFINITY else soft) * 3 // 4
 
 
 def require_spare_files(request: web.Request, refusals: Counter) -> None:
-    """A new file gets the lowest free number, so its number says how many others were open."""
+    """Raise a 429 if too many files are open.
+
+    A new descriptor gets the lowest free number, so the connection's own shows how many were open.
+    """
     connection = request.get_extra_info("socket")
     if connection is not None and connection.fileno() >= (limit := max_clients()):
         refusals.inc()

@@ -36,10 +36,10 @@ def request_id_of(headers: Mapping[str, str]) -> str:
 
 
 class RequestLog:
-    """It is written once everyone who has called `hold` has called `release`.
+    """Records a request's progress, and is written once every `keep_open` has had its `close`.
 
-    Nothing that a client sent goes into it but the id: no prompt, and no error's message, which
-    may quote one. `route` is the method and the route's pattern.
+    The id is the only text from the client that it records. It has no prompt, and no error message,
+    which could quote one. `route` is the method and the route's pattern.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class RequestLog:
         self.status = 0
         """0 if the client left before the reply had ended."""
         self.error: str | None = None
-        """The code of the error that it ended with, which in a stream follows a status of 200."""
+        """The code of the error that ended the request. A stream may have one despite a 200."""
         self.facts: dict[str, int | str] = {}
         self._route, self._level, self._headers = route, level, headers
         self._started_s = time.monotonic()
@@ -63,7 +63,7 @@ class RequestLog:
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
-        """Hold it, and make it that of the running task and of the tasks that this starts."""
+        """Keep the log open, and make it `current()` in this task and in any that it starts."""
         own, logged = _CURRENT.set(self), REQUEST_ID.set(self.id)
         self.keep_open()
         try:
@@ -74,7 +74,7 @@ class RequestLog:
             REQUEST_ID.reset(logged)
 
     def headers(self) -> dict[str, str]:
-        """Those that give a worker's part of the request the same id and the same trace."""
+        """The headers to send to a worker, so that it uses the same id and the same trace."""
         onward = self._span.headers if self._span else self._headers
         found = ((name, onward.get(name, "")) for name in TRACE_HEADERS)
         return {ID_HEADER: self.id} | {
@@ -100,7 +100,7 @@ class RequestLog:
 
     def close(self) -> None:
         self._num_users -= 1
-        if not self._num_users:  # The reply goes out first.
+        if not self._num_users:  # Writing is deferred so that it does not delay the reply.
             asyncio.get_running_loop().call_soon(self._write, time.monotonic())
 
     def _write(self, ended_s: float) -> None:
@@ -123,7 +123,7 @@ class RequestLog:
 
 
 def _seconds_in(stages: list[_Stage]) -> dict[str, float]:
-    """By name: how long at least one of the request's prompts was in that stage."""
+    """For each stage, how long at least one of the request's prompts was in it."""
     seconds: defaultdict[str, float] = defaultdict(float)
     counted_until: dict[str, float] = {}
     for name, started_s, ended_s in sorted(stages, key=attrgetter("started_s")):

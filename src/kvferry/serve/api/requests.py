@@ -36,14 +36,14 @@ class LentPrefix(Struct, frozen=True):
 
 
 class KVTransferParams(Struct, frozen=True, kw_only=True):
-    """The proxy protocol. It has no address field: a ticket names its source, and is signed."""
+    """The fields of the proxy protocol. None is an address: the signed ticket names its source."""
 
     do_remote_decode: bool | None = None
     generation_first: bool | None = None
     label: _Label | None = None
     """Lets a router that never saw the reply decline the ticket in it."""
     source: str | None = None
-    """The prefill worker's. Both workers make the ticket from this and `label`, if given both."""
+    """The prefill worker's `source`. With `label`, it lets both workers derive the same ticket."""
     do_remote_prefill: bool | None = None
     ticket: str | None = None
     cached_tokens: _Count | None = None
@@ -54,7 +54,7 @@ class KVTransferParams(Struct, frozen=True, kw_only=True):
 
     @property
     def is_labelled(self) -> bool:
-        """Whether the ticket is the one that is made from the label."""
+        """Whether the ticket can be derived from `source` and `label`."""
         return self.source is not None and self.label is not None
 
     @property
@@ -74,7 +74,7 @@ class CachePriority(Struct, frozen=True, kw_only=True):
     start: _Count = 0
     end: _Count | None = None
     level: int
-    """The cache checks its range."""
+    """The cache's `Priority` checks that this is in range."""
     duration_s: float | None = None
 
 
@@ -128,7 +128,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def only_scores(self) -> bool:
-        """Whether the reply is to have no generated token."""
+        """Whether the request asks only for the prompt's echo or logprobs, and for no new token."""
         return self.max_tokens == 0 and not self.max_completion_tokens
 
     def __post_init__(self) -> None:
@@ -159,7 +159,7 @@ class _Conversation(Struct, frozen=True):
 class ChatRequest(GenerationRequest, frozen=True, kw_only=True, dict=True):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = []
-    """These two stay as they were sent, since the template may write any key, and in that order."""
+    """Messages and tools stay as sent: a chat template may print any key, in the client's order."""
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Annotated[str, Meta(max_length=32)] | None = None
@@ -194,7 +194,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True, dict=True):
 
 
 class TokenizeRequest(Struct, frozen=True, kw_only=True):
-    """For a text. A conversation is tokenized from a `ChatRequest`."""
+    """The body of `/tokenize` for a text. For a conversation, the body is a `ChatRequest`."""
 
     model: str | None = None
     prompt: str
@@ -212,7 +212,7 @@ class LendRequest(Struct, frozen=True):
 
 
 def pack_tokens(tokens: "array[int]") -> bytes:
-    """Four bytes a token, lowest first. JSON carries them as base64, far faster than as numbers."""
+    """Encode tokens as little-endian uint32. In JSON, base64 is far faster than numbers."""
     return np.asarray(tokens, "<u4").tobytes()
 
 

@@ -1,4 +1,4 @@
-"""Work that any number of clients may ask for at once, such as a status or a scrape."""
+"""Shares one computation, such as a status or a metrics scrape, among concurrent callers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,9 +8,10 @@ _T = TypeVar("_T")
 
 
 class Rounds(Generic[_T]):
-    """Runs `work` one round at a time. All who ask during a round share the next one.
+    """Runs `work` once at a time. Callers that arrive while it runs share the next result.
 
-    So a crowd costs two rounds, and no answer is older than its question.
+    So any number of simultaneous callers cost at most two rounds, and no caller gets a result from
+    a round that began before its call.
     """
 
     def __init__(self, work: Callable[[], Awaitable[_T]]) -> None:

@@ -39,7 +39,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise KVFerryError(
             f"cannot listen on {host} port {port}: {reason}; choose another --host or --port"
         ) from None
-    # Connections inherit this. Without it a streamed token waits for the last one's ACK.
+    # Connections inherit this. Without it, a streamed token waits for the previous one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         with contextlib.suppress(OSError):  # Not every sandbox's kernel has it.

@@ -9,9 +9,9 @@ class Pages(Struct, frozen=True, kw_only=True):
     total: int = 0
     free: int = 0
     cached: int = 0
-    """Evictable."""
+    """Pages that only the prefix cache keeps, and that can be evicted."""
     held: int = 0
-    """All others in use, quarantined ones too."""
+    """Pages that sequences or hand-offs are using, including quarantined ones."""
 
 
 class IndexSlots(Struct, frozen=True, kw_only=True):
@@ -22,7 +22,7 @@ class IndexSlots(Struct, frozen=True, kw_only=True):
 class Handoffs(Struct, frozen=True, kw_only=True):
     open: int = 0
     quarantined: int = 0
-    """Open ones that have ended, but whose pages a copy may still touch."""
+    """Hand-offs that have ended, but stay open because a copy may still touch their pages."""
     completed: int = 0
     failed: int = 0
     recomputed: int = 0
@@ -30,7 +30,7 @@ class Handoffs(Struct, frozen=True, kw_only=True):
     tokens: int = 0
     seconds: float = 0.0
     failures: dict[str, int] = {}
-    """By cause."""
+    """The number of failures for each cause."""
 
 
 class GroupShape(Struct, frozen=True, kw_only=True):
@@ -51,18 +51,18 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     requests: int = 0
     """Prompts that have arrived and not ended."""
     waiting: int = 0
-    """Those of them that are not admitted."""
+    """Prompts that the scheduler has not yet admitted."""
     preemptions: int = 0
     transport: str | None = None
     transport_reason: str | None = None
     endpoint: str | None = None
     """Where its transceiver listens."""
     source: str | None = None
-    """With a label, this names the KV of a prompt that the worker is yet to compute."""
+    """A proxy sends this and a label to both workers, so decode need not wait for a ticket."""
     handoff_protocol: int | None = None
     """The version of its messages to other workers. A worker that leaves it out speaks 1."""
     on_handoff_failure: str | None = None
-    """Under `fail`, the router does not have it stand in for a missing prefill worker."""
+    """Under `fail`, the router does not ask this worker to replace a missing prefill worker."""
     local_prefill_reason: str | None = None
     """Set by the router: why this decode worker computes all its prompts itself."""
     cache_knowledge: str | None = None
@@ -73,7 +73,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     cache: dict[str, Any] = {}
     """The cache manager's statistics."""
     prompt_tokens: dict[str, int] = {}
-    """Every prompt token that it has taken in, by where its KV came from."""
+    """The number of prompt tokens so far, by where their KV came from."""
     store: dict[str, Any] | None = None
     """The store's statistics, if the worker has one."""
     model: str = ""
@@ -86,9 +86,9 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     capacity_tokens: int = 0
     """Tokens that the cache holds on the device, in every layer and over all requests."""
     max_request_tokens: int = 0
-    """The most that one prompt and its output may come to. A window can put it above capacity."""
+    """The limit on one prompt plus its output. With sliding windows it can exceed the capacity."""
     windows: dict[int, float] = {}
-    """By a sliding window's tokens, sinks included: the share of a token's KV under it."""
+    """For each window size (sinks included), the share of a token's KV in its layers."""
     groups: list[GroupShape] = []
     """Its layer groups, in the order in which `/cache/watch` numbers them."""
     state_tokens: int = 0

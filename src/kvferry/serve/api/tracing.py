@@ -1,7 +1,7 @@
 """OpenTelemetry spans, which the standard `OTEL_*` variables turn on. It needs the extra `tracing`.
 
-Only a request's own span is open while it runs. Those of its stages are made when it has ended,
-from recorded times, so that the scheduler's thread does no work for them.
+Only a request's own span is open while it runs. The spans of its stages are made afterwards, from
+recorded times, so that the scheduler's thread does no work for them.
 """
 
 import logging
@@ -66,7 +66,7 @@ class Tracing:
 
 
 class Span:
-    """One request's, in one process. `headers` make another process's spans its children."""
+    """A request's span in this process. Sending `headers` makes another's spans its children."""
 
     def __init__(self, tracer: Any, span: Any, context: Any, headers: dict[str, str]) -> None:
         self.headers = headers
@@ -81,7 +81,7 @@ class Span:
         stages: Iterable[tuple[str, float, float]],
         ended_s: float,
     ) -> None:
-        """Times are those of `time.monotonic`."""
+        """End the span, and add a child for each stage. Times come from `time.monotonic`."""
         from opentelemetry.trace import StatusCode
 
         if not self._span.is_recording():

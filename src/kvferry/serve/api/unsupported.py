@@ -5,7 +5,8 @@ from typing import Any
 
 from kvferry.serve.api.errors import ApiError
 
-# Each is listed with the values that change nothing. Some are implemented on one route only.
+# Each field is listed with the values that change nothing, which are accepted. A field that one
+# route implements is here so that the other route refuses it.
 _FIELDS: dict[str, tuple[object, ...]] = {
     "audio": (),
     "best_of": (1,),

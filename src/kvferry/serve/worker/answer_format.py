@@ -1,7 +1,8 @@
-"""The form of a chat answer: where its reasoning, its content and its tool calls begin and end.
+"""Chooses how a chat answer is parsed: where its reasoning, content and tool calls begin and end.
 
-Forms are *response templates*, which transformers' response parser reads. A tokenizer may have
-its own. For the others there is a fallback, which knows `<think>` and `<tool_call>`.
+transformers' response parser takes these rules from a *response template*. A tokenizer may come
+with one, which this file calls *native*. Otherwise a fallback recognizes `<think>` and
+`<tool_call>`.
 """
 
 import functools
@@ -59,10 +60,11 @@ _GUIDED_CALLS = {
 
 class CallMode(Enum):
     NONE = auto()
+    """The answer is not searched for tool calls."""
     FREE = auto()
     """The model writes calls as it was trained to."""
     GUIDED = auto()
-    """A grammar holds calls to `call_layout` and to their schemas."""
+    """A grammar makes calls follow `call_layout` and their schemas."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,18 +73,21 @@ class AnswerFormat:
 
     template: Any
     new_parser: Callable[[], Any]
-    """Makes transformers' parser, which has read what the prompt has of the answer already."""
+    """Makes a transformers parser that has already read any start of the answer in the prompt."""
     is_native: bool
     markers: dict[int, str]
     """The special tokens that the parser must see."""
     call_mode: CallMode
     is_single_call: bool
     think_tags: tuple[str, str]
-    """What opens reasoning, and what closes it."""
+    """The texts that open and close reasoning."""
     opens_in_reasoning: bool
+    """Whether the prompt ends inside reasoning, so that the answer continues it."""
 
 
 class AnswerFormats:
+    """Makes each request's `AnswerFormat`, and caches the templates that they share."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         from transformers.utils.chat_parsing import ResponseParser
         from transformers.utils.chat_parsing.response_templates import load_response_template
@@ -105,12 +110,13 @@ class AnswerFormats:
 
     def of(self, request: ChatRequest, prompt: list[int]) -> AnswerFormat:
         call_mode = self._call_mode(request)
-        # Under a grammar the model cannot write the markers that its own form may need.
+        # Under a grammar the model cannot write the markers that the native template may need.
         is_native = (
             self._native is not None and call_mode is not CallMode.GUIDED and request.schema is None
         )
         if request.structured_outputs:
-            # Its own form also trims whitespace that a regex may demand, so only calls justify it.
+            # The native template trims whitespace that a regex may demand. So use it only when it
+            # is needed to parse calls.
             is_native &= self._has_free_content and call_mode is CallMode.FREE
         template, markers = self._template(is_native, call_mode)
         tail = prompt if request.continue_final_message else prompt[-_TAIL_TOKENS:]
@@ -154,9 +160,9 @@ class AnswerFormats:
         if request.structured_outputs or not self._uses_tool_call_tag:
             raise unsupported(
                 "tool_choice",
-                "an optional call cannot be held to `strict` or `allowed_tools` beside a regex, a "
-                f"choice or a grammar, or for a model whose calls do not open with "
-                f"{call_layout.OPEN}: leave those out, or require a call",
+                "`strict` and `allowed_tools` cannot be enforced for an optional call if the "
+                "request also has a regex, a choice or a grammar, or if the model's calls do not "
+                f"open with {call_layout.OPEN}: leave them out, or require a call",
             )
         return CallMode.GUIDED
 
@@ -176,7 +182,7 @@ class AnswerFormats:
                 CallMode.GUIDED.name: _GUIDED_CALLS,
             }
             spec = {
-                "start_anchor": "\0",  # It is given no prefix that needs to be cut.
+                "start_anchor": "\0",  # Never matches: `of` passes only the answer's own start.
                 "fields": {"reasoning": reasoning, "content": {}} | forms.get(call_mode.name, {}),
             }
         written = json.dumps(spec["fields"], ensure_ascii=False).replace("\\", "")

@@ -52,7 +52,7 @@ def render_chat(backend: Any, request: ChatRequest) -> str:
         return render(messages)
     except ApiError:
         raise
-    except Exception as error:  # a template is the model's code, and may raise anything
+    except Exception as error:  # A template is the model's code, and may raise anything.
         message = f"the chat template refused the messages: {error}"
         raise ApiError(400, message, param="messages") from None
 
@@ -65,7 +65,7 @@ def _names_in(template: str) -> frozenset[str]:
 
 
 def _variables(request: ChatRequest, names: frozenset[str]) -> _Json:
-    """Those that fields of the request stand for. A field that would do nothing is refused."""
+    """Turn request fields into template variables. Refuses a field that the template ignores."""
     variables: _Json = {}
     if request.documents:
         if "documents" not in names:
@@ -80,7 +80,7 @@ def _variables(request: ChatRequest, names: frozenset[str]) -> _Json:
 
 
 def _for_template(sent: _Json) -> _Json:
-    """A message in transformers' form. Templates test whether a key is there, so nulls go."""
+    """Convert a message to transformers' form, without nulls: templates test if a key exists."""
     message = {key: value for key, value in sent.items() if value is not None and value != []}
     if message["role"] == "developer":
         message["role"] = "system"
@@ -134,7 +134,7 @@ def _render_with_tools_as_text(
 
 
 def _with_calls_as_text(messages: list[_Json], *, keeps_results: bool) -> list[_Json]:
-    """For a template that does not show calls, they go in the content as they were generated.
+    """For a template that ignores `tool_calls`, write them into the content as they were generated.
 
     Unless the template knows the role `tool`, the results of a turn, and a user message that
     follows them, become one user message: many templates demand that the roles alternate.

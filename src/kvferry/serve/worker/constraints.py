@@ -1,4 +1,4 @@
-"""Makes a request's constraint. Grammars are compiled on threads of their own, and remembered."""
+"""Builds the constraint on a request's tokens. Grammars are compiled on threads, and cached."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ _STACK_SIZE_LOCK = threading.Lock()
 
 class ConstraintBuilder:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int]) -> None:
-        """This keeps the GIL for up to a second, so call it before serving."""
+        """Indexing the vocabulary keeps the GIL for up to a second, so do this before serving."""
         self._tokenizer, self._model_vocab_size = tokenizer, vocab_size
         self._vocab_size = max(vocab_size, tokenizer.size)
         self._matchers: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
-        # Large grammars take turns, so that however many come, they keep no small one waiting.
+        # Large grammars share one thread, so that they can never keep a small one waiting.
         self._small = ThreadPoolExecutor(4, "kvferry-grammar")
         self._large = ThreadPoolExecutor(1, "kvferry-large-grammar")
         self._vocabulary: LLTokenizer | None = None
@@ -111,7 +111,7 @@ class ConstraintBuilder:
             raise ApiError(400, message, param=grammar.param) from None
 
     def _compile_with_deadline(self, text: str) -> LLMatcher:
-        """A compilation cannot be stopped, so one that is late is left to end unheard."""
+        """A compilation cannot be stopped, so a late one runs on and its result is discarded."""
         thread = ThreadPoolExecutor(1, "kvferry-compile")
         with _STACK_SIZE_LOCK:
             usual = threading.stack_size(_BASE_STACK_BYTES + _STACK_BYTES_PER_CHAR * len(text))

@@ -1,4 +1,4 @@
-"""A choice's text as its tokens arrive: whole characters, and nothing past a stop string."""
+"""Decodes a choice's tokens as they arrive, into whole characters and up to any stop string."""
 
 from collections.abc import Container
 
@@ -33,14 +33,15 @@ def incomplete_suffix(text: str, tokens: list[int], tokenizer: Tokenizer) -> str
 
 
 class Detokenizer:
-    """Its pieces add up to what the tokenizer decodes from all the tokens, less the prompt's text.
+    """Its results add up to what the tokenizer decodes from all the tokens, less the prompt's text.
 
-    How a token is spelt depends on those before it, so each is decoded after a few of them. A
-    byte-fallback tokenizer decodes a run of byte tokens as a whole, and one bad byte spoils all
-    the run, so such a run's text waits for its end.
+    A token's text depends on the tokens before it, so each is decoded after a few of them. A
+    byte-fallback tokenizer decodes consecutive byte tokens together, and one invalid byte turns
+    them all into replacement characters. So their text is held back until another token follows.
 
-    If the prompt ends inside a character that the answer completes, the answer's text has it.
-    With `repeats_incomplete_suffix`, that text also has the replacement character if nothing does.
+    If the prompt ends inside a character and the answer completes it, the character belongs to the
+    answer's text. If the answer does not complete it, a replacement character is left, which is
+    returned only with `repeats_incomplete_suffix`.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Detokenizer:
         text = self._decode(context)
         incomplete = incomplete_suffix(text, context, tokenizer)
         self._num_shown = len(text) - len(incomplete)
-        """The characters of the window's text that are not to be returned again."""
+        """How many characters of the window's text have been returned, or are the prompt's."""
         self._in_prompt = "" if repeats_incomplete_suffix else incomplete
         self._spelling, self._is_byte_level = tokenizer.whole_text, tokenizer.is_byte_level
         self._is_at_boundary = self._is_byte_level and not incomplete
@@ -131,7 +132,7 @@ class StopFilter:
 
 
 def _possible_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that `stop` begins with starts."""
+    """The start of the longest suffix of `text` that is a prefix of `stop`."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

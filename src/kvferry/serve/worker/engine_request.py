@@ -16,7 +16,7 @@ def engine_request(
     eos_tokens: frozenset[int],
     constraint: Constraint | None,
 ) -> Request:
-    """The first prompt's. The others share all its fields but `prompt`."""
+    """Build the request for one prompt. `eos_tokens` are the model's end-of-text tokens."""
     params, send = body.kv_transfer_params, None
     if params.do_remote_decode:
         send = Order.GENERATION_FIRST if params.generation_first else Order.CONTEXT_FIRST

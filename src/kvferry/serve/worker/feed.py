@@ -14,13 +14,13 @@ from kvferry.serve.worker.loading import Parts
 _GATHER_S = 0.02
 _IDLE_S = 0.25
 _MAX_NAMES = 4096
-"""In one write. More would hold up this event loop, and the router's."""
+"""The most page names in one write. More would block this event loop, and the router's."""
 _STALL_S = 10.0
 """A router that reads nothing for this long is cut off, so that its changes cannot pile up."""
 
 
 class CacheFeed:
-    """It lives on the event loop. The engine's thread only appends to the journal's readers."""
+    """Use this only on the event loop. The engine's thread only appends to each stream's queue."""
 
     def __init__(self) -> None:
         self._watchers: set[asyncio.Event] = set()
@@ -28,7 +28,10 @@ class CacheFeed:
         self._is_closed = False
 
     def send(self, *, at_once: bool) -> None:
-        """The engine has been at work. `at_once` puts its changes ahead of the replies to come."""
+        """Have new changes sent within `_GATHER_S`, or with `at_once` before any pending reply.
+
+        The router then knows that a sequence is cached before its client can send the next turn.
+        """
         if at_once:
             for wakeup in self._watchers:
                 wakeup.set()

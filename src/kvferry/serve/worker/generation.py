@@ -1,4 +1,4 @@
-"""One HTTP request's work in the engine: its prompts go in, and each choice's text comes out."""
+"""Submits one HTTP request's prompts to the engine, and receives the tokens of their choices."""
 
 import asyncio
 import logging
@@ -32,7 +32,7 @@ from kvferry.serve.worker.worker import Worker
 logger = logging.getLogger(__name__)
 
 _STATUS = {"constraint_failed": 400, "handoff_failed": 502, "cache_too_small": 503}
-"""By a failure's cause. Any other is a 500, which no router of ours tries again."""
+"""The HTTP status for each cause of failure. Other causes get a 500, which the router passes on."""
 _FULL_QUEUE_PAUSE_S = 0.02
 _MAX_BUSY_S = 0.001
 """How long one request may keep the event loop while it has a backlog of tokens."""
@@ -48,10 +48,10 @@ class Generation:
         self.body = body = prepared.body
         self.prompts = prompts = prepared.prompts
         self.scores: dict[int, Scores] = {}
-        """By position. A prompt's come before its first token."""
+        """Prompt logprobs, by the prompt's position. They arrive before its first token."""
         self.completion_tokens = 0
         self.num_unfinished = len(prompts) * body.n
-        """Choices whose last token has not been taken."""
+        """How many choices have not yet had their last token returned by `take`."""
         self._worker, self._prepared = worker, prepared
         self._log = RequestLog.current()
         self._trails: list[Trail] = []
@@ -107,7 +107,7 @@ class Generation:
         for request_id in self._positions:
             self._worker.detach(request_id, cancel=is_running)
         self._log.keep_open()
-        if self._is_offered:  # The prompt may still be running, and is yet to be fetched.
+        if self._is_offered:  # The log line waits for the prefill and the hand-off, to time them.
             self._worker.offers.when_ended(next(iter(self._positions)), self._finish_log)
         else:
             self._finish_log()
@@ -130,18 +130,24 @@ class Generation:
         From then on the hand-off outlives the HTTP request, and `close` does not cancel it.
         """
         ticket = (await self._wait_for_issued()).ticket if self._positions else None
-        params = {"do_remote_prefill": True, "ticket": ticket, "cached_tokens": self.cached_tokens}
-        return params if ticket is None else params | {"source": self._worker.parts.engine.source}
+        params: dict[str, object] = {
+            "do_remote_prefill": True,
+            "ticket": ticket,
+            "cached_tokens": self.cached_tokens,
+        }
+        if ticket is not None:
+            params["source"] = self._worker.parts.engine.source
+        return params
 
     def wait(self) -> Awaitable[None]:
-        """Wait for an output. With a backlog, this still lets other requests have a turn."""
+        """Wait for an output. If one is ready, still yield to the event loop for other requests."""
         if self._outputs:
             return asyncio.sleep(0)
         self._wakeup = self._loop.create_future()
         return self._wakeup
 
     def take(self) -> Iterator[Delta]:
-        """The tokens that have come, but no more than can be written without holding others up."""
+        """Yield a delta for each token that has arrived, stopping after `_MAX_BUSY_S`."""
         outputs, metrics = self._outputs, self._worker.metrics
         started_s = time.monotonic()
         while outputs and (now_s := time.monotonic()) - started_s < _MAX_BUSY_S:
@@ -159,7 +165,7 @@ class Generation:
                 self._cached[position] = max(self._cached[position], token.cached_tokens)
                 metrics.first_token.observe(now_s - self._arrived_s)
             elif processor.finished:
-                continue  # drawn before the engine heard of the stop string
+                continue  # The engine sampled this token before a stop string cancelled the choice.
             else:
                 metrics.inter_token.observe(now_s - processor.last_s)
             processor.last_s = now_s
@@ -195,5 +201,6 @@ class Generation:
             self.scores[self._positions[output.request_id]] = output.scores
         has_failed = isinstance(output, HandoffEnded) and isinstance(output.outcome, Failure)
         if has_failed and (cached_there := self.body.kv_transfer_params.cached_tokens) is not None:
-            # What this worker finds in its own cache instead, the prefill worker may have computed.
+            # This worker falls back on its own cache. Tokens that the prefill worker computed for
+            # the request do not count as cached, even if they are found here.
             self._max_cached = cached_there

@@ -1,4 +1,4 @@
-"""Writes the llguidance grammar that a request's structured output and tool choice amount to."""
+"""Writes the llguidance grammar that enforces a request's structured output and tool choice."""
 
 import json
 import re
@@ -15,7 +15,8 @@ from kvferry.serve.worker.answer_format import AnswerFormat, CallMode
 
 _Json = dict[str, Any]
 
-# As chat templates write JSON. Given free whitespace, a weak model may write nothing else.
+# Chat templates write JSON with these separators. If any whitespace were allowed, a weak model
+# might generate nothing but whitespace.
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 _ANY_TEXT = "/(?s:.*)/"
@@ -24,7 +25,7 @@ _ANY_TEXT = "/(?s:.*)/"
 class Grammar(NamedTuple):
     text: str
     param: str
-    """The field to blame if it does not compile."""
+    """The request field that the error names if the grammar does not compile."""
 
 
 class MarkupTokens:
@@ -151,8 +152,8 @@ class _Writer:
         self._included: list[_Json] = []
 
     def finish(self, start: str) -> str:
-        # Where only one text can follow, llguidance allows only its usual tokens. If those are
-        # markup it then rejects them, so such a text has to be left to any spelling.
+        # Where only one text can follow, llguidance forces its canonical tokenization. If that has
+        # a markup token, llguidance then rejects the token. `no_forcing` allows any tokenization.
         options = {"no_forcing": self._markup.is_in(json.dumps(self._included, ensure_ascii=False))}
         rules = [f"%llguidance {json.dumps(options)}", f"start: {start}", *self._rules]
         main = {"name": "main", "lark_grammar": "\n".join(rules)}

@@ -1,4 +1,7 @@
-"""From settings to a model, a cache and an engine. torch is imported here, and only when called."""
+"""Builds a worker's model, cache, transceiver and engine from its settings.
+
+torch is imported inside the functions, so that `/status` can answer before that slow import ends.
+"""
 
 from __future__ import annotations
 
@@ -38,12 +41,14 @@ LOADING_WEIGHTS = "loading weights"
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = _GIB
-# For what no estimate covers: the CUDA context, graphs, staging buffers and fragmentation.
+# This covers what is not estimated: the CUDA context, graphs, staging buffers and fragmentation.
 _GPU_MARGIN_BYTES = 2 * _GIB
 
 
 @dataclass(frozen=True)
 class Parts:
+    """Everything that a worker has only once it has loaded."""
+
     engine: Engine
     transceiver: Transceiver
     tokenizer: Tokenizer
@@ -65,7 +70,7 @@ def available_bytes(device: Device) -> int:
 
 
 def running_bytes(config: WorkerConfig, facts: ModelFacts) -> int:
-    """What a worker needs on a GPU beside the weights and its cache."""
+    """The GPU memory that a worker needs in addition to the weights and its cache."""
     activations = facts.activation_bytes(config.step_tokens(on_gpu=True), config.batch_size(True))
     return activations + _GPU_MARGIN_BYTES
 
@@ -79,8 +84,9 @@ def load(
     sharing: Sharing | None = None,
     url: str = "",
 ) -> Iterator[Parts]:
-    """The transceiver listens on `host`. `report` is told each stage as it begins.
+    """Load a worker's parts, and close them on exit.
 
+    The transceiver listens on `host`. `report` is called with the name of each stage as it begins.
     Without `sharing`, the worker loads a copy of the weights for itself. `url` names the worker in
     the events that it publishes.
     """
@@ -98,11 +104,11 @@ def load(
     facts = inspect_model(config.model, device, config.dtype)
     limits = scheduler_limits(config, facts, device)
 
-    if config.store is not None:  # a bad location is refused before a long load
+    if config.store is not None:  # Refuse a bad location now, and not after a long load.
         open_medium(config.store, config.store_size, config.store_timeout_s).close()
 
     with ExitStack() as stack:
-        report("allocating the cache")  # before the weights, so that a bad size fails quickly
+        report("allocating the cache")  # It precedes the weights, so that a bad size fails quickly.
         journal, events = Journal(), _publisher(config, facts, url)
         if events:
             stack.enter_context(events)
@@ -224,7 +230,7 @@ def _cache(
             size_bytes=_cache_bytes(config, facts, device),
             num_tokens=config.cache_tokens,
             tokens_per_page=config.tokens_per_page,
-            # The second half lets hand-offs arrive while the batch is full.
+            # A decode worker has twice the slots, so that KV can arrive while its batch is full.
             index_slots=config.batch_size(device.is_cuda) * (2 if config.role == "decode" else 1),
             max_size_bytes=config.max_cache_size,
             host_size_bytes=config.host_cache_size,
@@ -256,7 +262,7 @@ def _cache_bytes(config: WorkerConfig, facts: ModelFacts, device: Device) -> int
         # Host memory is faulted in at once, so take no more than a full batch could ever use.
         length = config.max_model_len or facts.max_length
         size, num_sequences = config.tokens_per_page, max(config.batch_size(False), 64)
-        # A sequence's state may leave three snapshots.
+        # In a state group, a sequence takes one page and may leave three snapshots.
         sizes = [g.page_bytes(size) * (4 if g.state else length // size + 1) for g in facts.groups]
         return min(_CPU_CACHE_BYTES, num_sequences * sum(sizes))
     free_bytes = available_bytes(device)

@@ -1,4 +1,7 @@
-"""Log-probabilities in the shapes of OpenAI's chat and completions, and of vLLM's prompts."""
+"""Writes logprobs in OpenAI's chat and completion formats, and in vLLM's `prompt_logprobs`.
+
+A choice's `logprobs` is an object of parallel lists, which this package calls its *columns*.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +17,7 @@ COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 # JSON has no -inf. This is what OpenAI writes.
 _MIN_LOGPROB = -9999.0
 _SLICE_ENTRIES = 1024
-"""This many are written in a millisecond or two."""
+"""Prompt logprobs are written this many at a time, which takes a millisecond or two."""
 
 
 class LogprobWriter:
@@ -23,7 +26,7 @@ class LogprobWriter:
         self.name = "token_id:{}".format if names_are_ids else tokenizer.token_name
 
     def for_chat(self, token: int, logprobs: Logprobs) -> _Json:
-        """Each column of a choice's `logprobs`, with this token's entry alone."""
+        """A `logprobs` object for one token, so each of its columns has one entry."""
         top = [self._entry(*each) for each in logprobs.top]
         return {"content": [self._entry(token, logprobs.chosen) | {"top_logprobs": top}]}
 
@@ -33,7 +36,7 @@ class LogprobWriter:
         return {name: [entry] for name, entry in zip(COMPLETION_COLUMNS, entries, strict=True)}
 
     def by_name(self, ranked: Iterable[tuple[int, float]]) -> dict[str, float]:
-        """Of tokens that are spelt alike, the first and likeliest is kept."""
+        """Key logprobs by their tokens' text. If two share a text, the likelier is kept."""
         named: dict[str, float] = {}
         for token, logprob in ranked:
             named.setdefault(self.name(token), max(_MIN_LOGPROB, logprob))
@@ -45,7 +48,7 @@ class LogprobWriter:
 
 
 class ScoredPrompt:
-    """A prompt's scores, written a slice of positions at a time. Its first token's are null."""
+    """Writes a prompt's logprobs, a slice of positions at a time. The first token's are null."""
 
     def __init__(self, prompt: list[int], scores: Scores, writer: LogprobWriter) -> None:
         self._prompt, self._scores, self._writer = prompt, scores, writer
@@ -55,7 +58,7 @@ class ScoredPrompt:
         return (slice(at, at + size) for at in range(0, len(self._prompt), size))
 
     def column(self, name: str, positions: slice, num_top: int, offsets: list[int]) -> list[Any]:
-        """One of `COMPLETION_COLUMNS`, for an echo."""
+        """The entries of one of `COMPLETION_COLUMNS` for an echoed prompt."""
         if name == "tokens":
             return list(map(self._writer.name, self._prompt[positions]))
         if name == "text_offset":
@@ -66,7 +69,7 @@ class ScoredPrompt:
         return [each and self._writer.by_name([*each[3], each[:2]]) for each in scored]
 
     def entries(self, positions: slice, num_top: int) -> list[_Json | None]:
-        """Those of `prompt_logprobs`: by token id, the prompt's token first."""
+        """The entries of `prompt_logprobs`. Each is keyed by token id, the prompt's token first."""
         return [each and self._by_id(*each) for each in self._records(positions, num_top)]
 
     def _by_id(self, token: int, logprob: float, rank: int, top: list[tuple[int, float]]) -> _Json:
@@ -82,7 +85,7 @@ class ScoredPrompt:
         }
 
     def _records(self, positions: slice, num_top: int) -> list[Any]:
-        """For each position: its token, logprob and rank, and the likeliest with their logprobs."""
+        """For each position, (token, logprob, rank, [(top token, its logprob), ...])."""
         start = max(positions.start, 1)
         records = self._scores[start - 1 : positions.stop - 1]
         tops = (records[name][:, :num_top].tolist() for name in ("top_tokens", "top_logprobs"))

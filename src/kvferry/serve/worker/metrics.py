@@ -26,7 +26,7 @@ class Metrics:
         self._registry.register(_TokenCollector(self.first_token, self.inter_token))
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts")
         self.refused_clients = self._counter(
-            "refused_clients", "Requests refused for want of files"
+            "refused_clients", "Requests refused because too many files were open"
         )
         link = ("direction", "transport")
         self._handoff_time = self._histogram("handoff", "Duration of completed hand-offs", *link)
@@ -59,7 +59,7 @@ class Metrics:
 
 
 class _Latencies:
-    """A histogram for every token. Only the event loop writes it, so it needs no locks."""
+    """A histogram that is updated for every token. Only the event loop does so, without a lock."""
 
     def __init__(self) -> None:
         self.counts = [0] * (len(_SECONDS) + 1)
@@ -81,9 +81,9 @@ class _TokenCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield self._first.family(
-            "time_to_first_token", "From a request's arrival here to a choice's first token"
+            "time_to_first_token", "Time from a request's arrival here to a choice's first token"
         )
-        yield self._later.family("inter_token_latency", "Between a choice's tokens")
+        yield self._later.family("inter_token_latency", "Time between a choice's tokens")
         total = sum(self._first.counts) + sum(self._later.counts)
         yield CounterMetricFamily("kvferry_generated_tokens", "Tokens given to clients", total)
 
@@ -102,7 +102,7 @@ class _StatusCollector(Collector):
 
 
 def _for_llm_d(status: WorkerStatus) -> Iterator[Metric]:
-    """llm-d routes on vLLM's names."""
+    """The metrics that llm-d routes on, under the names that vLLM gives them."""
     model = {"model_name": status.model}
     running, usage = status.requests - status.waiting, status.pages.held / status.pages.total
     shape = {"block_size": str(status.tokens_per_page), "num_gpu_blocks": str(status.pages.total)}
@@ -122,15 +122,15 @@ def _scheduler(status: WorkerStatus) -> Iterator[Metric]:
     for name, text, value in (
         ("index_slots_used", "Rows of the page table in use", status.index_slots.used),
         ("handoffs_open", "Hand-offs that are not yet released", handoffs.open),
-        ("handoffs_quarantined", "Ended, but a copy may touch their pages", handoffs.quarantined),
+        ("handoffs_quarantined", "Ended hand-offs whose copy may still run", handoffs.quarantined),
     ):
         yield GaugeMetricFamily(f"kvferry_{name}", text, value)
     for name, text, value in (
-        ("preemptions", "Sequences suspended or dropped for room", status.preemptions),
+        ("preemptions", "Sequences preempted to free their pages", status.preemptions),
         ("handoffs_recomputed", "Failed hand-offs whose KV was computed here", handoffs.recomputed),
         ("cache_queried_tokens", "Tokens looked up in the cache", status.cache["queried_tokens"]),
-        ("cache_hit_tokens", "Tokens found there", status.cache["hit_tokens"]),
-        ("cache_corrupt_pages", "Pages that came back damaged", status.cache["corrupt_pages"]),
+        ("cache_hit_tokens", "Tokens found in the cache", status.cache["hit_tokens"]),
+        ("cache_corrupt_pages", "Pages that failed their checksum", status.cache["corrupt_pages"]),
     ):
         yield CounterMetricFamily(f"kvferry_{name}", text, value)
 
@@ -167,10 +167,10 @@ def _cache(status: WorkerStatus) -> Iterator[Metric]:
         pages.add_metric([state], getattr(status.pages, state))
     yield pages
     for family, name, text in (
-        (GaugeMetricFamily, "quota_bytes", "What the tier may hold"),
-        (GaugeMetricFamily, "size_bytes", "The memory or disk that it takes"),
+        (GaugeMetricFamily, "quota_bytes", "The most that the tier may take"),
+        (GaugeMetricFamily, "size_bytes", "The memory or disk that the tier takes"),
         (CounterMetricFamily, "moved_in_pages", "Pages that came from another tier"),
-        (CounterMetricFamily, "evicted_pages", "Pages evicted from it"),
+        (CounterMetricFamily, "evicted_pages", "Pages evicted from the tier"),
     ):
         metric = family(f"kvferry_tier_{name}", text, labels=["tier"])
         for tier, stats in status.cache["tiers"].items():

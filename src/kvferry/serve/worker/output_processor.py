@@ -1,4 +1,4 @@
-"""One choice's tokens, turned into what the client is told about each."""
+"""Turns each token of a choice into a delta: detokenizes it, applies stop strings, and parses."""
 
 from msgspec import Struct
 
@@ -26,10 +26,12 @@ class Delta(Struct, frozen=True, gc=False):
 
 
 class OutputProcessor:
+    """The state of one choice. `index` is the choice's index in the reply."""
+
     def __init__(self, index: int, prepared: Prepared, tokenizer: Tokenizer) -> None:
         self.finished = False
         self.last_s = 0.0
-        """When its last token was taken."""
+        """When its latest token was processed, for the inter-token latency."""
         self.reasoning_tokens = 0
         body, answer_format = prepared.body, prepared.answer_format
         self._index, self._body = index, body
@@ -82,6 +84,9 @@ class OutputProcessor:
         return Delta(self._index, [token.token], parts, offset, token.logprobs, reason, stop_reason)
 
     def _stops_in_pending_bytes(self, stops: StopFilter) -> bool:
-        """A line break is a byte token in some vocabularies, and a common stop string."""
+        """Whether a stop string is among the byte tokens that the detokenizer is holding back.
+
+        In some vocabularies a line break, which is a common stop string, is such a token.
+        """
         may_stop = self._num_tokens >= self._body.min_tokens
         return may_stop and stops.would_stop(self._detokenizer.peek_bytes())

@@ -25,7 +25,7 @@ class ToolCall(NamedTuple):
 
 
 class AnswerParts(Struct, gc=False):
-    """What some text adds to a message."""
+    """What a stretch of generated text adds to the assistant's message."""
 
     content: str = ""
     reasoning: str = ""
@@ -33,9 +33,9 @@ class AnswerParts(Struct, gc=False):
 
 
 class AnswerParser:
-    """Whitespace beside a marker is dropped, since chat templates write their own.
+    """Parses one choice. Whitespace beside a marker is dropped, as chat templates write their own.
 
-    From a call that is malformed or cut short, everything is content, so no text is lost.
+    If a call is malformed or cut short, it and all that follows become content, so no text is lost.
     """
 
     def __init__(self, answer_format: AnswerFormat, hides_markers: bool) -> None:
@@ -45,9 +45,9 @@ class AnswerParser:
         self._field: str | None = None
         self._trims_start = answer_format.is_native
         self._spaces = ""
-        """The whitespace that has come last. It is dropped if a marker follows."""
+        """Trailing whitespace, which is held back because it is dropped if a marker follows."""
         self._unreported = ""
-        """The text since the last that has been reported, markers included."""
+        """The text not yet returned, markers included. It becomes content if parsing fails."""
         self._parser: Any = None
         try:
             self._parser = answer_format.new_parser()
@@ -136,7 +136,7 @@ class AnswerParser:
             parts.content += shown
 
     def _add_calls(self, value: Any, parts: AnswerParts) -> None:
-        """Raises unless each is a name with a JSON object."""
+        """Raises unless every call has a name, and a JSON object of arguments."""
         calls = [_read_call(each) for each in (value if isinstance(value, list) else [value])]
         for name, arguments in calls:
             if not self.is_complete:

@@ -1,6 +1,6 @@
-"""All the work on a request that comes before the engine: its tokens, its echoes, its grammar.
+"""Validates a request, tokenizes its prompts and builds its constraint, ahead of the engine.
 
-It may take long for a large request, and then runs on a thread.
+For a large request this work runs on a thread, so that it does not block the event loop.
 """
 
 from dataclasses import dataclass
@@ -32,10 +32,10 @@ _Request = CompletionRequest | ChatRequest
 class Prompt:
     tokens: list[int]
     context: list[int]
-    """The last tokens, after which those of the answer are decoded."""
+    """The prompt's last tokens, which the detokenizer needs to decode the first generated ones."""
     echo: str = ""
     offsets: list[int] | None = None
-    """Where each token begins in the echo, if the reply has to say."""
+    """Where each token begins in `echo`. Set only if the request asks for logprobs too."""
     repeats_incomplete_suffix: bool = False
     """Whether the echo lacks a last, incomplete character, which the answer's text then has."""
 
@@ -96,7 +96,7 @@ def _check_transfer_params(body: _Request, config: WorkerConfig) -> None:
 
 
 def _only_reads_token_ids(body: _Request) -> bool:
-    """Whether preparing it is mostly a matter of reading token ids."""
+    """Whether the request needs no tokenizer or grammar, and so is quick to prepare."""
     if body.echo or body.bad_words or body.structured_outputs or body.schema is not None:
         return False
     if isinstance(body, ChatRequest):
@@ -136,7 +136,9 @@ def _completion_prompt(
     if not body.echo or body.kv_transfer_params.do_remote_decode:
         return prompt
     if len(tokens) > tokenizer.max_tokens:
-        return prompt  # The engine refuses it.
+        return (
+            prompt  # The engine will refuse a prompt this long, so do not spend time on its echo.
+        )
     hidden = tokenizer.hidden_tokens(body.skip_special_tokens)
     if isinstance(sent, str):
         prompt.echo = sent

@@ -1,4 +1,4 @@
-"""A worker's life: answer /status at once, load, serve, drain."""
+"""Runs a worker process: starts HTTP, loads the model, serves, and drains on SIGTERM."""
 
 import asyncio
 import gc
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 class Shutdown:
-    """When to stop. Signal handlers call it, so it takes no lock."""
+    """Tells the engine's loop when to stop. Signal handlers call it, so it takes no lock."""
 
     def __init__(self) -> None:
         self.at_once = False
@@ -55,7 +55,7 @@ def run_worker(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    gc.disable()  # loading makes a million objects that last, and collecting them only costs time
+    gc.disable()  # Loading makes a million long-lived objects, and scanning them only costs time.
 
     def on_ready() -> None:
         gc.freeze()
@@ -68,7 +68,7 @@ def run_worker(
     except KeyboardInterrupt:
         logger.info("stopped while starting")
     finally:
-        gc.unfreeze()  # else Triton's bindings report what is frozen as leaks, at exit
+        gc.unfreeze()  # Otherwise Triton's bindings report frozen objects as leaks at exit.
 
 
 def serve_worker(

@@ -1,4 +1,8 @@
-"""A generation in OpenAI's shapes: whole, or as a stream of chunks."""
+"""Writes a generation in OpenAI's formats, as one JSON object or as a stream of events.
+
+The JSON is joined from encoded fragments. That keeps the cost of a token low, and lets a reply of
+many megabytes be written without blocking the event loop or being in memory all at once.
+"""
 
 import asyncio
 import time
@@ -29,7 +33,7 @@ class _CollectedChoice:
         self.reasoning: list[str] = []
         self.tokens: list[int] = []
         self.logprobs: defaultdict[str, bytearray] = defaultdict(bytearray)
-        """By column: the encoded entries, each followed by a comma."""
+        """For each list in the choice's `logprobs`, its encoded entries with a comma after each."""
         self.last: Delta | None = None
 
     def add(self, delta: Delta, logprobs: _Json | None) -> None:
@@ -43,7 +47,7 @@ class _CollectedChoice:
             self.logprobs[name] += encode(column[0]) + b","
 
     def as_delta(self, index: int) -> Delta:
-        """All its deltas as one. A prefill worker's reply has had none."""
+        """Merge the choice's deltas into one. A prefill worker's choices have no deltas."""
         self.parts.content, self.parts.reasoning = "".join(self.content), "".join(self.reasoning)
         reasons = (
             (self.last.finish_reason, self.last.stop_reason) if self.last else ("length", None)
@@ -52,6 +56,8 @@ class _CollectedChoice:
 
 
 class Reply:
+    """Call either `stream`, or `collect` and then `whole`."""
+
     def __init__(self, generation: Generation, model: str, tokenizer: Tokenizer) -> None:
         self._generation = generation
         self._body = body = generation.body
@@ -75,7 +81,7 @@ class Reply:
         self._collected: defaultdict[int, _CollectedChoice] = defaultdict(_CollectedChoice)
 
     async def collect(self) -> None:
-        """Wait for every token. Their logprobs are encoded as they come, as that is slow work."""
+        """Wait for every token. Logprobs are slow to encode, so that is done as they arrive."""
         generation = self._generation
         while generation.num_unfinished:
             await generation.wait()
@@ -83,7 +89,10 @@ class Reply:
                 self._collected[delta.index].add(delta, self._logprobs(delta))
 
     async def whole(self, **extra: object) -> AsyncGenerator[bytes, None]:
-        """What `collect` has gathered, in small parts, since each choice may repeat the prompt."""
+        """Yield the JSON of what `collect` has gathered, with `extra` as top-level fields.
+
+        It comes in small parts, because each choice may repeat a long prompt and its logprobs.
+        """
         is_long = bool(self._generation.scores) or self._body.n * len(self._generation.prompts) > 1
         for part in self._whole(extra):
             yield part
@@ -91,7 +100,7 @@ class Reply:
                 await asyncio.sleep(0)
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
-        """One event per token, so that clients can time tokens and align logprobs.
+        """Yield one event per token, so that clients can time tokens and align logprobs.
 
         The events of all the tokens that are waiting go out together. A prompt's scores come
         before a choice's first token, in events of their own.
@@ -164,7 +173,7 @@ class Reply:
             yield b","
 
     def _first_events(self, delta: Delta, is_first_choice: bool) -> Iterator[bytes]:
-        """The start of a choice's stream. Each event lacks its head and its closing."""
+        """Yield a choice's prompt logprobs and first token. The caller adds each event's frame."""
         top = self._top_level_ids() if is_first_choice else {}
         scored, is_start = self._scored(delta.index), True
         if scored and (is_first_choice or not self._is_chat):
@@ -252,7 +261,7 @@ class Reply:
         return ScoredPrompt(self._prompt(index).tokens, scores, self._writer)
 
     def _top_level_ids(self) -> _Json:
-        """In chat, vLLM has the prompt's tokens beside the choices."""
+        """vLLM's chat replies have the prompt's token ids at the top level."""
         if self._is_chat and self._body.return_token_ids:
             return {"prompt_token_ids": self._prompt(0).tokens}
         return {}
@@ -271,7 +280,7 @@ class Reply:
 
 
 def _array(slices: Iterable[list[Any]], encoded_rest: bytes = b"") -> Iterator[bytes]:
-    """A JSON array of what the slices hold. There is at least one, and none is empty."""
+    """Join the slices into one JSON array. There must be at least one, and none may be empty."""
     for number, entries in enumerate(slices):
         yield (b"," if number else b"[") + encode(entries)[1:-1]
     yield b"," + encoded_rest + b"]" if encoded_rest else b"]"

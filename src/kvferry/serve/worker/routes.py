@@ -108,7 +108,8 @@ def _public(worker: Worker) -> web.RouteTableDef:
 
 def _admin(worker: Worker, admin_token: str) -> web.RouteTableDef:
     routes = web.RouteTableDef()
-    # Meetings have threads of their own, so that silent peers cannot delay /metrics.
+    # `meet` blocks until the peer answers. On the default executor, silent peers would delay
+    # /metrics, which is rendered there.
     meetings = ThreadPoolExecutor(_MAX_MEETINGS, "kvferry-meet")
 
     def admin(path: str) -> Callable[[Handler], Handler]:

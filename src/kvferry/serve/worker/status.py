@@ -16,7 +16,7 @@ SERVING, DRAINING = "serving", "draining"
 
 
 def read_status(config: WorkerConfig, url: str, stage: str, parts: Parts | None) -> WorkerStatus:
-    """It may wait for the engine's lock, so call it off the event loop."""
+    """`parts` is None during loading. This may wait for the engine's lock, so use a thread."""
     status = WorkerStatus(
         role=config.role,
         url=url,

@@ -1,4 +1,4 @@
-"""Between text and token ids, through the model's own tokenizer."""
+"""Converts between text and token ids with the model's own tokenizer."""
 
 import functools
 import hashlib
@@ -25,21 +25,21 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    """For a model that has no tokenizer, this refuses text and decodes everything to nothing."""
+    """Wraps transformers' tokenizer. Without one, text is refused and tokens have no text."""
 
     def __init__(self, model: str, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self.backend = backend = _load(model)
         vocabulary: dict[str, int] = backend.get_vocab() if backend is not None else {}
         self.size = max(vocabulary.values(), default=-1) + 1
-        """A model may have more tokens, which spell nothing."""
+        """The size of the vocabulary. A model may have further ids, which have no text."""
         self.special_tokens = _special_tokens(backend)
         self.byte_tokens = frozenset(
             vocabulary[entry] for byte in range(256) if (entry := f"<0x{byte:02X}>") in vocabulary
         )
-        """Those that a byte-fallback tokenizer writes unknown text with."""
+        """The tokens such as `<0x0A>`, with which a byte-fallback tokenizer writes unknown text."""
         self.decode_exactly = _decoder(backend)
-        """Every token's text, special ones too. The tokens must be below `size`."""
+        """Decodes tokens, special ones included, without checking that they are below `size`."""
         decoder = getattr(getattr(backend, "backend_tokenizer", None), "decoder", None)
         self.is_byte_level = type(decoder).__name__ == "ByteLevel"
         self.whole_text = functools.cache(self._whole_text)
@@ -57,7 +57,8 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self.require("prompt")
-        # Refuse a huge text by its beginning, in time that depends on the limit alone.
+        # Tokenize growing prefixes first, so that the time to refuse a huge text depends on the
+        # context length and not on the text's.
         size = 8 * self.max_tokens + 4096
         while size < len(text):
             if len(self._encode(text[:size], False)) > 2 * self.max_tokens:
@@ -104,7 +105,7 @@ class Tokenizer:
         return list(self.backend.convert_ids_to_tokens(tokens))
 
     def _token_bytes(self, token: int) -> bytes:
-        """What one token spells, which may be part of a character."""
+        """The bytes of one token, which may be only part of a character."""
         entry = self.backend.convert_ids_to_tokens(token) if token < self.size else None
         if entry is None:
             return b"token_id:%d" % token
@@ -117,12 +118,12 @@ class Tokenizer:
         return str(entry.replace("▁", " ") if entry.startswith("▁") else text).encode()
 
     def _whole_text(self, token: int) -> str | None:
-        """A token's text, unless it may be part of a character."""
+        """A token's text, or None if it may contain part of a character."""
         text = self.decode_exactly([token])
         return None if REPLACEMENT in text else text
 
     def _token_name(self, token: int) -> str:
-        """Its text, or as OpenAI writes a token that is part of a character."""
+        """A token's text for logprobs, or OpenAI's `bytes:` form if it is not valid UTF-8."""
         spelling = self.token_bytes(token)
         try:
             return spelling.decode()
@@ -130,6 +131,7 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
     def require(self, field: str) -> None:
+        """Raise a 400 that names `field` if the model has no tokenizer."""
         if not self.has_text:
             message = f"the model has no tokenizer, so {field} cannot hold text: send token ids"
             raise ApiError(400, message, param=field)
@@ -139,7 +141,7 @@ class Tokenizer:
 
 
 def _decoder(backend: Any) -> Callable[[list[int]], str]:
-    """This runs for every token, and transformers' wrapper costs more than the work in it."""
+    """Decoding runs for every token, so bypass transformers' wrapper, which is most of its cost."""
     if backend is None:
         return lambda tokens: ""
     if hasattr(backend, "backend_tokenizer"):
@@ -148,7 +150,7 @@ def _decoder(backend: Any) -> Callable[[list[int]], str]:
 
 
 def _special_tokens(backend: Any) -> dict[int, str]:
-    """By id, those that `skip_special_tokens` leaves out."""
+    """The text of each token that `skip_special_tokens` leaves out, by its id."""
     added = backend.added_tokens_decoder if backend is not None else {}
     return {token: each.content for token, each in added.items() if each.special}
 
@@ -167,7 +169,7 @@ def _load(model: str) -> Any:
 
     try:
         backend = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # what a missing file raises depends on the tokenizer's class
+    except Exception as error:  # Each tokenizer class raises its own error for a missing file.
         reason = textwrap.shorten(str(error), 400)
     else:
         # From a bare config.json, some classes build a vocabulary of special tokens alone.

@@ -1,4 +1,4 @@
-"""What a worker's routes share. It lives on the event loop; the engine has a thread of its own."""
+"""Connects a worker's HTTP routes, on the event loop, to its engine, on the main thread."""
 
 import asyncio
 import contextlib
@@ -23,13 +23,19 @@ logger = logging.getLogger(__name__)
 
 # New memory is faulted in under the engine's lock, which steps and new requests wait for.
 _GROWTH_STEP_BYTES = 128 << 20
-# Well below the 2 s that a router gives a health check.
+# This must stay well below the 2 s that a router allows for a health check.
 _STATUS_WAIT_S = 0.5
 
 _T = TypeVar("_T")
 
 
 class Worker:
+    """The state that all routes share. It exists before the model is loaded, to serve `/status`.
+
+    The main thread calls `set_stage`, `start_serving` and `is_idle`. Everything else belongs to the
+    event loop.
+    """
+
     def __init__(self, config: WorkerConfig, url: str) -> None:
         self.config = config
         self.stage = "starting"
@@ -58,7 +64,8 @@ class Worker:
         return not self._open_requests and self.parts.engine.is_idle
 
     def set_stage(self, stage: str) -> None:
-        # Quiet until the settings have passed, so that a refusal of them is the only line.
+        # Settings are checked before the weights load. Until then stages are logged as debug, so
+        # that the error for a bad setting is the only line that the user sees.
         self._is_quiet &= stage != LOADING_WEIGHTS
         logger.log(logging.DEBUG if self._is_quiet else logging.INFO, "%s", stage)
         self.stage = stage
@@ -77,7 +84,8 @@ class Worker:
 
     @contextlib.contextmanager
     def open_request(self) -> Iterator[None]:
-        """Draining waits for these. Counted before the check, so that it cannot miss one."""
+        """Count a request as open, which makes a drain wait for it. Raises 503 unless serving."""
+        # Count first. Otherwise the main thread could find the worker idle just after the check.
         self._open_requests += 1
         try:
             self.require_serving()
@@ -92,11 +100,13 @@ class Worker:
         return request_id
 
     def detach(self, request_id: RequestId, cancel: bool) -> None:
+        """Stop passing a request's outputs to its listener, and optionally cancel the request."""
         del self._listeners[request_id]
         if cancel:
             self.parts.engine.cancel(request_id)
 
     def dispatch(self, outputs: list[Output]) -> None:
+        """Pass the outputs of an engine step to the requests that wait for them."""
         self.feed.send(at_once=any(map(_ends_sequence, outputs)))
         for output in outputs:
             if isinstance(output, Issued) and output.ticket is not None:
@@ -126,7 +136,7 @@ class Worker:
                 transceiver.decline(transceiver.labelled(source, label, Prompt(())))
 
     async def lend(self, prompt: list[int], salt: str | None) -> Prefix | None:
-        """Pin what the cache has of a prompt. If the caller leaves, the loan is taken back."""
+        """Pin the cached prefix of a prompt for a peer. Cancelling this call cancels the loan."""
 
         def take_back(loan: Future[Prefix | None]) -> None:
             if not loan.cancelled() and not loan.exception() and (prefix := loan.result()):
@@ -145,7 +155,7 @@ class Worker:
         return await asyncio.wrap_future(self.parts.engine.with_cache(action))
 
     async def resize_cache(self, size_bytes: int, tier: Tier) -> None:
-        """Grow a little between each two of the engine's steps. Growth that fails is undone."""
+        """Set a tier's quota. It grows in small increments between steps, or not at all."""
 
         def step(cache: KVCacheManager) -> bool:
             return cache.resize(size_bytes, tier, step_bytes=_GROWTH_STEP_BYTES)
@@ -153,7 +163,7 @@ class Worker:
         async with self._resizing:
             before = (await self.with_cache(KVCacheManager.stats)).tiers
             if tier in before and tier is not Tier.DISK:
-                # Step by step, too large a growth would fail only after taking all there is.
+                # Without this check, an impossible growth would use up all memory before it failed.
                 device = self.parts.device if tier is Tier.DEVICE else HOST
                 wanted, room = size_bytes - before[tier].size_bytes, available_bytes(device)
                 if wanted > room:
@@ -168,7 +178,10 @@ class Worker:
                 raise
 
     async def status(self) -> WorkerStatus:
-        """While the engine keeps its lock, as to clear a large cache, this repeats the last one."""
+        """Return a fresh status, or the last one if the engine holds its lock for too long.
+
+        The engine does so while it clears a large cache, for example.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STATUS_WAIT_S):
                 await self._status_reads.next()
