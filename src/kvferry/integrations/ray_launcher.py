@@ -1,7 +1,7 @@
-"""Have Ray place workers on a cluster's nodes, and bring back those whose node or actor dies.
+"""Runs the workers of `kvferry serve --ray` on a Ray cluster.
 
-Ray carries no requests and no KV: the router calls workers over HTTP, and they fetch from each
-other directly.
+Ray places each worker on a node, and brings it back if its node or its actor dies. Ray carries no
+requests and no KV: the router calls the workers over HTTP, and they hand off to each other.
 """
 
 import asyncio
@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 _CONNECT_TIMEOUT_S = 5.0
 
 
-class _Host:
-    """The actor. It holds a node's resources for one worker, a child that dies with it."""
+class _WorkerActor:
+    """Reserves a node's resources for one worker, a child process that dies with this actor."""
 
     def __init__(self, config: WorkerConfig, key: bytes) -> None:
-        # In memory only, so that no copy of the key outlives the actor.
+        # The key file exists only in memory, so that no copy of the key outlives the actor.
         descriptor = os.memfd_create("kvferry-key")
         os.fchmod(descriptor, 0o600)
         os.write(descriptor, key)
@@ -53,11 +53,13 @@ class _Host:
 
 
 class _RayWorker:
+    """The launcher's handle on one `_WorkerActor`. It implements `ManagedWorker`."""
+
     def __init__(self, ray: ModuleType, config: WorkerConfig, key: bytes) -> None:
         self.role = config.role
         self._errors = ray.exceptions
         self._actor: Any = (
-            ray.remote(_Host)
+            ray.remote(_WorkerActor)
             .options(
                 num_cpus=config.threads,
                 num_gpus=int(config.device == "cuda"),
@@ -69,7 +71,7 @@ class _RayWorker:
 
     async def start(self) -> str:
         try:
-            # Retried by Ray until the actor is up again, on whichever node has room.
+            # Ray retries the call until the actor is up again, on whichever node has room.
             return str(await self._actor.start.options(max_task_retries=-1).remote())
         except self._errors.RayError as error:
             cause = str(getattr(error, "cause", None) or error).strip().splitlines()[-1]
@@ -82,7 +84,8 @@ class _RayWorker:
             return f"the {self.role} worker was lost with its Ray actor or node"
 
     async def stop(self) -> None:
-        # Whatever this misses ends with the job: Ray kills the actor, and the kernel its child.
+        # If this fails, the worker still ends with the Ray job: Ray kills the actor, and the kernel
+        # then kills its child.
         with contextlib.suppress(self._errors.RayError, TimeoutError):
             await asyncio.wait_for(self._actor.stop.remote(), _CONNECT_TIMEOUT_S)
 
@@ -105,7 +108,7 @@ def connect(
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Fail fast on an address where nothing listens, which `ray.init` would retry for minutes."""
     if address == "auto":
         return
     try:
@@ -131,7 +134,7 @@ async def _place(ray: ModuleType, configs: list[WorkerConfig]) -> list[_RayWorke
         needed, present = each * len(configs), resources.get(name, 0)
         if needed > present:
             log.warning("waiting for nodes: %d %ss are needed, Ray has %d", needed, name, present)
-    # Ray's workers have a working folder of their own.
+    # An actor has another working directory, so a relative path would not resolve there.
     model = os.path.abspath(first.model) if os.path.isdir(first.model) else first.model
     placed = {"device": device, "threads": threads, "model": model, "served_model_name": first.name}
     key = load_key(first.key_file)

@@ -1,4 +1,4 @@
-"""Plays vLLM's part around the connector's two halves, with real tensors, sockets and files."""
+"""Plays vLLM's part around the scheduler and worker connectors, with real tensors and I/O."""
 
 import pickle
 from collections import Counter
@@ -9,14 +9,14 @@ import torch
 from kvferry.bench.connector_blocks import plain_spec, view_layers
 from kvferry.handoff import Prompt, issue_ticket
 from kvferry.integrations.vllm.blocks import Blocks
-from kvferry.integrations.vllm.scheduler import SchedulerHalf
+from kvferry.integrations.vllm.scheduler import SchedulerConnector
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.store.adapters import Adapters
 from kvferry.integrations.vllm.store.lookups import Lookups
 from kvferry.integrations.vllm.store.prompts import Prompts
-from kvferry.integrations.vllm.store.rank import Place
 from kvferry.integrations.vllm.store.saves import Saves
+from kvferry.integrations.vllm.store.worker import StoreLayout
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.worker import WorkerHalf
 from kvferry.transport import load_key
@@ -113,72 +113,80 @@ class Engine:
         self.ranks = [Rank(cache, n, tp_size, pp_size) for n in range(tp_size * pp_size)]
         layouts = [rank.blocks.memory.layouts for rank in self.ranks]
         for n, rank in enumerate(self.ranks):
-            place = Place(cache.model_id, layouts, n) if settings.store else None
-            rank.half = WorkerHalf(
-                rank.blocks, cache.model_id, settings, rank=n, num_ranks=len(layouts), place=place
+            layout = StoreLayout(cache.model_id, layouts, n) if settings.store else None
+            rank.connector = WorkerHalf(
+                rank.blocks,
+                cache.model_id,
+                settings,
+                rank=n,
+                num_ranks=len(layouts),
+                store_layout=layout,
             )
         self.now_s, self.lookups, saves = 0.0, None, None
         if settings.store:
             prompts = Prompts(Adapters(30), cache.options.get("draft_lookahead", 0))
-            self.lookups = Lookups(settings, self.ranks[0].half.store.schema, prompts)
+            self.lookups = Lookups(settings, self.ranks[0].connector.store.schema, prompts)
             saves = Saves(self.ranks[0].tables, prompts, self, len(layouts), lambda: self.now_s)
         options = cache.options | {"lookups": self.lookups, "saves": saves}
-        key, endpoints = load_key(settings.key_file), [rank.half.endpoint for rank in self.ranks]
+        key, endpoints = (
+            load_key(settings.key_file),
+            [rank.connector.endpoint for rank in self.ranks],
+        )
         self.source = issue_ticket(key, cache.model_id, Prompt(()), endpoints)
-        self.scheduler = SchedulerHalf(
+        self.scheduler = SchedulerConnector(
             key, self.source, self.ranks[0].tables, self, sends=sends, loads=loads, **options
         )
         self.uncached, self.restarts = [], []
-        self.pinned = Counter()
+        self.held_by_saves = Counter()
         self.held = Counter()
         """For each request whose blocks vLLM would be keeping, the ranks yet to report."""
         self.failed, self.causes, self.receipts = set(), [], []
 
-    def cut_prompt(self, cut, length):
+    def truncate_prompt(self, cut, length):
         del cut.prompt_token_ids[length:]
         cut.num_computed_tokens = length
 
-    def cache_all_but(self, _, blocks):
+    def cache_blocks_except(self, _, blocks):
         self.uncached += sorted(blocks)
 
-    def start_over(self, restarted, num_good):
-        self.restarts.append((restarted.request_id, num_good))
+    def restart_request(self, restarted, num_valid):
+        self.restarts.append((restarted.request_id, num_valid))
 
     def blocks_of(self, running):
         return running.blocks
 
     def hold(self, blocks):
-        self.pinned.update(blocks)
-        return lambda: self.pinned.subtract(blocks)
+        self.held_by_saves.update(blocks)
+        return lambda: self.held_by_saves.subtract(blocks)
 
     def prefill(self, request_id, num_tokens, blocks=(9, 2, 7, 4, 11), **fields):
         for rank in self.ranks:
             rank.write(blocks, range(num_tokens))
         finished = request(request_id, num_tokens, {"do_remote_decode": True}, **fields)
-        self.scheduler.arrive(finished)
-        if params := self.scheduler.finish(finished, [list(blocks)]):
+        self.scheduler.on_new_request(finished)
+        if params := self.scheduler.request_finished(finished, [list(blocks)]):
             self.held[request_id] = len(self.ranks)
         self.step()
         return params
 
     def admit(self, arrived, blocks=(5, 10, 1, 8, 3), num_cached=0):
-        num_missing = self.scheduler.count_missing(arrived, num_cached)
-        self.scheduler.allocated(arrived, [list(blocks)], num_missing)
-        if num_missing:
+        num_external = self.scheduler.count_external_tokens(arrived, num_cached)
+        self.scheduler.update_state_after_alloc(arrived, [list(blocks)], num_external)
+        if num_external:
             self.held[arrived.request_id] = len(self.ranks)
-        return num_missing
+        return num_external
 
     def step(self, **num_scheduled):
         commands = pickle.dumps(self.scheduler.take_commands(num_scheduled))
         for rank in self.ranks:
-            rank.half.run(pickle.loads(commands))
-            finished, outcomes = rank.half.take_finished(), rank.half.take_outcomes()
+            rank.connector.run(pickle.loads(commands))
+            finished, outcomes = rank.connector.take_finished(), rank.connector.take_outcomes()
             assert finished.failed <= finished.loaded
             assert finished.sent | finished.loaded <= set(self.held)
             self.held -= Counter([*finished.sent, *finished.loaded])
-            if report := rank.half.store and rank.half.store.take_report():
-                self.scheduler.hear(report)
-            self.scheduler.loaded(finished.loaded - set(self.held), finished.failed)
+            if report := rank.connector.store and rank.connector.store.take_report():
+                self.scheduler.on_store_report(report)
+            self.scheduler.on_loads_finished(finished.loaded - set(self.held), finished.failed)
             self.failed |= finished.failed
             self.causes += [failure.cause for failure in outcomes.failed.values()]
             self.receipts += [*outcomes.sent.values(), *outcomes.received.values()]
@@ -191,16 +199,16 @@ class Engine:
         if self.lookups:
             self.lookups.close()
         for rank in self.ranks:
-            rank.half.close()
+            rank.connector.close()
 
 
 def settle(*engines):
-    eventually(lambda: not sum(bool(each.step().held or +each.pinned) for each in engines))
+    eventually(lambda: not sum(bool(each.step().held or +each.held_by_saves) for each in engines))
 
 
 def hand_off(prefill, decode, num_tokens, num_cached=0):
     arrived = request("d", num_tokens, prefill.prefill("p", num_tokens))
-    decode.scheduler.arrive(arrived)
-    num_missing = decode.admit(arrived, num_cached=num_cached)
+    decode.scheduler.on_new_request(arrived)
+    num_external = decode.admit(arrived, num_cached=num_cached)
     settle(prefill, decode)
-    return num_missing
+    return num_external

@@ -108,10 +108,10 @@ def test_a_drafter_that_looks_ahead_leaves_more_tokens_to_decode(engine):
 
 def test_a_prefill_that_ran_past_its_stop_gives_no_ticket(engine):
     prefill, asked = engine(**WINDOW), request("p", 40, {"do_remote_decode": True})
-    prefill.scheduler.arrive(asked)
+    prefill.scheduler.on_new_request(asked)
     assert len(asked.prompt_token_ids) == 39
     asked.num_computed_tokens = 40
-    assert prefill.scheduler.finish(asked, [[1, 2, 3]]) is None
+    assert prefill.scheduler.request_finished(asked, [[1, 2, 3]]) is None
 
 
 def test_only_the_cache_is_put_in_a_pool():

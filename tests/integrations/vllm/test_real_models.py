@@ -110,7 +110,7 @@ def test_the_tokens_are_the_same_when_our_router_calls_both_servers_at_once(pair
 def test_damaged_kv_is_caught_and_computed_again(pair):
     prompt = new_prompt("damaged")
     wanted, params = pair.decode.tokens(prompt, cache_salt="alone"), pair.prefill.prefill(prompt)
-    time.sleep(2)  # nothing tells when the source has its sums
+    time.sleep(2)  # nothing tells when the source has its checksums
     pair.prefill.damage_cache()
     assert pair.decode.tokens(prompt, params) == wanted
     assert pair.decode.num_failures("corrupt") == 1

@@ -18,7 +18,7 @@ def pair(engine):
 
 def arrive(decode, *arguments, **fields):
     arrived = request(*arguments, **fields)
-    decode.scheduler.arrive(arrived)
+    decode.scheduler.on_new_request(arrived)
     return arrived
 
 
@@ -56,7 +56,7 @@ def test_an_abort_at_any_stage_frees_both_sides(engine, stage):
     if stage == "loaded":
         settle(decode)
     arrived.status.name = "FINISHED_ABORTED"
-    assert decode.scheduler.finish(arrived, []) is None
+    assert decode.scheduler.request_finished(arrived, []) is None
     settle(decode, prefill)
     assert set(prefill.causes) == (set() if stage == "loaded" else {Cause.CANCELLED})
 
@@ -108,7 +108,7 @@ def test_blocks_that_change_after_prefill_fail_the_checksum(pair):
     prefill, decode = pair
     changed = arrive(decode, "d", 40, prefill.prefill("p", 40))
     later = arrive(decode, "later", 40, prefill.prefill("later", 40))
-    decode.admit(later)  # sums are taken in order, so now those of "p" are too
+    decode.admit(later)  # checksums are taken in order, so now those of "p" are too
     settle(decode)
     prefill.ranks[0].write((2, 9), range(32))
     decode.admit(changed)
@@ -148,9 +148,9 @@ def test_later_choices_wait_for_the_first_ones_load(pair):
     prefill, decode = pair
     params = prefill.prefill("p", 40)
     first, second, eleventh = (arrive(decode, f"{n}_cmpl-1", 40, params) for n in (0, 1, 10))
-    assert decode.scheduler.count_missing(second, 0) is None
+    assert decode.scheduler.count_external_tokens(second, 0) is None
     decode.admit(first)
-    assert decode.scheduler.count_missing(eleventh, 0) is None
+    assert decode.scheduler.count_external_tokens(eleventh, 0) is None
     settle(decode, prefill)
     assert decode.admit(second) == decode.admit(eleventh) == 0
     assert not decode.step().causes
@@ -162,7 +162,7 @@ def test_prefill_keeps_no_blocks_that_could_never_be_fetched(pair):
     assert prefill.prefill("aborted", 40, status=SimpleNamespace(name="FINISHED_ABORTED")) is None
     assert prefill.prefill("preempted", 40, num_computed_tokens=0) is None
     assert prefill.prefill("embeddings", 40, prompt_embeds=object()) is None
-    assert prefill.scheduler.finish(request("ordinary", 40), [1, 2, 3]) is None
+    assert prefill.scheduler.request_finished(request("ordinary", 40), [1, 2, 3]) is None
     assert decode.prefill("not a producer", 40) is None
 
 
@@ -175,11 +175,11 @@ def test_a_server_that_only_produces_declines_a_ticket(pair):
 
 def test_an_idle_step_waits_for_a_load_and_for_nothing_else(pair):
     prefill, decode = pair
-    half, started = decode.ranks[0].half, time.monotonic()
-    assert not half.take_finished(wait_s=100).loaded
+    worker, started = decode.ranks[0].connector, time.monotonic()
+    assert not worker.take_finished(wait_s=100).loaded
     decode.admit(arrive(decode, "d", 40, prefill.prefill("p", 40)))
-    half.run(decode.scheduler.take_commands())
-    assert half.take_finished(wait_s=100).loaded == {"d"}
+    worker.run(decode.scheduler.take_commands())
+    assert worker.take_finished(wait_s=100).loaded == {"d"}
     assert time.monotonic() - started < 100
 
 
@@ -197,7 +197,7 @@ def begin_prefill(prefill, request_id="p", label="label", **fields):
 def end_prefill(prefill, running, blocks=(9, 2, 7)):
     for rank in prefill.ranks:
         rank.write(blocks, range(40))
-    if prefill.scheduler.finish(running, [list(blocks)]):
+    if prefill.scheduler.request_finished(running, [list(blocks)]):
         prefill.held[running.request_id] = len(prefill.ranks)
 
 

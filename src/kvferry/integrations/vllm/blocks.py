@@ -1,8 +1,12 @@
-"""vLLM's cache tensors as a `KVMemory`, and its blocks as that memory's pages.
+"""Presents vLLM's cache tensors as a `KVMemory`, the only form in which kvferry reads KV.
 
 Every attention backend sees a layer as `[block, head, token, content]`, where the content is K
-then V, an MLA latent, or sparse attention's index. The six layouts, from LBHNC to BHLNC, differ
+then V, an MLA latent, or sparse attention's index. vLLM's six layouts, from LBHNC to BHLNC, differ
 only in their strides.
+
+kvferry addresses KV by layer, head and token, which is what lets two servers differ in layout,
+block size and parallelism. A layer whose bytes cannot be addressed in that way is marked *opaque*.
+Its blocks then move whole, and only to a peer whose layer has the same mark.
 """
 
 import re
@@ -13,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry.integrations.vllm.recurrent import Parts, state_as_a_whole, state_by_heads
 from kvferry.integrations.vllm.sharding import Sharding
-from kvferry.integrations.vllm.states import Parts, state_as_a_whole, state_by_heads
 from kvferry.integrations.vllm.tables import NULL_BLOCK, BlockTable
 from kvferry.memory import KVMemory
 from kvferry.memory.spans import Ints
@@ -26,14 +30,16 @@ _LAYER_NUMBER = re.compile(r"\.(\d+)\b")
 class _Layer(NamedTuple):
     parts: Parts
     opaque: list[str]
-    """What a peer must have in common with us, beyond the shapes."""
+    """Why the layer is opaque, if it is. Peers compare this text, so it must not be reworded."""
 
 
 class Blocks:
+    """One rank's KV cache: its `memory`, and the mapping from vLLM's block ids to its pages."""
+
     def __init__(
         self, tables: Sequence[BlockTable], caches: Mapping[str, Any], sharding: Sharding
     ) -> None:
-        """`caches` has a tensor for each attention layer, and several for each recurrent one."""
+        """`caches` maps a layer's name to its tensor, or for a recurrent layer to its tensors."""
         self._tensors = [[caches[name] for name in table.specs] for table in tables]
         self._block_sizes = [table.block_size for table in tables]
         found = [
@@ -50,9 +56,10 @@ class Blocks:
         self.has_state = any(self._is_state)
 
     def pages(self, blocks: Sequence[Sequence[int]]) -> list[Ints]:
-        """From a list for each of vLLM's tables, one for each of the memory's layer groups.
+        """Convert the block ids of each KV cache group to the pages of each of our layer groups.
 
-        A kernel that cannot take vLLM's block size sees each block as several smaller ones.
+        A page is a kernel block. If the attention kernel cannot use vLLM's block size, each block
+        is several consecutive pages.
         """
         pages = []
         for index, layout in self._layouts:
@@ -62,7 +69,7 @@ class Blocks:
         return pages
 
     def zero(self, blocks: Sequence[Sequence[int]]) -> None:
-        """Blocks of attention layers, on the current stream."""
+        """Zero these blocks on the current stream. Only attention groups may list any."""
         views = [
             tensor.unflatten(0, (-1, size // tensor.shape[2]))[block].view(torch.uint8)
             for each, tensors, size in zip(blocks, self._tensors, self._block_sizes, strict=False)
@@ -73,7 +80,7 @@ class Blocks:
             torch._foreach_zero_(views)
 
     def zero_from(self, blocks: Sequence[Sequence[int]], token: int) -> None:
-        """Of a request's blocks, those of attention layers that hold this token or later ones."""
+        """Zero a request's attention blocks, from the one that contains `token` to the last."""
         tables = zip(blocks, self._tensors, self._block_sizes, self._is_state, strict=True)
         for own, tensors, size, is_state in tables:
             chosen = [block for block in own[token // size :] if block != NULL_BLOCK]
@@ -82,7 +89,11 @@ class Blocks:
 
 
 def _describe(table: BlockTable, caches: Mapping[str, Any], sharding: Sharding) -> list[KVMemory]:
-    """A layer's name gives its number, and the rest of the name gives the roles of its buffers."""
+    """Return a `KVMemory` for each set of similar layers in one KV cache group.
+
+    Two servers match their caches by vLLM's layer names. The first number in a name becomes the
+    layer's index, and the rest of the name becomes the prefix of its buffers' names.
+    """
     is_state = table.lifetime == "state"
     alike: dict[tuple[str, str], dict[int, Parts]] = {}
     for name, spec in table.specs.items():
@@ -111,7 +122,8 @@ def _attention_layer(name: str, spec: Any, tensor: Tensor, sharding: Sharding) -
     num_heads, rank, size = tensor.shape[1], sharding.tp_rank, sharding.tp_size
     is_latent = type(spec).__name__ == "MLAAttentionSpec"
     total = 1 if is_latent else spec.max_tp_shards or sharding.total_heads
-    # Scales that lie in a block, as an index's do, need not lie in the rows of their tokens.
+    # A block may contain quantization scales, as sparse attention's index does. These need not lie
+    # beside their tokens, so such a block cannot be split by token.
     has_plain_rows = spec.state_content_bytes is None and (
         spec.dtype.is_floating_point or spec.kv_quant_mode.name == "FP8_PER_TENSOR"
     )
@@ -119,8 +131,8 @@ def _attention_layer(name: str, spec: Any, tensor: Tensor, sharding: Sharding) -
     opaque += [sharding.packings[name]] if name in sharding.packings else []
     first_head = rank * num_heads
     if spec.num_head_slots is not None or (num_heads == 1 < size and total is None):
-        opaque.append(_for_equal_ranks(sharding))
-    elif total is not None and total < size:  # with too few heads, neighbours share one
+        opaque.append(_same_tp_only(sharding))
+    elif total is not None and total < size:  # neighbouring ranks replicate a head
         first_head = rank * total // size * num_heads
     return _Layer({"cache": (tensor, first_head)}, opaque)
 
@@ -131,9 +143,9 @@ def _state_layer(name: str, spec: Any, tensors: Sequence[Tensor], sharding: Shar
     if parts := state_by_heads(sharding.classes[name], tensors, sharding):
         return _Layer(parts, [])
     parts = state_as_a_whole(tensors, sharding.tp_rank, sharding)
-    return _Layer(parts, [_for_equal_ranks(sharding)])
+    return _Layer(parts, [_same_tp_only(sharding)])
 
 
-def _for_equal_ranks(sharding: Sharding) -> str:
-    """Where a rank's part of the model is unknown, it can pair only with its exact counterpart."""
+def _same_tp_only(sharding: Sharding) -> str:
+    """Return the opaque mark for a layer whose sharding is unknown, so needs the same TP size."""
     return f"sharded for --tensor-parallel-size {sharding.tp_size}"

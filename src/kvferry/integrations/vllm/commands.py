@@ -1,4 +1,14 @@
-"""What vLLM's scheduler process tells every rank in a step, and what the ranks answer."""
+"""The messages between the scheduler connector and the worker connectors.
+
+Each step's connector metadata carries a list of commands, which every rank runs in order.
+
+    prefill     Offer, then Publish or Cancel
+    decode      Expect, then Load, Skip or Cancel; or only Decline
+    the store   StoreLoad; StoreSave, and perhaps CancelSave
+
+Ranks answer through vLLM's `finished_sending` and `finished_recving`, and with a `StoreReport`.
+In every command, `blocks` has one list of block ids for each KV cache group.
+"""
 
 from typing import TypeAlias
 
@@ -9,23 +19,25 @@ from kvferry.store import Hit
 
 
 class Offer(Struct, frozen=True):
-    """Start a ticket's lease. Exactly one `Publish` or `Cancel` follows."""
+    """Start the lease of a prefill request's ticket. Exactly one `Publish` or `Cancel` follows."""
 
     request_id: str
     ticket: str
 
 
 class Publish(Struct, frozen=True):
-    """Prefill has ended. vLLM keeps the blocks until every rank reports the request as sent."""
+    """Let decode read the first `num_tokens` of a request whose prefill has ended.
+
+    vLLM keeps the blocks until every rank reports the request in `finished_sending`.
+    """
 
     request_id: str
     blocks: list[list[int]]
-    """For each of vLLM's block tables."""
     num_tokens: int
 
 
 class Expect(Struct, frozen=True):
-    """A request has arrived. Exactly one `Load`, `Skip` or `Cancel` ends its wait."""
+    """Claim a new request's ticket. Exactly one `Load`, `Skip` or `Cancel` ends the wait."""
 
     request_id: str
     ticket: str
@@ -33,43 +45,63 @@ class Expect(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
-    """vLLM keeps the blocks, aborted or not, until every rank reports the request as received."""
+    """Copy an expected request's KV from the prefill server, from token `start` on.
+
+    vLLM keeps the blocks until every rank reports the request in `finished_recving`, even if the
+    request is aborted.
+    """
 
     request_id: str
     blocks: list[list[int]]
     start: int
     to_zero: list[list[int]] = []
+    """The blocks to zero first, because the copy fills them only in part."""
 
 
 class Skip(Struct, frozen=True):
-    """The request needs none of its `num_tokens`, and vLLM must hear no more of it."""
+    """End a hand-off without a copy, because the prefix cache has all its `num_tokens`.
+
+    vLLM is not waiting for a load, so the request must not appear in `finished_recving`.
+    """
 
     request_id: str
     num_tokens: int
 
 
 class Cancel(Struct, frozen=True):
+    """Stop a request's hand-off, or its load from the store."""
+
     request_id: str
 
 
 class Decline(Struct, frozen=True):
+    """Tell the prefill server that this ticket will not be used, so that it frees the blocks."""
+
     ticket: str
 
 
-class Fetch(Struct, frozen=True):
-    """A load from the store. It is reported as received, and never as failed, however it ends."""
+class StoreLoad(Struct, frozen=True):
+    """Load a request's KV from the store, from token `start` on.
+
+    However the load ends, the request is reported in `finished_recving` and never in
+    `failed_recving`. A load that falls short says so in the rank's `StoreReport`.
+    """
 
     request_id: str
     prompt: Prompt
     hit: Hit | None
-    """None if vLLM wants another position than the one that was found. Nothing is loaded then."""
+    """None if vLLM wants another number of tokens than the lookup found. Nothing is loaded then."""
     blocks: list[list[int]]
     start: int
     to_zero: list[list[int]] = []
+    """As in `Load`."""
 
 
-class Save(Struct, frozen=True):
-    """Store the prompt up to each of `ends`. The blocks are kept until every rank reports it."""
+class StoreSave(Struct, frozen=True):
+    """Save the prompt's KV up to each position in `ends`.
+
+    The scheduler connector holds the blocks until every rank has reported `save_id`.
+    """
 
     save_id: int
     prompt: Prompt
@@ -77,21 +109,20 @@ class Save(Struct, frozen=True):
     blocks: list[list[int]]
 
 
-class Abandon(Struct, frozen=True):
+class CancelSave(Struct, frozen=True):
     """End a save now, because a request needs its blocks."""
 
     save_id: int
 
 
-Command: TypeAlias = (
-    Offer | Publish | Expect | Load | Skip | Cancel | Decline | Fetch | Save | Abandon
-)
+StoreCommand: TypeAlias = StoreLoad | StoreSave | CancelSave
+Command: TypeAlias = Offer | Publish | Expect | Load | Skip | Cancel | Decline | StoreCommand
 
 
 class StoreReport(Struct, frozen=True):
-    """What one rank, or several together, have finished in the store."""
+    """News of the store's loads and saves, from one rank or aggregated over several."""
 
     fell_short: list[tuple[str, int]] = []
-    """Each request whose load did so, with the number of tokens that its blocks do hold."""
+    """For each load that ended early: the request's id, and how many of its tokens are valid."""
     saved: list[int] = []
-    """The ids of saves that have ended, in whichever way."""
+    """The ids of the saves that have ended, successfully or not, once for each rank."""

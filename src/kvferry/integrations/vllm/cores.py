@@ -1,4 +1,4 @@
-"""Keeps the transceiver's threads off the one core that vLLM's main thread is bound to."""
+"""Keeps kvferry's threads from being confined to the one core of a rank's main thread."""
 
 import os
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def on_all_cores() -> Iterator[None]:
-    """Threads that start within may use the parent process's cores too.
+    """Let the threads that start in this context run on the parent process's cores too.
 
-    On the CPU, OpenMP binds a rank's main thread to a single core, and a thread inherits the
-    binding of the one that starts it. So every copy would take turns with the model there.
+    In vLLM on the CPU, OpenMP binds a rank's main thread to a single core, and a new thread
+    inherits its starter's binding. Without this, every copy would share that core with the model.
     """
     own = os.sched_getaffinity(0)
     os.sched_setaffinity(0, own | os.sched_getaffinity(os.getppid()))

@@ -1,4 +1,4 @@
-"""Lets a peer map the cache of a vLLM that runs on the CPU."""
+"""Has vLLM on the CPU allocate its KV cache in memory that another process can map."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,10 +12,11 @@ _CHUNK_BYTES = 2 << 20
 
 
 class MappableCache(TorchFunctionMode):
-    """Within it, the host buffer that vLLM cuts its cache from comes from one of our pools.
+    """A context in which the `torch.zeros` call that allocates vLLM's cache gets a kvferry pool.
 
-    A peer on this host can map a pool, and copy and checksum in one pass. Torch's own memory it
-    would have to read by system calls, which are slower and which Ubuntu forbids by default.
+    The call is recognised by its dtype and size. A peer on this host can map a pool, and then copy
+    and checksum in one pass. It would have to read torch's own memory through system calls, which
+    are slower, and which Ubuntu forbids by default.
     """
 
     def __init__(self, size_bytes: int) -> None:

@@ -1,4 +1,7 @@
-"""A model's identity, taken from its checkpoint: vLLM's ranks each hold only a shard of it."""
+"""Derives the model id, which two servers must share before one may use the other's KV.
+
+The weights are hashed from the checkpoint's files, because each rank has only a shard of them.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +28,17 @@ _MAX_THREADS = 16
 
 
 def identify_model(config: VllmConfig, weights_id: str | None) -> str:
-    """Differs whenever the KV of a prompt would, and does not depend on where the files are."""
+    """Return an id that differs whenever a prompt's KV would, wherever the model's files are.
+
+    `weights_id`, if given, takes the place of the hash of the weight files.
+    """
     model = config.model_config
     if weights_id is None:
         is_dummy = config.load_config.load_format == "dummy"
         weights_id = "dummy" if is_dummy else hash_files(_weight_files(model, config))
     settings = json.dumps(_without_provenance(model.hf_config.to_dict()), default=str)
-    if "longrope" in settings:  # vLLM picks its factors by --max-model-len, for every position
+    # vLLM chooses LongRoPE's short or long factors by --max-model-len, for all positions alike.
+    if "longrope" in settings:
         text = model.hf_text_config.to_dict()
         original = (text | (text.get("rope_parameters") or {})).get(_ORIGINAL_LENGTH)
         settings += str(model.max_model_len > original if original else model.max_model_len)
@@ -43,9 +50,10 @@ def identify_model(config: VllmConfig, weights_id: str | None) -> str:
 def identify_for_store(
     config: VllmConfig, model_id: str, weights_id: str | None, vllm_version: str
 ) -> str:
-    """The model's id, with what else may differ between servers that never meet each other.
+    """Return the model's id in the store, which covers more than `model_id` does.
 
-    A release of vLLM may change what a row holds, and the model's id leaves out the drafter.
+    Stored KV outlives upgrades and changes of configuration. So this id adds vLLM's minor release,
+    which may change what the cache's bytes mean, the drafter, and further settings that affect KV.
     """
     model, drafter, parallel = (
         config.model_config,
@@ -56,7 +64,7 @@ def identify_for_store(
     settings: list[object] = [model.disable_sliding_window]
     settings += [getattr(media, name, None) or None for name in _MEDIA_SETTINGS]
     is_dummy = config.load_config.load_format == "dummy"
-    if is_dummy:  # each rank draws its own shard, with its device's generator
+    if is_dummy:  # random weights depend on the sharding, and on the device's generator
         settings += [parallel.tensor_parallel_size, config.device_config.device_type]
     if has_drafter_kv(config) and drafter.draft_model_config:
         draft_model = drafter.draft_model_config
@@ -70,6 +78,7 @@ def identify_for_store(
 
 
 def _without_provenance(value: object) -> object:
+    """Return a config in a fixed order, without the fields that only say where it came from."""
     if not isinstance(value, dict):
         return value
     return sorted(
@@ -84,7 +93,7 @@ def _weight_files(model: ModelConfig, config: VllmConfig) -> list[Path]:
     if os.path.isfile(name):
         return [Path(name)]
     for pattern in _WEIGHT_PATTERNS:
-        folder = name if os.path.isdir(name) else _downloaded(name, pattern, model, config)
+        folder = name if os.path.isdir(name) else _cached_snapshot(name, pattern, model, config)
         if folder and (files := sorted(Path(folder).glob(pattern))):
             return files
     raise KVFerryError(
@@ -93,7 +102,7 @@ def _weight_files(model: ModelConfig, config: VllmConfig) -> list[Path]:
     )
 
 
-def _downloaded(name: str, pattern: str, model: ModelConfig, config: VllmConfig) -> str | None:
+def _cached_snapshot(name: str, pattern: str, model: ModelConfig, config: VllmConfig) -> str | None:
     from huggingface_hub import snapshot_download
 
     try:
@@ -110,6 +119,7 @@ def _downloaded(name: str, pattern: str, model: ModelConfig, config: VllmConfig)
 
 
 def hash_files(files: list[Path]) -> str:
+    """Hash the files' contents, but not their names, in parts on several threads."""
     parts = [(file, at) for file in files for at in range(0, file.stat().st_size, _PART_BYTES)]
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as threads:
         digests = threads.map(lambda part: _hash_part(*part), parts)

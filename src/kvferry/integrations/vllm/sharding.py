@@ -1,6 +1,7 @@
-"""Which part of the model one rank's cache holds, as far as that can be known for certain.
+"""Says which of the model's KV heads one rank's cache has, where that is known for certain.
 
-A checksum cannot tell that a head was given the wrong number.
+Nothing here may guess. If a head were given the wrong index, its bytes would still pass the
+checksum, and decode would silently use the wrong KV.
 """
 
 from __future__ import annotations
@@ -22,23 +23,27 @@ _DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 
 
 class Sharding(Struct, frozen=True, kw_only=True):
+    """What `Blocks` must know about this rank, beyond the shapes of its tensors."""
+
     tp_rank: int = 0
     tp_size: int = 1
     total_heads: int | None = None
-    """The KV heads of every attention layer, if it is known that all have as many."""
+    """The number of KV heads in the whole model, or None if its layers may differ in that."""
     has_one_group: bool = False
-    """Whether all of Mamba-2's heads share one B and C, which every rank then has."""
+    """Whether all of Mamba-2's heads share one B and C, which every rank then replicates."""
     is_conv_dim_first: bool = False
+    """Whether a convolution's state has its channels first (`VLLM_SSM_CONV_STATE_LAYOUT=DS`)."""
     classes: Mapping[str, str] = {}
-    """By layer: the name of vLLM's class for it."""
+    """The name of each layer's class in vLLM, by the layer's name."""
     packings: Mapping[str, str] = {}
-    """By layer: names an order within each block that only vLLM's kernels know."""
+    """For each layer whose blocks are in an order that only vLLM's kernels know, a name for it."""
 
 
 def total_heads(config: VllmConfig, tables: Sequence[BlockTable]) -> int | None:
-    """The model's number of KV heads, or None if its layers may differ in that.
+    """Return the model's number of KV heads, or None if its layers may differ in that.
 
-    A rank's own shapes cannot show it: every layer with no more heads than ranks has one there.
+    A rank's tensors cannot show a difference: any layer with at most as many heads as there are
+    ranks has exactly one head on each. So the model's config is searched for other counts too.
     """
     specs = [spec for each in tables if each.lifetime != "state" for spec in each.specs.values()]
     shapes = {(spec.num_kv_heads, spec.head_size) for spec in specs}
@@ -57,7 +62,7 @@ def has_one_group(config: VllmConfig) -> bool:
 
 
 def _head_counts(value: object, name: str = "") -> Iterator[int]:
-    """Every number of KV heads that a config states, for whichever layers."""
+    """Yield every number of KV heads that a config states, at any depth and for any layer."""
     if isinstance(value, dict):
         for key, each in value.items():
             yield from _head_counts(each, str(key))

@@ -1,4 +1,7 @@
-"""Hand-offs and the store in vLLM's log and in its /metrics. Every rank reports its own part."""
+"""Reports hand-offs and the store in vLLM's log and its `/metrics`.
+
+Each rank reports its own share of the transfers, and the scheduler connector reports the lookups.
+"""
 
 import statistics
 from collections import Counter
@@ -21,15 +24,17 @@ _STORE_COUNTS = {
     "read_bytes": "Bytes read from the store.",
     "written_bytes": "Bytes written to the store.",
     "failed_saves": "Saves that the store refused, or that made no progress.",
-    "cancelled_saves": "Saves that gave their blocks back to requests.",
+    "cancelled_saves": "Saves that were cancelled because a request needed their blocks.",
 }
 
 
 @dataclass
 class ConnectorStats(KVConnectorStats):  # type: ignore[misc]
-    """`data` has `(tokens, bytes, seconds)` under `sent` and `received`, causes under `failed`.
+    """The events of one interval. Every value in `data` is a list, so aggregating concatenates.
 
-    Under `store` and `store_misses` it has `(name, count)`.
+    - `sent` and `received` have `(tokens, bytes, seconds)` for each hand-off.
+    - `failed` has the cause of each failed hand-off.
+    - `store` and `store_misses` have `(name, count)`.
     """
 
     @classmethod
@@ -41,6 +46,7 @@ class ConnectorStats(KVConnectorStats):  # type: ignore[misc]
         return stats
 
     def add_store(self, before: StoreStats, now: StoreStats) -> None:
+        """Record the difference between two readings of the store's running totals."""
         counts = ((name, getattr(now, name) - getattr(before, name)) for name in _STORE_COUNTS)
         misses = ((cause, n - before.misses.get(cause, 0)) for cause, n in now.misses.items())
         self.data["store"] = [each for each in counts if each[1]]
@@ -85,7 +91,7 @@ class ConnectorMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         )
         self._seconds = self._histogram_cls(
             "vllm:kvferry_handoff_seconds",
-            "From having blocks to load into until the KV is verified and confirmed.",
+            "Time from when decode has blocks to load into until the KV is verified and confirmed.",
             by_direction,
             buckets=_BUCKETS_S,
         )

@@ -1,4 +1,4 @@
-"""Refuses, at start-up and by name, what the connector cannot hand off correctly."""
+"""Start-up checks, which name any configuration that the connector cannot handle correctly."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def check_config(config: VllmConfig, platform: str) -> None:
     model, parallel = config.model_config, config.parallel_config
     refusals = {
-        f"the {platform} platform, only cuda and cpu": platform not in ("cuda", "cpu"),
+        f"the {platform} platform (it runs on cuda and cpu)": platform not in ("cuda", "cpu"),
         f"{model.architecture}, an encoder-decoder model": model.is_encoder_decoder,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
@@ -32,7 +32,7 @@ def check_config(config: VllmConfig, platform: str) -> None:
 
 
 def why_no_store(config: VllmConfig, tables: Sequence[BlockTable]) -> str | None:
-    """What keeps this server's KV out of the store. It runs and hands off all the same."""
+    """Return why this server cannot use the store, or None. It can still run and hand off."""
     model, has_state = config.model_config, any(each.lifetime == "state" for each in tables)
     reasons = {
         "a model that does not generate token by token": (
@@ -59,7 +59,7 @@ def check_tables(tables: Sequence[BlockTable]) -> None:
             raise _unsupported(f"a KV cache group of {table.lifetime}")
         for name, spec in () if table.lifetime == "state" else table.specs.items():
             if spec.tokens_per_state != 1:
-                raise _unsupported(f"a cache that compresses several tokens into one, as {name}")
+                raise _unsupported(f"a cache that compresses several tokens into one ({name})")
 
 
 def _unsupported(what: str) -> KVFerryError:

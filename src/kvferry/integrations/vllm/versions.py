@@ -1,4 +1,4 @@
-"""Which versions of vLLM the connector runs in, and all that differs between them."""
+"""Checks vLLM's version, and contains all the code that differs between its releases."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _OLDEST, _NEWEST = (0, 32), (0, 35)
 _KNOWN = "vLLM {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
-# If one of these left vLLM's base class, vLLM would never call ours, and nothing would say so.
+# If a release dropped or renamed one of these hooks, our override would silently never be called.
 _HOOKS = (
     "bind_connector_metadata",
     "bind_kv_cache_manager",
@@ -34,7 +34,7 @@ _HOOKS = (
     "set_xfer_handshake_metadata_pp_aware",
     "update_connector_output",
 )
-# Up to 0.34 a group's spec says how its blocks live. From 0.35 its manager does.
+# A KV cache group's kind is the class of its spec up to vLLM 0.34, and of its manager from 0.35.
 _LIFETIMES = {
     "FullAttentionSpec": "full",
     "MLAAttentionSpec": "full",
@@ -48,7 +48,11 @@ _LIFETIMES = {
 
 @contextmanager
 def checking_version() -> Iterator[None]:
-    """A part of vLLM that the block does not find is blamed on the version."""
+    """Refuse a vLLM that is too old, and warn of one that is newer than those tested.
+
+    An `ImportError` or `AttributeError` in this context means that vLLM's interface has changed. It
+    becomes a `KVFerryError` that names the version.
+    """
     try:
         import vllm
     except ImportError as error:
@@ -62,35 +66,40 @@ def checking_version() -> Iterator[None]:
     except (ImportError, AttributeError) as error:
         raise KVFerryError(f"{refusal} ({error}): install {_KNOWN}") from error
     if series > _NEWEST:
-        _warn_of(vllm.__version__)
+        _warn_once_of_version(vllm.__version__)
 
 
 @cache
-def _warn_of(version: str) -> None:
+def _warn_once_of_version(version: str) -> None:
     log = logging.getLogger("vllm").getChild(__name__)
     log.warning("KVFerryConnector was written for %s, and is untested in %s", _KNOWN, version)
 
 
 def check_hooks(base_class: type) -> None:
+    """Raise `AttributeError` if vLLM's base class lacks a hook. Call it in `checking_version`."""
     for name in _HOOKS:
         getattr(base_class, name)
 
 
 def read_tables(cache: KVCacheConfig) -> list[BlockTable]:
-    """Call it before the cache is allocated: vLLM then adds layers that only borrow another's."""
+    """Describe each KV cache group.
+
+    Call this before the cache is allocated. At that point vLLM adds to the groups those layers that
+    share another layer's KV, and these must not be copied a second time.
+    """
     with checking_version():
         return [_read_table(group) for group in cache.kv_cache_groups]
 
 
 def _read_table(group: Any) -> BlockTable:
-    if hasattr(group, "manager_config"):
+    if hasattr(group, "manager_config"):  # from 0.35
         specs, block_size = dict(group.kv_cache_specs), group.block_size
         kind, settings = group.manager_cls.__name__, group.manager_config.params
     else:
         spec = group.kv_cache_spec
-        unequal = getattr(spec, "kv_cache_specs", {})
-        specs = {name: unequal.get(name, spec) for name in group.layer_names}
-        settings, block_size = next(iter(unequal.values()), spec), spec.block_size
+        per_layer = getattr(spec, "kv_cache_specs", {})
+        specs = {name: per_layer.get(name, spec) for name in group.layer_names}
+        settings, block_size = next(iter(per_layer.values()), spec), spec.block_size
         kind = type(settings).__name__
     lifetime = _LIFETIMES.get(kind, kind) if group.enable_kv_transfer else f"untransferable {kind}"
     window = settings.sliding_window if lifetime == "window" else None
@@ -98,10 +107,11 @@ def _read_table(group: Any) -> BlockTable:
 
 
 def cache_access() -> Any:
-    """From 0.34 vLLM builds its cache from virtual memory, which a peer maps by file descriptors.
+    """Return the answer to `kv_cache_access`, a hook that vLLM has from 0.34.
 
-    It refuses to start if those are asked for and it has no such cache, as with
-    `--kv-cache-memory-bytes`. So they are asked for only once it has settled on one.
+    Those versions build the cache from CUDA virtual memory by default, which a peer maps through
+    exported file descriptors. vLLM refuses to start if a connector asks for these and the cache is
+    ordinary memory, as with `--kv-cache-memory-bytes`. So ask only once it has chosen the former.
     """
     from vllm.config import get_current_vllm_config_or_none
     from vllm.config.kv_transfer import KVCacheAccess
@@ -111,8 +121,10 @@ def cache_access() -> Any:
     return KVCacheAccess.EXPORTS_FD if is_virtual else KVCacheAccess.REGISTERS
 
 
-def cut_prompt(request: Request, length: int, config: VllmConfig, cache: KVCacheConfig) -> None:
-    """Have a new request run only its first `length` tokens."""
+def truncate_prompt(
+    request: Request, length: int, config: VllmConfig, cache: KVCacheConfig
+) -> None:
+    """Make a new request run only its first `length` tokens."""
     del request.prompt_token_ids[length:], request._all_token_ids[length:]
     request.num_prompt_tokens, request.max_tokens = length, 1
     if hasattr(request, "truncate_block_hashes"):  # from 0.34

@@ -21,12 +21,12 @@ def server(engine, tmp_path):
 
 @pytest.fixture
 def stall(monkeypatch):
-    """Makes one of a directory's verbs hang until the event that it returns is set."""
+    """Makes one of a directory's methods hang until the event that it returns is set."""
     resume = threading.Event()
 
-    def stall(verb):
-        real = getattr(Directory, verb)
-        monkeypatch.setattr(Directory, verb, lambda *args: resume.wait(30) and real(*args))
+    def stall(method):
+        real = getattr(Directory, method)
+        monkeypatch.setattr(Directory, method, lambda *args: resume.wait(30) and real(*args))
         return resume
 
     yield stall
@@ -37,26 +37,26 @@ def answer(server, prompt_tokens, total, blocks=WRITTEN, **fields):
     """Run a request whose prompt and answer have `total` tokens, as vLLM would."""
     running = request("w", total, num_prompt_tokens=prompt_tokens, num_computed_tokens=0)
     running.blocks = [list(blocks)]
-    server.scheduler.allocated(running, (), 0)
+    server.scheduler.update_state_after_alloc(running, (), 0)
     server.step(w=prompt_tokens)
     for rank in server.ranks:
         rank.write(blocks, range(total - 1))
     vars(running).update({"num_computed_tokens": total - 1} | fields)
-    server.scheduler.finish(running, running.blocks)
+    server.scheduler.request_finished(running, running.blocks)
     return server
 
 
 def count_stored(server, arrived, num_cached=0):
-    eventually(lambda: server.scheduler.count_missing(arrived, num_cached) is not None)
-    return server.scheduler.count_missing(arrived, num_cached)
+    eventually(lambda: server.scheduler.count_external_tokens(arrived, num_cached) is not None)
+    return server.scheduler.count_external_tokens(arrived, num_cached)
 
 
 def load(server, num_tokens, num_cached=0, **fields):
     arrived = request("r", num_tokens, **fields)
     count_stored(server, arrived, num_cached)
-    num_missing = server.admit(arrived, num_cached=num_cached)
+    num_external = server.admit(arrived, num_cached=num_cached)
     settle(server)
-    return num_missing
+    return num_external
 
 
 def objects(folder):
@@ -145,7 +145,7 @@ def test_damage_on_one_rank_restarts_the_request_from_what_all_have_verified(ser
     assert later.restarts == [("r", 256)]
     assert not later.failed
     assert not any(rank.count(-1) for rank in later.ranks)
-    misses = [rank.half.store.take_stats().misses["damaged"] for rank in later.ranks]
+    misses = [rank.connector.store.take_stats().misses["damaged"] for rank in later.ranks]
     assert sorted(misses) == [0, 1]
     assert count_stored(later, request("r", 400)) == 0
 
@@ -157,7 +157,7 @@ def test_a_slow_lookup_holds_up_nobody_and_a_slow_load_ends_in_computing(server,
     assert load(later, 80) == 69
     assert (later.restarts, later.failed) == ([("r", 0)], set())
     stall("list")
-    assert later.scheduler.count_missing(arrived := request("s", 80), 0) is None
+    assert later.scheduler.count_external_tokens(arrived := request("s", 80), 0) is None
     assert count_stored(later, arrived) == 0
     assert later.lookups.take_stats().misses["too_slow"] == 1
 
@@ -169,8 +169,8 @@ def test_a_request_that_is_aborted_while_it_loads_is_reported_and_not_saved(serv
     count_stored(later, arrived)
     later.admit(arrived)
     assert later.step().held
-    later.scheduler.finish(arrived, [LOADED])
-    assert not later.scheduler.has_saves()
+    later.scheduler.request_finished(arrived, [LOADED])
+    assert not later.scheduler.has_pending_saves()
     assert not later.step().held
     assert not later.restarts
 
@@ -184,24 +184,24 @@ def test_a_slow_save_keeps_its_blocks_until_a_request_needs_them(server, stall, 
         if who == "running":
             assert writer.scheduler.ask_for_blocks()
         else:
-            writer.scheduler.count_missing(request("short", 8), 0)
+            writer.scheduler.count_external_tokens(request("short", 8), 0)
         return writer.step()
 
     answer(writer, 50, 70)
-    assert set(+run_short().pinned) == set(WRITTEN)
+    assert set(+run_short().held_by_saves) == set(WRITTEN)
     writer.now_s += GRACE_S
-    assert set(+writer.step().pinned) == set(WRITTEN)
-    assert not +run_short().pinned
-    assert not writer.scheduler.has_saves()
+    assert set(+writer.step().held_by_saves) == set(WRITTEN)
+    assert not +run_short().held_by_saves
+    assert not writer.scheduler.has_pending_saves()
 
 
 def test_later_choices_wait_for_the_first_ones_load(server):
     settle(answer(server(), 50, 70))
     later, first, second = server(), request("0_r", 80), request("1_r", 80)
     count_stored(later, first)
-    assert later.scheduler.count_missing(second, 0) is None
+    assert later.scheduler.count_external_tokens(second, 0) is None
     later.admit(first)
-    assert later.scheduler.count_missing(second, 0) is None
+    assert later.scheduler.count_external_tokens(second, 0) is None
     settle(later)
     assert count_stored(later, second, num_cached=64) == 0
 
@@ -210,17 +210,17 @@ def test_prefill_loads_from_the_store_and_decode_uses_its_ticket(server):
     settle(answer(server(), 50, 70))
     prefill, decode = server(), server()
     arrived = request("r", 70, {"do_remote_decode": True}, num_computed_tokens=69)
-    prefill.scheduler.arrive(arrived)
+    prefill.scheduler.on_new_request(arrived)
     count_stored(prefill, arrived)
     assert prefill.admit(arrived) == 69
     settle(prefill)
-    prefill.scheduler.allocated(arrived, (), 0)
+    prefill.scheduler.update_state_after_alloc(arrived, (), 0)
     prefill.step(r=1)
     arrived.num_computed_tokens = 70
-    handed = request("d", 70, prefill.scheduler.finish(arrived, [LOADED]))
+    handed = request("d", 70, prefill.scheduler.request_finished(arrived, [LOADED]))
     prefill.held["r"] = 1
     prefill.step()
-    decode.scheduler.arrive(handed)
+    decode.scheduler.on_new_request(handed)
     assert decode.admit(handed) == 69
     settle(prefill, decode)
     assert decode.holds_only(range(69))

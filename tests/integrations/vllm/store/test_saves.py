@@ -35,10 +35,10 @@ def running():
 @pytest.mark.parametrize(("computed", "ends"), [(79, [[79]]), (80, [[80]]), (81, [])])
 def test_the_last_state_counts_the_steps_that_are_under_way(running, computed, ends):
     saves, _, arrived = running
-    saves.step({"r": 70}, {}, is_short=False)
+    saves.step({"r": 70}, {}, lacks_blocks=False)
     arrived.num_computed_tokens, arrived.num_in_flight_tokens = computed, computed - 79
-    saves.finish(arrived, BLOCKS)
-    commands = saves.step({}, {}, is_short=False)
+    saves.request_finished(arrived, BLOCKS)
+    commands = saves.step({}, {}, lacks_blocks=False)
     assert [save.ends for save in commands] == ends
     assert all(save.blocks == [[1, 2, 3], [4], [5]] for save in commands)
 
@@ -46,13 +46,13 @@ def test_the_last_state_counts_the_steps_that_are_under_way(running, computed, e
 def test_a_snapshot_is_held_at_once_and_saved_after_the_step_that_makes_it(running):
     saves, pool, _ = running
     snapshots = [(1, 8, 32), (2, 9, 32), (1, 6, 64), (2, 7, 64)]
-    assert not saves.step({"r": 64}, {"r": snapshots}, is_short=False)
+    assert not saves.step({"r": 64}, {"r": snapshots}, lacks_blocks=False)
     assert pool.held == [1, 2, 6, 7]
-    (save,) = saves.step({}, {}, is_short=False)
+    (save,) = saves.step({}, {}, lacks_blocks=False)
     assert (save.ends, save.blocks) == ([64], [[1, 2], [6], [7]])
-    saves.ended([save.save_id])
+    saves.on_saves_ended([save.save_id])
     assert pool.held
-    saves.ended([save.save_id])
+    saves.on_saves_ended([save.save_id])
     assert not pool.held
 
 
@@ -61,5 +61,5 @@ def test_a_snapshot_is_held_at_once_and_saved_after_the_step_that_makes_it(runni
 )
 def test_a_snapshot_that_lacks_a_table_or_lies_ahead_is_left(running, num_scheduled, snapshots):
     saves, pool, _ = running
-    saves.step({"r": num_scheduled}, {"r": snapshots}, is_short=False)
+    saves.step({"r": num_scheduled}, {"r": snapshots}, lacks_blocks=False)
     assert not pool.held

@@ -1,4 +1,4 @@
-"""Names a LoRA adapter by its files, because the store outlives the name that a server gives it."""
+"""Identifies a LoRA adapter by a hash of its files, since the store outlives its `lora_name`."""
 
 from __future__ import annotations
 
@@ -18,25 +18,29 @@ _SUFFIXES = (".safetensors", ".bin", ".pt", ".tensors")
 
 class _Adapter(NamedTuple):
     files: dict[Path, int]
-    """The time at which each last changed."""
+    """For each file, when it last changed, in nanoseconds."""
     digest: Future[str]
     deadline_s: float
+    """When requests stop waiting for the digest, and go on without the store."""
 
 
 class Adapters:
-    """The ranks read an adapter's files at times that the connector does not see.
+    """Hashes each adapter's files once, in the background.
 
-    So the files stand for the weights in use only if they are older than this server. vLLM's prefix
-    cache may go by the adapter's name alone, so the name must also never have meant other files.
+    The connector does not see when the ranks read those files. So the hash stands for the weights
+    in use only if the files have not changed since this server started. vLLM's prefix cache may
+    know an adapter by its name alone, so that name must also never have referred to other files.
+    An adapter that fails either test gets no digest, and its requests do not use the store.
     """
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s, self._started_ns = timeout_s, time.time_ns()
         self._hasher = ThreadPoolExecutor(1, "kvferry-adapters")
         self._by_name: dict[str, _Adapter | None] = {}
+        """None marks a name that has failed one of the tests, and stays unusable."""
 
     def is_hashing(self, lora: LoRARequest) -> bool:
-        """Whether the adapter's first requests should wait a little longer for its digest."""
+        """Return whether the adapter's requests should keep waiting for its digest."""
         adapter = self._by_name.get(lora.lora_name) or self._check(lora)
         return bool(adapter and not adapter.digest.done() and time.monotonic() < adapter.deadline_s)
 
@@ -59,7 +63,10 @@ class Adapters:
 
 
 def _list_files(path: str) -> dict[Path, int]:
-    """An adapter's config and weights, or nothing. Renaming its folder counts as a change."""
+    """Return the change times of an adapter's config and weights, or {} if it has none here.
+
+    Renaming the folder counts as a change to every file.
+    """
     folder = Path(os.path.expanduser(path))
     try:
         weights = sorted(file for file in folder.iterdir() if file.suffix in _SUFFIXES)

@@ -1,4 +1,8 @@
-"""Asks the store for each request's prompt, without holding up vLLM's scheduler."""
+"""Asks the store how much of each waiting request's prompt it has, for the scheduler connector.
+
+A lookup runs in the background. Until it ends, `get_num_new_matched_tokens` returns None for its
+request, and vLLM schedules the others.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,11 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 MIN_TOKENS = 32
-"""Fewer are computed, because a load costs the request a round of vLLM's scheduler."""
+"""A shorter hit is computed instead, because a load delays its request by a scheduler step."""
 
 _WAIT_S = 0.002
-"""How long one step may wait for a directory, over all its lookups. Another round takes longer."""
+"""How long one step may block on lookups in a directory, in total. Leaving a request for the next
+step would delay it by more. A step never blocks on a bucket."""
 
 
 @dataclass
@@ -31,55 +36,61 @@ class Lookup:
     start: int
     """How many tokens vLLM had in its prefix cache when it last asked."""
 
+    def hit_at(self, end: int) -> Hit | None:
+        """Return the finished lookup's hit, if that ends at exactly `end` tokens."""
+        hit = self.job.result()
+        return hit if hit and hit.num_tokens == end else None
+
 
 class Lookups:
     def __init__(self, settings: Settings, schema: Schema, prompts: Prompts) -> None:
         assert settings.store is not None
         self._prompts = prompts
-        self._news = threading.Event()
+        self._has_progress = threading.Event()
         self._finder = Finder(
             settings.store,
             schema,
             size_bytes=settings.store_size_bytes,
             timeout_s=settings.store_timeout_s,
-            on_progress=self._news.set,
+            on_progress=self._has_progress.set,
         )
         self._wait_s = self._wait_left_s = 0.0 if settings.store.startswith("s3://") else _WAIT_S
-        self._open: dict[str, Lookup] = {}
+        self._pending: dict[str, Lookup] = {}
         self._given_up: set[str] = set()
         self._has_new_stats = False
 
     def __contains__(self, request_id: str) -> bool:
-        return request_id in self._open
+        return request_id in self._pending
 
-    def count_missing(self, request: Request, num_cached: int) -> int | None:
-        """The tokens that the store has beyond `num_cached`, or None while that is not known."""
-        if (lookup := self._open.get(request.request_id)) is None:
-            most = request.num_tokens - 1
-            if most - num_cached < MIN_TOKENS or not self._may_load(request):
+    def count_external_tokens(self, request: Request, num_cached: int) -> int | None:
+        """Return how many tokens the store has beyond `num_cached`, or None until that is known."""
+        if (lookup := self._pending.get(request.request_id)) is None:
+            max_tokens = request.num_tokens - 1  # vLLM must run the last token to get its logits
+            if max_tokens - num_cached < MIN_TOKENS or not self._may_load(request):
                 return 0
             if not self._prompts.is_ready(request):
                 return None
             if (prompt := self._prompts.of(request, request.num_tokens)) is None:
                 return 0
-            job = self._finder.find(prompt, num_cached, most)
-            lookup = self._open[request.request_id] = Lookup(prompt, job, num_cached)
+            job = self._finder.find(prompt, num_cached, max_tokens)
+            lookup = self._pending[request.request_id] = Lookup(prompt, job, num_cached)
             self._wait(job)
         if not lookup.job.done():
             return None
-        self._has_new_stats, lookup.start, hit = True, num_cached, lookup.job.result()
-        num_missing = hit.num_tokens - num_cached if hit else 0
-        return num_missing if num_missing >= MIN_TOKENS else 0
+        self._has_new_stats = True
+        lookup.start, hit = num_cached, lookup.job.result()
+        num_external = hit.num_tokens - num_cached if hit else 0
+        return num_external if num_external >= MIN_TOKENS else 0
 
     def take(self, request_id: str) -> Lookup | None:
-        """The request has its blocks. If it is preempted later, it is looked up again."""
-        return self._open.pop(request_id, None)
+        """Remove and return a request's lookup. After a preemption it is looked up again."""
+        return self._pending.pop(request_id, None)
 
     def give_up(self, request_id: str) -> None:
-        """Its load fell short, and a second one might do so too."""
+        """Load nothing more for a request whose load fell short, or it might retry for ever."""
         self._given_up.add(request_id)
 
-    def finish(self, request_id: str) -> None:
+    def request_finished(self, request_id: str) -> None:
         self._given_up.discard(request_id)
         if lookup := self.take(request_id):
             lookup.job.cancel()
@@ -88,7 +99,7 @@ class Lookups:
         self._wait_left_s = self._wait_s
 
     def take_stats(self) -> StoreStats | None:
-        """The totals, if they may have changed since the last call."""
+        """Return the running totals, or None if no lookup has ended since the last call."""
         has_news, self._has_new_stats = self._has_new_stats, False
         return self._finder.stats() if has_news else None
 
@@ -96,7 +107,7 @@ class Lookups:
         self._finder.close()
 
     def _may_load(self, request: Request) -> bool:
-        """Not if the reply needs the prompt's logprobs, which only computing it gives."""
+        """A request for the prompt's logprobs may not load, since only computing gives those."""
         sampling = request.sampling_params
         return not (
             request.request_id in self._given_up
@@ -107,6 +118,6 @@ class Lookups:
 
     def _wait(self, job: Job[Hit | None]) -> None:
         deadline_s = time.monotonic() + self._wait_left_s
-        while not job.done() and self._news.wait(deadline_s - time.monotonic()):
-            self._news.clear()
+        while not job.done() and self._has_progress.wait(deadline_s - time.monotonic()):
+            self._has_progress.clear()
         self._wait_left_s = max(deadline_s - time.monotonic(), 0.0)

@@ -1,4 +1,8 @@
-"""From one of vLLM's requests to the `Prompt` that names its KV in the store."""
+"""Turns one of vLLM's requests into the `Prompt` that names its KV in the store.
+
+The name must cover everything that the KV depends on, in terms that stay true after a restart.
+A request for which that is not possible does not use the store.
+"""
 
 from __future__ import annotations
 
@@ -21,22 +25,26 @@ _PREFIX_LM_SALT = "prefix-lm:"
 
 class Prompts:
     def __init__(self, adapters: Adapters, lookahead: int = 0, hashes_media: bool = True) -> None:
-        """A drafter's KV for a token depends on the `lookahead` tokens after it.
+        """A drafter's KV for a token depends on the `lookahead` tokens after that token.
 
-        Without `hashes_media`, vLLM names images by a counter, which restarts with the server.
+        `hashes_media` is False if vLLM names images by a counter, which restarts with the server.
         """
         self.lookahead = lookahead
         self._adapters, self._hashes_media = adapters, hashes_media
         self._logged: set[str] = set()
 
     def is_ready(self, request: Request) -> bool:
+        """Return False while the request should wait for its LoRA adapter to be hashed."""
         return not (request.lora_request and self._adapters.is_hashing(request.lora_request))
 
     def of(self, request: Request, num_tokens: int) -> Prompt | None:
-        """Name the KV of the first `num_tokens` tokens, or of as many as can be named.
+        """Return the `Prompt` for the first `num_tokens` tokens, or None if it cannot be named.
 
-        With a drafter the tokens are shifted, so that every prefix of the result covers the later
-        tokens that its KV depends on. Those that are shifted out go into the salt.
+        The result is shorter if it has to stop before an image that vLLM has not hashed.
+
+        With a drafter, the tokens are shifted left by `lookahead`, so that every prefix of the
+        result includes the later tokens that its KV depends on. The first tokens, which the shift
+        drops, go into the salt.
         """
         salt, adapter, shift = request.cache_salt, None, self.lookahead
         if request.prompt_embeds is not None:

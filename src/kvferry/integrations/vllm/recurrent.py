@@ -1,4 +1,8 @@
-"""Cuts a recurrent layer's state, as vLLM keeps it, into the heads by which ranks share it."""
+"""Splits a recurrent layer's state, as vLLM keeps it, into heads.
+
+Tensor parallelism shards the state by head. Once every head has its number in the whole model,
+the state can move between servers whose TP sizes differ.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +15,16 @@ _MAMBA_2, _GATED_DELTA = "MambaMixer2", "QwenGatedDeltaNetAttention"
 _ROW_BYTES = 512
 
 Parts = dict[str, tuple[Tensor, int]]
-"""By name: a part as `[block, head, row, dim]`, and the model's number for its first head."""
+"""A layer's buffers by name. Each is a view as `[block, head, row, dim]`, with the index of its
+first head in the whole model."""
 
 
 def state_by_heads(class_name: str, tensors: Sequence[Tensor], sharding: Sharding) -> Parts | None:
-    """For Mamba-2 and Qwen's gated delta rule. None for any other state.
+    """Split the state of Mamba-2 or of Qwen's gated delta rule. Return None for any other layer.
 
-    Their convolutions run over three sections of channels, and a rank has its share of each. Other
-    layers have states of the same shapes, but other sections, so only the class tells.
+    The convolution's channels are three sections, (x, B, C) or (q, k, v), and each rank has a share
+    of every section. Other layers have states of the same shapes with other sections, so the layer
+    is recognised by its class and not by its shapes.
     """
     if class_name not in (_MAMBA_2, _GATED_DELTA) or [each.dim() for each in tensors] != [3, 4]:
         return None
@@ -43,7 +49,11 @@ def state_by_heads(class_name: str, tensors: Sequence[Tensor], sharding: Shardin
 
 
 def state_as_a_whole(tensors: Sequence[Tensor], head: int, sharding: Sharding) -> Parts:
-    """Each tensor is one head. The names keep the two layouts of a convolution's state apart."""
+    """Describe each tensor as a single head with the index `head`, without looking inside it.
+
+    The buffers' names include `VLLM_SSM_CONV_STATE_LAYOUT`, so that servers which differ in that
+    setting refuse each other.
+    """
     parts = {}
     for index, tensor in enumerate(tensors):
         width = math.gcd(tensor[0].numel(), _ROW_BYTES // tensor.itemsize)

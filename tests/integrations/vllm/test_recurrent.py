@@ -61,7 +61,7 @@ class Rank:
         blocks = Blocks(
             [BlockTable("state", 16, None, {NAME: spec})], {NAME: self.states}, sharding
         )
-        self.half = WorkerHalf(blocks, "model", Settings(), rank=rank, num_ranks=size)
+        self.connector = WorkerHalf(blocks, "model", Settings(), rank=rank, num_ranks=size)
 
     def has_only(self, block):
         return all(
@@ -79,18 +79,20 @@ def hand_off(device):
             for size, dim_first in zip(sizes, layouts, strict=True)
         )
         for rank in sources + receivers:
-            stack.enter_context(closing(rank.half))
-        ticket = issue_ticket(load_key(), "model", PROMPT, [each.half.endpoint for each in sources])
+            stack.enter_context(closing(rank.connector))
+        ticket = issue_ticket(
+            load_key(), "model", PROMPT, [each.connector.endpoint for each in sources]
+        )
         for source in sources:
             for state, right in zip(source.states, source.right, strict=True):
                 state[3] = right
             assert source.has_only(3)  # which also waits for the device
-            source.half.run([Offer("p", ticket), Publish("p", [[3]], 40)])
+            source.connector.run([Offer("p", ticket), Publish("p", [[3]], 40)])
         for receiver in receivers:
-            receiver.half.run([Expect("d", ticket, PROMPT), command or Load("d", [[1]], 32)])
+            receiver.connector.run([Expect("d", ticket, PROMPT), command or Load("d", [[1]], 32)])
         for rank in sources if command else receivers:
-            eventually(lambda rank=rank: any(vars(rank.half.take_finished()).values()))
-        outcomes = [rank.half.take_outcomes().failed.values() for rank in receivers]
+            eventually(lambda rank=rank: any(vars(rank.connector.take_finished()).values()))
+        outcomes = [rank.connector.take_outcomes().failed.values() for rank in receivers]
         return receivers, {failure.cause for each in outcomes for failure in each}
 
     with ExitStack() as stack:
