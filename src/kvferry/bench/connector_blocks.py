@@ -22,7 +22,7 @@ from kvferry.integrations.vllm.host_cache import MappableCache
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.tables import BlockTable
-from kvferry.integrations.vllm.worker import WorkerHalf
+from kvferry.integrations.vllm.worker import WorkerConnector
 from kvferry.memory import Device, record_event
 from kvferry.transport import MemoryDescs, TransferOp, load_key
 
@@ -60,7 +60,7 @@ class _Server:
             self._buffer = torch.zeros(size_bytes, dtype=torch.int8, device=str(device))
         self._device, self._prompt = device, Prompt(list(range(num_tokens)))
         self._blocks = np.random.default_rng(seed).permutation(2 * num_used)[:num_used].tolist()
-        self._ranks: dict[str, WorkerHalf] = {}
+        self._ranks: dict[str, WorkerConnector] = {}
 
     def fill(self, is_random: bool) -> None:
         words = self._buffer.view(torch.int64)
@@ -74,7 +74,9 @@ class _Server:
     def open(self, layout: str) -> None:
         layers = view_layers(self._buffer.view(torch.bfloat16), layout, self._shape)
         table = BlockTable("full", _BLOCK_SIZE, None, dict.fromkeys(layers, plain_spec()))
-        self._ranks[layout] = WorkerHalf(Blocks([table], layers, Sharding()), MODEL_ID, Settings())
+        self._ranks[layout] = WorkerConnector(
+            Blocks([table], layers, Sharding()), MODEL_ID, Settings()
+        )
 
     def offer(self, layout: str) -> str:
         rank = self._ranks[layout]

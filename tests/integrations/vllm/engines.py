@@ -18,7 +18,7 @@ from kvferry.integrations.vllm.store.prompts import Prompts
 from kvferry.integrations.vllm.store.saves import Saves
 from kvferry.integrations.vllm.store.worker import StoreLayout
 from kvferry.integrations.vllm.tables import BlockTable
-from kvferry.integrations.vllm.worker import WorkerHalf
+from kvferry.integrations.vllm.worker import WorkerConnector
 from kvferry.transport import load_key
 from tests.remote import eventually
 
@@ -114,7 +114,7 @@ class Engine:
         layouts = [rank.blocks.memory.layouts for rank in self.ranks]
         for n, rank in enumerate(self.ranks):
             layout = StoreLayout(cache.model_id, layouts, n) if settings.store else None
-            rank.connector = WorkerHalf(
+            rank.connector = WorkerConnector(
                 rank.blocks,
                 cache.model_id,
                 settings,

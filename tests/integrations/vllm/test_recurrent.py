@@ -12,7 +12,7 @@ from kvferry.integrations.vllm.commands import Expect, Load, Offer, Publish, Ski
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.tables import BlockTable
-from kvferry.integrations.vllm.worker import WorkerHalf
+from kvferry.integrations.vllm.worker import WorkerConnector
 from kvferry.transport import load_key
 from tests.remote import eventually
 
@@ -61,7 +61,7 @@ class Rank:
         blocks = Blocks(
             [BlockTable("state", 16, None, {NAME: spec})], {NAME: self.states}, sharding
         )
-        self.connector = WorkerHalf(blocks, "model", Settings(), rank=rank, num_ranks=size)
+        self.connector = WorkerConnector(blocks, "model", Settings(), rank=rank, num_ranks=size)
 
     def has_only(self, block):
         return all(

@@ -40,7 +40,7 @@ from kvferry.integrations.vllm.store.lookups import Lookups
 from kvferry.integrations.vllm.store.prompts import Prompts
 from kvferry.integrations.vllm.store.saves import Saves
 from kvferry.integrations.vllm.support import check_config, check_tables, why_no_store
-from kvferry.integrations.vllm.worker import WorkerHalf
+from kvferry.integrations.vllm.worker import WorkerConnector
 from kvferry.store import StoreStats
 from kvferry.store.names import Schema
 from kvferry.transport import load_key
@@ -104,7 +104,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._tables = versions.read_tables(kv_cache_config)
         check_tables(self._tables)
         _log_through_vllm()
-        self._worker: WorkerHalf | None = None
+        self._worker: WorkerConnector | None = None
         self._lookups: Lookups | None = None
         self._is_idle = False
         self._store_totals = StoreStats()
@@ -251,7 +251,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         store_layout = None
         if settings.store and not why_no_store(config, self._tables):
             store_layout = ranks.share_store_layout(config, settings, self._model_id, blocks)
-        self._worker = WorkerHalf(
+        self._worker = WorkerConnector(
             blocks,
             self._model_id,
             settings.across_machines(get_ip()) if ranks.spans_machines(config) else settings,

@@ -55,17 +55,13 @@ def identify_for_store(
     Stored KV outlives upgrades and changes of configuration. So this id adds vLLM's minor release,
     which may change what the cache's bytes mean, the drafter, and further settings that affect KV.
     """
-    model, drafter, parallel = (
-        config.model_config,
-        config.speculative_config,
-        config.parallel_config,
-    )
+    model, drafter = config.model_config, config.speculative_config
     media = model.multimodal_config
     settings: list[object] = [model.disable_sliding_window]
     settings += [getattr(media, name, None) or None for name in _MEDIA_SETTINGS]
     is_dummy = config.load_config.load_format == "dummy"
     if is_dummy:  # random weights depend on the sharding, and on the device's generator
-        settings += [parallel.tensor_parallel_size, config.device_config.device_type]
+        settings += [config.parallel_config.tensor_parallel_size, config.device_config.device_type]
     if has_drafter_kv(config) and drafter.draft_model_config:
         draft_model = drafter.draft_model_config
         settings += [drafter.method, config.num_prefill_lookahead_tokens, draft_model.quantization]

@@ -67,6 +67,8 @@ class VllmScheduler(Protocol):
 
 
 class SchedulerConnector:
+    """Tracks each request's hand-off or load, and queues the commands for the next step."""
+
     def __init__(
         self,
         key: bytes,

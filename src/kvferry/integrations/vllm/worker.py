@@ -58,7 +58,9 @@ class _Incoming:
     """True once the transceiver can no longer write to the request's blocks."""
 
 
-class WorkerHalf:
+class WorkerConnector:
+    """Runs one rank's hand-offs, and passes the store's commands to its `StoreWorker`."""
+
     def __init__(
         self,
         blocks: Blocks,

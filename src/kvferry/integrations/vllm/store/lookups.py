@@ -43,6 +43,8 @@ class Lookup:
 
 
 class Lookups:
+    """The lookups of the requests that are waiting for blocks. `in` takes a request's id."""
+
     def __init__(self, settings: Settings, schema: Schema, prompts: Prompts) -> None:
         assert settings.store is not None
         self._prompts = prompts

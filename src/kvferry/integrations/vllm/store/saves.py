@@ -48,6 +48,8 @@ class _PendingSave:
 
 
 class Saves:
+    """Issues the `StoreSave` commands, and holds each save's blocks until all ranks report it."""
+
     def __init__(
         self,
         tables: Sequence[BlockTable],
@@ -58,9 +60,7 @@ class Saves:
     ) -> None:
         self._tables, self._prompts, self._pool = tables, prompts, pool
         self._num_ranks, self._clock = num_ranks, clock
-        self._state_groups = [
-            index for index, each in enumerate(tables) if each.lifetime == "state"
-        ]
+        self._state_groups = [n for n, table in enumerate(tables) if table.lifetime == "state"]
         self._is_position_bound = any(each.lifetime != "full" for each in tables)
         """Whether the model has a window or state, so that its KV is valid at one position only."""
         self._admitted: list[Request] = []
@@ -119,7 +119,7 @@ class Saves:
         return commands
 
     def request_finished(self, request: Request, blocks: Sequence[list[int]]) -> None:
-        """StoreSave the prompt with its answer, for the conversation's next turn."""
+        """Save the prompt with its answer, for the conversation's next turn."""
         has_run = request.request_id in self._started_at
         if has_run and request.status.name != "FINISHED_ERROR" and not request.num_nans_in_logits:
             self._save(request, self._final_positions(request), blocks)
@@ -149,7 +149,7 @@ class Saves:
         return sorted({min(request.num_prompt_tokens - lookahead, end), end})
 
     def _save_prompt(self, request: Request, reached: range, snapshots: Snapshots) -> None:
-        """StoreSave near the prompt's end, for a later prompt that does not repeat the answer.
+        """Save near the prompt's end, for a later prompt that does not repeat the answer.
 
         `reached` has the positions that this step passes through. The save cannot wait for the
         request to finish, because its window and its state will have moved on by then.
@@ -162,7 +162,7 @@ class Saves:
             return
         earliest = length - self._tables[self._state_groups[0]].block_size
         for end in {position for _, _, position in snapshots if earliest <= position <= length}:
-            states = {table: block for table, block, position in snapshots if position == end}
+            states = {group: block for group, block, position in snapshots if position == end}
             if end in reached and len(states) == len(self._state_groups):
                 blocks = list(self._pool.blocks_of(request))
                 for index, block in states.items():  # `to_save` picks the list's last entry

@@ -39,9 +39,9 @@ class StoreWorker:
         assert settings.store is not None
         # Ranks that have the same layers and heads, as with MLA, count as one rank of the store.
         # All of them load, but only the first saves.
-        planes = [tuple(layout.group for layout in each) for each in engine.layouts]
-        shards, own = list(dict.fromkeys(planes)), planes[engine.rank]
-        self._is_writer = planes.index(own) == engine.rank
+        groups = [tuple(layout.group for layout in each) for each in engine.layouts]
+        shards, own = list(dict.fromkeys(groups)), groups[engine.rank]
+        self._is_writer = groups.index(own) == engine.rank
         all_layouts = [layout for each in engine.layouts for layout in each]
         self.schema = Schema.of(engine.model_id, all_layouts)
         self._blocks = blocks
