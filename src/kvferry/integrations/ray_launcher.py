@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError, import_extra
+from kvferry.memory.host import memory_file
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.launch import ManagedWorker, WorkerProcess, place_workers
 from kvferry.transport.key import load_key
@@ -32,7 +33,7 @@ class _WorkerActor:
 
     def __init__(self, config: WorkerConfig, key: bytes) -> None:
         # The key file exists only in memory, so that no copy of the key outlives the actor.
-        descriptor = os.memfd_create("kvferry-key")
+        descriptor = memory_file("kvferry-key")
         os.fchmod(descriptor, 0o600)
         os.write(descriptor, key)
         self._config = replace(config, key_file=f"/proc/{os.getpid()}/fd/{descriptor}")
