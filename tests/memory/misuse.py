@@ -27,7 +27,7 @@ ODD_VALUES = st.sampled_from(
 
 
 def run_script(script):
-    """Run it in a process of its own, which must end well and in silence. Returns its output."""
+    """Run a script in its own process, which must exit cleanly and quietly. Returns its output."""
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(script)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")

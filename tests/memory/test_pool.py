@@ -9,7 +9,7 @@ from kvferry.memory.pool import find_pool
 
 
 def resident_bytes(pool):
-    """The kernel's own figure for a host pool."""
+    """The bytes that a host pool really occupies, as the kernel reports them."""
     return os.fstat(pool._fd).st_blocks * 512
 
 
@@ -91,18 +91,18 @@ def test_growing_past_the_memory_there_is_raises(device):
         assert pool.num_chunks == 0
 
 
-def test_a_lent_chunk_is_retired_until_every_borrower_lets_go(device):
+def test_an_exported_chunk_is_retired_until_every_importer_unmaps_it(device):
     chunk = granularity(device)
     with make_pool(device, 4 * chunk, chunk) as pool:
         pool.resize(4)
-        pool.lend("a", pool.chunk_ids)
-        pool.lend("b", pool.chunk_ids[:3])
+        pool.record_exports("a", pool.chunk_ids)
+        pool.record_exports("b", pool.chunk_ids[:3])
         pool.resize(2)
         pool.resize(4)  # same addresses, new chunks
         assert pool.retired_bytes == 2 * chunk
-        pool.lend("a", pool.chunk_ids)
+        pool.record_exports("a", pool.chunk_ids)
         assert pool.retired_bytes == chunk
-        pool.lend("b", ())
+        pool.record_exports("b", ())
         assert pool.retired_bytes == 0
 
 

@@ -1,4 +1,4 @@
-"""Every constructor and verb of kvferry.memory, with arguments that are wrong or only unusual."""
+"""Every constructor and method of kvferry.memory, with wrong or merely unusual arguments."""
 
 import copy
 import pickle

@@ -101,7 +101,7 @@ def test_a_peer_that_misdescribes_its_memory_never_makes_us_touch_what_is_not_th
     [
         ([["pool", 4096, 16384, [1, 2], [8192]]], "2 chunks have 1 sizes"),
         ([["pool", 4096, 4096, [1, 2], [4096, 4096]]], "8192 bytes do not fit"),
-        ([["vmm", 4096, 8192, [1, 2], [4096, 4096]]], "is no pool"),
+        ([["vmm", 4096, 8192, [1, 2], [4096, 4096]]], "outside a pool"),
         ([["pool", 4096, 8192, [1], [8192]], ["pool", 8192, 4096, [3], [4096]]], "overlap"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Finds the ranges of addresses that a span lies in."""
+"""Checks that a span lies in known address ranges, and translates it to local addresses."""
 
 import bisect
 from collections.abc import Iterable
@@ -11,22 +11,27 @@ from kvferry.memory.spans import Ints, Span
 
 
 class AddressTable:
-    """Disjoint ranges, each with the distance to where this process sees it."""
+    """Disjoint address ranges, each given as `(start, end, shift)`.
+
+    Adding `shift` to an address in the range gives the address at which this process has mapped it.
+    A table that is used only for bounds checks has shifts of 0.
+    """
 
     def __init__(self, ranges: Iterable[tuple[int, int, int]]) -> None:
         self._ranges = sorted(ranges)
         self._table = np.array(self._ranges, np.int64).reshape(-1, 3).T.copy()
 
     def translate(self, span: Span) -> tuple[Span, int] | int:
-        """A span, and a shift that takes it to our addresses.
+        """Return a span and a shift to add to its addresses, which together give local addresses.
 
-        Or else the index of the span's first extent that lies in no one range.
+        If one of the span's extents is not within a single range, return that extent's index
+        instead.
         """
         hull = span.hull
         if hull and (index := bisect.bisect_right(self._ranges, hull[0], key=itemgetter(0))):
-            _, end, distance = self._ranges[index - 1]
+            _, end, shift = self._ranges[index - 1]
             if hull[1] <= end:
-                return span, distance
+                return span, shift
         extents = span.extents()
         translated = np.empty(len(extents.addresses), np.int64)
         outside = _translate(extents.addresses, extents.lengths, self._table, translated)
@@ -34,6 +39,7 @@ class AddressTable:
 
 
 def touches(span: Span, start: int, end: int) -> bool:
+    """Whether any extent of the span overlaps the addresses from `start` to `end`."""
     pieces = span.extents()
     inside = np.minimum(pieces.addresses + pieces.lengths, end) > np.maximum(
         pieces.addresses, start
@@ -43,15 +49,17 @@ def touches(span: Span, start: int, end: int) -> bool:
 
 @compiled
 def _translate(addresses: Ints, lengths: Ints, table: Ints, translated: Ints) -> int:
-    start = end = distance = 0
+    """Fill in `translated`. Returns the index of the first piece that is out of range, or -1."""
+    start = end = shift = 0
     for piece in range(len(addresses)):
         address, length = addresses[piece], lengths[piece]
-        if length and not start <= address < end:  # else the last piece's range still serves
+        # Search only if the piece is outside the range that the previous piece was in.
+        if length and not start <= address < end:
             index = np.searchsorted(table[1], address, "right")
             if index == table.shape[1] or address < table[0, index]:
                 return piece
-            start, end, distance = table[0, index], table[1, index], table[2, index]
+            start, end, shift = table[0, index], table[1, index], table[2, index]
         if length and not 0 < length <= end - address:
             return piece
-        translated[piece] = address + distance
+        translated[piece] = address + shift
     return -1

@@ -11,7 +11,11 @@ from kvferry.memory.pool import Pool
 
 
 def granularity(device: Device | str) -> int:
-    """What every chunk size on the device must be a multiple of."""
+    """The allocation unit of a device, in bytes. Every `chunk_size` must be a multiple of it.
+
+    On a GPU this is the CUDA driver's minimum for virtual memory, and on the host it is the
+    operating system's page size. Raises `KVFerryError` for a CUDA device if there is no GPU.
+    """
     device = Device.parse(device)
     return cuda.granularity(device.index) if device.is_cuda else mmap.PAGESIZE
 
@@ -19,10 +23,17 @@ def granularity(device: Device | str) -> int:
 def make_pool(
     device: Device | str, reserved_bytes: int, chunk_size: int, pinned: bool = False
 ) -> Pool:
-    """An empty pool that can grow to `reserved_bytes`, rounded up to whole chunks.
+    """Reserve addresses on a device, and return an empty `Pool`. Call `resize` to give it memory.
 
-    The chunks of a `pinned` host pool are page-locked, so that GPU kernels can reach them. That is
-    done through the GPU that is torch's current device in this call.
+    - `reserved_bytes` is the most that the pool can grow to. It is rounded up to whole chunks.
+    - `chunk_size` is the number of bytes that the pool gains or loses at once. It must be a
+      multiple of `granularity(device)`.
+    - `pinned` makes a host pool out of pinned memory, which GPU kernels can read and write. The
+      memory is registered with the GPU that is torch's current device during this call. A GPU pool
+      ignores it.
+
+    Raises `ValueError` for a bad size, `OutOfMemoryError` if the addresses cannot be reserved, and
+    `KVFerryError` if a GPU is needed and there is none.
     """
     device = Device.parse(device)
     reserved_bytes = as_size(reserved_bytes, "reserved_bytes")

@@ -1,4 +1,4 @@
-"""Reading a caller's numbers, and warning of calls that work but are unlikely to be meant."""
+"""Converts and checks the arguments of public functions, and warns about likely mistakes."""
 
 import math
 import numbers
@@ -30,7 +30,7 @@ def wrong_type(name: str, wanted: str, value: object) -> TypeError:
 
 
 def as_int(value: Any, name: str) -> int:
-    """A whole number of any type, as a Python integer. Infinity stands for no limit.
+    """Convert a whole number of any type to a Python integer. Infinity becomes `sys.maxsize`.
 
     NumPy's integers must not reach our arithmetic, because they overflow and wrap around.
     """
@@ -57,7 +57,7 @@ def as_ints(values: Iterable[object], name: str) -> tuple[int, ...]:
 
 
 def as_int_array(values: Any, name: str) -> NDArray[np.int64]:
-    """Our own copy of a flat list of whole numbers, be it a list, a range, an array or a tensor."""
+    """Copy a flat list, range, array or tensor of whole numbers into a new int64 array."""
     if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "i":
         return values.astype(np.int64)
     try:
@@ -77,14 +77,14 @@ def as_int_array(values: Any, name: str) -> NDArray[np.int64]:
 
 
 def as_size(value: Any, name: str) -> int:
-    """As `as_int`, but rounding down, since a size in bytes is often a share of another."""
+    """Like `as_int`, but round a float down, because sizes are often computed as fractions."""
     if isinstance(value, float) and math.isfinite(value):
         return math.floor(value)
     return as_int(value, name)
 
 
 def set_int(struct: Struct, field: str, minimum: int) -> None:
-    """Make a field of a frozen struct that is being built a Python integer, or refuse it."""
+    """In a frozen struct's `__post_init__`, convert a field to an `int` and check its minimum."""
     value = as_int(getattr(struct, field), field)
     if value < minimum:
         raise ValueError(f"{field} must be at least {minimum}, not {value}")

@@ -1,4 +1,4 @@
-"""The physical chunks that lie under ranges of addresses."""
+"""Describes the physical chunks behind a range of addresses, so that a peer can map them."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -21,10 +21,10 @@ class Chunk(NamedTuple):
 
 
 class Backing(Struct, frozen=True, array_like=True):
-    """Chunks that lie one after another.
+    """The physical chunks that are mapped, one after another, from the address `base`.
 
-    A `pool` is one of ours. `vmm` is CUDA virtual memory that other code has mapped. An
-    `allocation` is from `cudaMalloc`, and counts as one chunk.
+    The `kind` says who allocated them. A `pool` is a kvferry pool. `vmm` is CUDA virtual memory
+    that other code has mapped. An `allocation` is from `cudaMalloc`, and counts as one chunk.
     """
 
     device: Device
@@ -32,18 +32,18 @@ class Backing(Struct, frozen=True, array_like=True):
     base: Offset
     reserved_bytes: Offset
     chunk_ids: tuple[int, ...]
-    """They change when the memory at these addresses does."""
+    """A chunk's id is never reused, so new memory at an old address has a new id."""
     chunk_sizes: tuple[Annotated[int, Meta(gt=0, le=MAX_ADDRESS)], ...]
 
     def __post_init__(self) -> None:
-        """Another process's backing says how much we map and touch, so its numbers must agree."""
+        """Check that the numbers agree, because a peer's backing decides how much we map."""
         count = len(self.chunk_ids)
         if count != len(self.chunk_sizes):
             raise ValueError(f"{count} chunks have {len(self.chunk_sizes)} sizes")
         if self.size_bytes > self.reserved_bytes:
             raise ValueError(f"{self.size_bytes} bytes do not fit in {self.reserved_bytes}")
         if self.kind != "pool" and not self.device.is_cuda:
-            raise ValueError("host memory that is no pool has no chunks")
+            raise ValueError("host memory outside a pool has no chunks")
         if self.kind == "allocation" and count != 1:
             raise ValueError(f"an allocation is one chunk, not {count}")
 
@@ -63,7 +63,7 @@ def backing_of(pool: Pool) -> Backing:
 
 
 def allocations_in(device: Device, start: int, end: int) -> list[Backing]:
-    """Ask the driver what lies under a range on a GPU. Each backing is one chunk, with a new id."""
+    """Ask the driver for the allocations behind a GPU range: one single-chunk backing for each."""
     found = []
     with cuda.context(device.index):
         while start < end:
@@ -77,19 +77,20 @@ def allocations_in(device: Device, start: int, end: int) -> list[Backing]:
     return found
 
 
-def joined(allocations: Iterable[Backing]) -> Iterator[Backing]:
-    """Make one backing of adjacent VMM chunks, so that they can be mapped side by side elsewhere.
+def merge_adjacent(allocations: Iterable[Backing]) -> Iterator[Backing]:
+    """Merge adjacent VMM chunks into one backing, so that a peer can map them contiguously.
 
-    Of several allocations at one address the last counts, as the others may have been freed.
+    If several allocations have the same address, only the last is kept, because the earlier ones
+    may have been freed.
     """
-    runs: list[list[Backing]] = []
+    groups: list[list[Backing]] = []
     for base, each in sorted({each.base: each for each in allocations}.items()):
-        last = runs[-1][-1] if runs else each
+        last = groups[-1][-1] if groups else each
         is_alike = last.kind == each.kind == "vmm" and last.device == each.device
         if is_alike and last.base + last.size_bytes == base:
-            runs[-1].append(each)
+            groups[-1].append(each)
         else:
-            runs.append([each])
-    for run in runs:
-        ids, sizes = (each.chunk_ids[0] for each in run), tuple(each.size_bytes for each in run)
-        yield Backing(run[0].device, run[0].kind, run[0].base, sum(sizes), tuple(ids), sizes)
+            groups.append([each])
+    for group in groups:
+        ids, sizes = (each.chunk_ids[0] for each in group), tuple(each.size_bytes for each in group)
+        yield Backing(group[0].device, group[0].kind, group[0].base, sum(sizes), tuple(ids), sizes)

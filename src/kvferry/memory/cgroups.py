@@ -20,7 +20,7 @@ def cpu_limit(mount: Path = _MOUNT, membership: Path = _MEMBERSHIP) -> float:
 
 
 def memory_room(mount: Path = _MOUNT, membership: Path = _MEMBERSHIP) -> float:
-    """The bytes left under the tightest memory limit, counting those of cached files."""
+    """The bytes left under the tightest memory limit. Page cache is reclaimable, so it is free."""
     room = math.inf
     for folder in _folders("memory", mount, membership):
         limit = read(folder / "memory.max") or read(folder / "memory.limit_in_bytes")
@@ -36,7 +36,7 @@ def memory_room(mount: Path = _MOUNT, membership: Path = _MEMBERSHIP) -> float:
 
 
 def read(path: Path) -> str:
-    """A file of the kernel's, or nothing where there is none."""
+    """The text of a kernel file, or an empty string if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:
@@ -44,7 +44,7 @@ def read(path: Path) -> str:
 
 
 def _folders(controller: str, mount: Path, membership: Path) -> Iterator[Path]:
-    """Of this process's group, and of every one above it."""
+    """The folders of this process's control group and of all its ancestors, for one controller."""
     for line in read(membership).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

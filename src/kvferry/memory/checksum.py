@@ -1,15 +1,16 @@
-"""The checksum of KV, which both sets of kernels compute.
+"""The checksum of KV, which the host kernels and the CUDA kernels both compute.
 
-Each 32-bit word is mixed with a key made from its place in the model and the sequence, and the
+Each 32-bit word is mixed with a key made from its position in the model and the sequence, and the
 results are added modulo 2**32:
 
     key = plane_key + token * TOKEN_STEP + word_in_row * WORD_STEP
     x = (word ^ key) * FIRST_FACTOR
     x = (x ^ x >> 15) * SECOND_FACTOR
-    sum += x ^ x >> 16
+    checksum += x ^ x >> 16
 
-No address enters it and addition commutes, so it holds across layouts, parts and threads. The mix
-is a bijection, so one changed word always shows; misplaced or stale rows escape once in 2**32.
+The result depends on no address, and addition commutes. So the checksum is the same in any layout,
+and however a copy is divided between messages or threads. The mix is a bijection, so a single
+changed word is always detected. Misplaced or stale rows go undetected once in 2**32 times.
 """
 
 import zlib
@@ -35,14 +36,14 @@ SECOND_FACTOR = 0x27D4EB2F
 
 
 class Sums(Struct, frozen=True, eq=False):
-    """Checksums that a kernel is taking. `values` may be read once `event` has ended."""
+    """Checksums that a kernel is computing. Read `values` only after `event` has ended."""
 
     event: Event
     values: NDArray[np.uint32]
 
     @classmethod
     def of(cls, checksum: int) -> Self:
-        """One checksum that is already known."""
+        """Wrap a single checksum that has already been computed."""
         return cls(EndedEvent(), np.array([checksum & MASK], np.uint32))
 
     def wait(self) -> NDArray[np.uint32]:
@@ -51,12 +52,12 @@ class Sums(Struct, frozen=True, eq=False):
 
 
 def role_number(role: str) -> int:
-    """Stands for a buffer's role in the keys of its planes."""
+    """The number that represents a buffer's role in plane keys and plane ids."""
     return {"k": 0, "v": 1}.get(role, zlib.crc32(role.encode()))
 
 
 def plane_keys(layers: Ints, roles: Ints, heads: Ints) -> Ints:
-    """A well-scattered key for each plane, from its coordinates in the model."""
+    """The checksum key of each plane: a hash of its layer, role number and head."""
     key = ((layers << 16 | heads << 1) + roles).astype(np.uint32) + np.uint32(1)
     for factor in (SECOND_FACTOR, FIRST_FACTOR):
         key *= np.uint32(factor)

@@ -1,4 +1,4 @@
-"""What a prompt's KV depends on beside its tokens."""
+"""Identifies the images and other embeddings in a prompt, which its token ids do not."""
 
 from collections.abc import Iterable
 
@@ -9,12 +9,19 @@ from kvferry.memory.arguments import set_int, wrong_type
 
 
 class Content(Struct, frozen=True, array_like=True):
-    """Tokens `start` to `end` are placeholders for an image, a sound or any other embedding."""
+    """Marks a range of a prompt's tokens as placeholders for an image, audio or other embedding.
+
+    Prompts with different images can have the same placeholder token ids. The digest tells them
+    apart, so that the KV of one is never reused for the other. Raises `ValueError` if the range is
+    empty or negative, and `TypeError` if the digest is not bytes or is empty.
+    """
 
     start: int
+    """The position in the prompt of the first placeholder token."""
     end: int
+    """The position after the last placeholder token."""
     digest: bytes
-    """A hash of that content, and of any setting that changes its embedding."""
+    """A hash of the content, and of any setting that changes its embedding."""
 
     def __post_init__(self) -> None:
         set_int(self, "start", 0)
@@ -25,7 +32,7 @@ class Content(Struct, frozen=True, array_like=True):
 
 
 def read_contents(contents: Iterable[Content], num_tokens: int) -> tuple[Content, ...]:
-    """The contents in the order of their tokens. Each must begin within the `num_tokens`."""
+    """Check a caller's contents, and sort them by position. Each must start before `num_tokens`."""
     if not isinstance(contents, Iterable):
         raise wrong_type("contents", "a list of Contents", contents)
     found = tuple(contents)

@@ -18,10 +18,12 @@ _NO_CHECKSUM = np.zeros(1, np.uint32)
 
 
 class Kernels(Protocol):
+    """What `Copier` needs from a device. The `host_kernels` module and `CudaKernels` provide it."""
+
     def copy_pieces(self, dst: Ints, src: Ints, lengths: Ints, shifts: Shifts) -> Event: ...
 
     def copy_rows(self, dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
-        """Copy rows, or with no `dst` only read them. The first value is their checksum."""
+        """Copy rows, or only read them if `dst` is None. `values[0]` is their checksum."""
 
     def run_sums(self, rows: Rows) -> Sums: ...
 
@@ -31,10 +33,11 @@ class Kernels(Protocol):
 
 
 class Copier:
-    """Moves scattered memory, by address, with no Python for each piece or row.
+    """Copies scattered memory by address, without running any Python for each piece or row.
 
-    On the host a call returns when the copy has ended. On CUDA it is queued on the copier's own
-    stream if it has one, else on torch's current stream, and can also reach pinned host memory.
+    On the host, a call returns when the copy has ended. On CUDA, a call queues the copy on the
+    copier's own stream if it has one, and otherwise on torch's current stream. A CUDA copier can
+    also read and write pinned host memory.
     """
 
     def __init__(self, device: Device, own_stream: bool = False) -> None:
@@ -59,15 +62,16 @@ class Copier:
         return self._kernels.copy_pieces(dst, src, sizes, NO_SHIFTS)
 
     def copy_range(self, dst: int, src: int, size_bytes: int) -> Event:
-        """On CUDA: one copy to or from pinned memory, by a copy engine and not by a kernel."""
+        """CUDA only: copy one range to or from pinned memory with a copy engine, not a kernel."""
         with self._queue.context:
             cuda.call("cuMemcpyAsync", dst, src, size_bytes, self._queue.stream)
         return self._queue.record()
 
     def copy_span(self, dst: Span | None, src: Span, shifts: Shifts = NO_SHIFTS) -> Sums:
-        """Copy between spans of one shape. The first value is the checksum of rows, else 0.
+        """Copy between two spans of the same shape.
 
-        With no `dst`, rows are only read and summed.
+        In the result, `values[0]` is the checksum for `Rows`, and 0 for `Pieces`. If `dst` is None,
+        the rows are only read to compute their checksum.
         """
         if isinstance(src, Rows):
             assert not isinstance(dst, Pieces)
@@ -77,27 +81,27 @@ class Copier:
         return Sums(event, _NO_CHECKSUM)
 
     def checksum(self, span: Span) -> int:
-        """What `copy_span` would return for a span, without copying it."""
+        """The checksum that `copy_span` would return for a span, computed without copying."""
         if isinstance(span, Pieces):
             return 0
         return int(self._kernels.copy_rows(None, span, NO_SHIFTS).wait()[0])
 
     def run_sums(self, rows: Rows) -> Sums:
-        """The checksum of each run of each plane, as `[run, plane]`."""
+        """A separate checksum for each token run of each plane, indexed `[token run, plane]`."""
         return self._kernels.run_sums(rows)
 
     def for_routes(self, ours: AddressTable, theirs: AddressTable) -> "RouteCopiers":
-        """On CUDA: a way to copy pages from one peer, on the same stream, that starts sooner."""
+        """CUDA only: make low-latency copiers for one peer's pages, on this copier's stream."""
         from kvferry.memory.cuda_route import RouteCopiers
 
         return RouteCopiers(self._queue, ours, theirs)
 
     def wake(self) -> None:
-        """On CUDA: queue an empty copy, because the first one after a pause starts late."""
+        """CUDA only: queue an empty copy, because the first copy after a pause is slow to start."""
         self._queue.wake()
 
     def host_buffer(self, size_bytes: int) -> NDArray[np.uint8]:
-        """New host memory that this copier's kernels can reach."""
+        """Allocate host memory that this copier's kernels can access. On CUDA it is pinned."""
         return self._kernels.host_buffer(size_bytes)
 
     def synchronize(self) -> None:

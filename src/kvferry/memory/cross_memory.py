@@ -1,4 +1,4 @@
-"""Copies with another process's private host memory, which cannot be mapped, by system calls."""
+"""Copies to and from another process's private host memory, which cannot be mapped."""
 
 import ctypes
 
@@ -9,17 +9,23 @@ from kvferry.memory import host, host_kernels
 from kvferry.memory.spans import Ints, Pieces
 
 IOV_MAX = 1024
-"""Linux takes this many pieces in one vectored call."""
+"""The most pieces that Linux accepts in one vectored system call."""
 _PART_BYTES = 4 << 20
 
 
 def io_vectors(pieces: Pieces) -> Ints:
-    """An array of `struct iovec`. Linux checks the address even of an empty piece."""
+    """Pieces as an array of `struct iovec`.
+
+    An empty piece gets the address 0, because Linux checks the address even if the length is 0.
+    """
     return np.column_stack((pieces.addresses * (pieces.lengths > 0), pieces.lengths))
 
 
 def copy_across(pid: int, local: Pieces, remote: Pieces, write: bool) -> None:
-    """Needs the right to trace the process, which Yama or a container's policy may withhold."""
+    """Copy with `process_vm_readv`, or with `process_vm_writev` if `write` is set.
+
+    These calls need permission to trace the process, which Yama or a container's policy may deny.
+    """
     call = host.libc().process_vm_writev if write else host.libc().process_vm_readv
     parts = list(zip(local.parts(_PART_BYTES), remote.parts(_PART_BYTES), strict=True))
 
@@ -36,4 +42,4 @@ def copy_across(pid: int, local: Pieces, remote: Pieces, write: bool) -> None:
                     cause = host.last_error().strerror if moved < 0 else "part of it is not mapped"
                     raise KVFerryError(f"cannot reach the memory of process {pid}: {cause}")
 
-    host_kernels.divide(len(parts), local.size_bytes, copy_parts)
+    host_kernels.run_in_parallel(len(parts), local.size_bytes, copy_parts)

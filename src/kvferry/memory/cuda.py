@@ -19,7 +19,7 @@ class CudaError(KVFerryError):
 
 
 def may_have_gpu() -> bool:
-    """False where there is certainly no GPU. It initialises nothing."""
+    """Whether an NVIDIA driver's device file exists. This check does not initialise CUDA."""
     return any(map(os.path.exists, _GPU_DRIVERS))
 
 
@@ -40,7 +40,7 @@ def api() -> Any:
 
 
 def call(function: str, *args: object) -> Any:
-    """Call the driver, and return what the function gives besides its status."""
+    """Call a driver function by name, raise if it fails, and return its other results."""
     status, *values = getattr(api(), function)(*args)
     if status != 0:
         if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
@@ -50,13 +50,16 @@ def call(function: str, *args: object) -> Any:
 
 
 def check(result: tuple[Any], harmless: str = "") -> None:
-    """For calls that are made directly, to save the time that `call` takes."""
+    """Raise if a driver call failed, unless its status is named `harmless`.
+
+    Hot paths call the driver directly and check the result here, which is faster than `call`.
+    """
     if result[0] and result[0].name != harmless:
         raise CudaError(f"the CUDA driver reports {result[0].name}")
 
 
 class _Context:
-    """Not a generator, whose machinery would delay every launch."""
+    """A class, because the overhead of `contextlib.contextmanager` would delay every launch."""
 
     def __init__(self, index: int) -> None:
         self._primary = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))
@@ -71,23 +74,26 @@ class _Context:
 
 @functools.cache
 def context(index: int) -> AbstractContextManager[None]:
-    """Make a device's primary context, which torch uses too, current on this thread."""
+    """A context manager that makes a GPU's primary context, which torch also uses, current."""
     return _Context(index)
 
 
 def context_for(device: Device) -> AbstractContextManager[None]:
-    """As `context`, for what may be the host."""
+    """Like `context`, but it takes a `Device`, and does nothing for the host."""
     return context(device.index) if device.is_cuda else nullcontext()
 
 
 def bind_thread(device: Device) -> None:
-    """Make a GPU this thread's device. A thread that has none opens a context on GPU 0."""
+    """Make a GPU this thread's device for good. Otherwise CUDA would open a context on GPU 0."""
     if device.is_cuda:
         context(device.index).__enter__()
 
 
 def device_in_use(preferred: int) -> Device | None:
-    """A GPU on which this process has a context already. Asking opens none."""
+    """A GPU on which this process already has a context, trying `preferred` first, or None.
+
+    The query itself opens no context.
+    """
     try:
         indices = sorted(range(call("cuDeviceGetCount")), key=lambda index: index != preferred)
         for index in indices:
@@ -100,7 +106,7 @@ def device_in_use(preferred: int) -> Device | None:
 
 
 def has_ended(event: Any, index: int) -> bool:
-    """Whether an event of one GPU has ended. The thread need not have a context."""
+    """Whether a CUDA event on GPU `index` has ended. The thread needs no current context."""
     (status,) = api().cuEventQuery(event)
     if status and status.name == "CUDA_ERROR_INVALID_CONTEXT":
         with context(index):
@@ -156,7 +162,10 @@ def granularity(index: int) -> int:
 
 
 def reserve(size_bytes: int) -> int:
-    """Reserve addresses. Any alignment but a power of two is refused, so we ask for none."""
+    """Reserve virtual addresses, with the default alignment.
+
+    We cannot align to the chunk size, because the driver accepts only powers of two.
+    """
     return int(call("cuMemAddressReserve", size_bytes, 0, 0, 0))
 
 
@@ -169,7 +178,7 @@ def export_chunk(handle: Any) -> int:
 
 
 def export_chunk_at(address: int) -> int:
-    """Export a chunk that other code has mapped. That works if it was created exportable."""
+    """Export a chunk that other code has mapped. The chunk must have been created exportable."""
     handle = call("cuMemRetainAllocationHandle", address)
     try:
         return export_chunk(handle)
@@ -208,7 +217,7 @@ def allocation_at(address: int) -> tuple[int, int]:
 
 
 def device_at(address: int, index: int) -> Device:
-    """The GPU that holds an address, asked in the context of GPU `index`."""
+    """The GPU that an address belongs to. The query runs in the context of GPU `index`."""
     ordinal = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     with context(index):
         return Device("cuda", int(call("cuPointerGetAttribute", ordinal, address)))
@@ -222,7 +231,7 @@ def is_vmm(address: int) -> bool:
 
 
 def make_ipc_handle(base: int) -> bytes:
-    """What lets another process map a `cudaMalloc` allocation."""
+    """A CUDA IPC handle, with which another process can map a `cudaMalloc` allocation."""
     handle = call("cuIpcGetMemHandle", base)
     return ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
 
@@ -235,13 +244,13 @@ def open_ipc_handle(data: bytes) -> int:
 
 
 def pin(address: int, size_bytes: int) -> None:
-    """Page-lock host memory, so that kernels on every device can reach it at its own address."""
+    """Register a host range as pinned memory, which every GPU can access at its host address."""
     flags = api().CU_MEMHOSTREGISTER_PORTABLE | api().CU_MEMHOSTREGISTER_DEVICEMAP
     call("cuMemHostRegister", address, size_bytes, flags)
 
 
 def is_pinned(start: int, end: int) -> bool:
-    """Whether kernels can reach both ends of a range of host memory, at its own addresses."""
+    """Whether the first and last byte of a host range are pinned memory, mapped as by `pin`."""
     for address in (start, end - 1):
         status, pointer = api().cuMemHostGetDevicePointer(address, 0)
         if status != 0 or int(pointer) != address:

@@ -1,4 +1,4 @@
-"""The copy kernels on CUDA: packs their address tables and chooses their tiles."""
+"""Launches the CUDA copy kernels: packs their address tables and chooses their tile sizes."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,13 @@ from kvferry.memory.device import Event
 from kvferry.memory.jit import compiled
 from kvferry.memory.spans import NO_SHIFTS, Ints, Rows, Shifts
 
-# The fastest on an H200. Rows in tiles of half or twice the size take a fifth longer or more.
+# These tile sizes were the fastest on an H200. Copying rows in tiles of half or twice the size
+# takes at least a fifth longer.
 _TILE_BYTES, _WIDE_TILE_BYTES, _ROW_TILE_BYTES = 4096, 16384, 8192
 _FIRST_BATCH, _MAX_BATCH = 1 << 11, 1 << 16
-_HOST_LANES = 2
-"""While no more programs read an entry of a table, reading it from the host beats an upload."""
+_MAX_HOST_READERS = 2
+"""If at most this many programs read each table entry, they read the table from pinned host memory,
+because that is faster than uploading it first."""
 _VECTOR_BYTES = 16
 
 
@@ -23,7 +25,7 @@ class CudaKernels:
         self._queue = queue
 
     def copy_pieces(self, dst: Ints, src: Ints, lengths: Ints, shifts: Shifts) -> Event:
-        """A long list goes in batches, so that the GPU copies one while we pack the next."""
+        """Launch a long list in batches, so that the GPU copies one while we pack the next."""
         queue, first, most, event = self._queue, 0, _FIRST_BATCH, None
         try:
             with queue.context:
@@ -56,23 +58,26 @@ class CudaKernels:
             return self._queue.pinned_bytes(size_bytes)
 
     def _launch_pieces(self, table: Table, count: int, bits: int, longest: int, total: int) -> None:
+        """Launch one batch. The arguments after `count` are the results of `_pack`."""
         if not total:
             return
         align = _alignment(bits, 1)
-        is_short = longest <= _HOST_LANES * _WIDE_TILE_BYTES
+        is_short = longest <= _MAX_HOST_READERS * _WIDE_TILE_BYTES
         address = table.host_address if is_short else self._queue.upload(table, 3 * count)
         tile = _WIDE_TILE_BYTES if is_short and align > 1 and longest > _TILE_BYTES else _TILE_BYTES
-        # A lane for each tile of the longest piece, unless most would then have no work.
-        most_lanes = _HOST_LANES if is_short else 4 * total // (count * tile) + 1
-        lanes = min(-(-longest // tile), most_lanes)
+        # Each piece gets one program for each tile of the longest piece, unless the pieces differ
+        # so much in length that most programs would have no work.
+        max_per_piece = _MAX_HOST_READERS if is_short else 4 * total // (count * tile) + 1
+        per_piece = min(-(-longest // tile), max_per_piece)
         kernel = triton_kernels.copy_pieces
-        self._queue.launch(kernel, count * lanes, address, lanes, ALIGN=align, TILE=tile)
+        self._queue.launch(kernel, count * per_piece, address, per_piece, ALIGN=align, TILE=tile)
 
     def _launch_rows(self, dst: Rows | None, src: Rows, shifts: Shifts, by_run: bool) -> Sums:
         queue, to = self._queue, src if dst is None else dst
         num_planes, num_runs = len(src.planes), len(src.runs)
-        # One checksum adds up in the table's first entry, which is uploaded as zero: that saves a
-        # launch to clear it. The sums of single runs go after the table's end.
+        # A single checksum accumulates in the table's first entry. That entry is uploaded as zero,
+        # which saves a launch to clear it. Checksums by token run are written after the table's
+        # end.
         size = 1 + 3 * num_planes + 4 * num_runs
         num_sums = num_planes * num_runs if by_run else 1
         with queue.context:
@@ -109,7 +114,11 @@ class CudaKernels:
 
 
 def row_constants(row_bytes: int, bits: int, store: bool, by_run: bool) -> dict[str, int]:
-    """For `triton_kernels.copy_rows`. `bits` is the OR of its addresses, offsets and strides."""
+    """The compile-time arguments of `triton_kernels.copy_rows`.
+
+    `bits` is the bitwise OR of all the copy's addresses, offsets and strides, which gives their
+    common alignment.
+    """
     row_words = row_bytes // WORD_BYTES
     words = min(1 << (row_words - 1).bit_length(), 256)
     tokens = min(16, _ROW_TILE_BYTES // WORD_BYTES // words)
@@ -121,7 +130,7 @@ def row_constants(row_bytes: int, bits: int, store: bool, by_run: bool) -> dict[
         "PLANES": _ROW_TILE_BYTES // WORD_BYTES // words // tokens,
         "TOKENS": tokens,
         "WORDS": words,
-        "num_warps": 2,  # as fast as 4 for a copy, and a third faster for sums alone
+        "num_warps": 2,  # as fast as 4 for a copy, and a third faster for checksums alone
     }
 
 
@@ -133,7 +142,7 @@ def _alignment(bits: int, otherwise: int) -> int:
 def _pack(
     dst: Ints, src: Ints, lengths: Ints, shifts: Shifts, first: int, count: int, table: Ints
 ) -> tuple[int, int, int]:
-    """Fill the table. Returns the OR of all its numbers, the longest length and their sum."""
+    """Fill the table. Returns the OR of its numbers, the longest length and the total length."""
     bits = longest = total = 0
     dst, src, lengths = dst[first:], src[first:], lengths[first:]
     for piece in range(count):

@@ -46,7 +46,8 @@ class CudaPool(Pool):
             return cuda.export_chunk(self._handles[index])
 
     def _release(self) -> None:
-        if self._handles:  # unmapping failed, and another error here would hide its cause
+        # Chunks remain only if unmapping failed. A second error here would hide that one.
+        if self._handles:
             return
         with cuda.context(self.device.index):
             cuda.call("cuMemAddressFree", self.base, self.reserved_bytes)

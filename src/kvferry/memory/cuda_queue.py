@@ -1,8 +1,8 @@
-"""Queues Triton kernels and their tables on a stream.
+"""Queues Triton kernels, and the tables of addresses that they read, on a CUDA stream.
 
-A GPU copies a gigabyte in half a millisecond, so every microsecond around a launch shows. Copies
-therefore call the driver and the compiled kernel directly. Each launch makes its GPU's context
-current, so a thread that never chose a device does not open a context on GPU 0.
+A GPU copies a gigabyte in half a millisecond, so every microsecond of launch overhead matters.
+Copies therefore call the driver and the compiled kernel directly. Each launch makes its GPU's
+context current, so a thread that never chose a device does not open a context on GPU 0.
 """
 
 from collections import deque
@@ -24,7 +24,10 @@ _WARP_THREADS = 32
 
 
 class Table:
-    """Numbers for a kernel: filled in pinned memory, then uploaded or read from there."""
+    """A kernel's input, as an int64 array in pinned memory with a twin on the GPU.
+
+    The host fills `numbers`. The kernel reads either that array or its uploaded twin.
+    """
 
     def __init__(self, size: int, index: int) -> None:
         self._pinned = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -32,12 +35,13 @@ class Table:
         self.numbers: Ints = self._pinned.numpy()
         self.host_address, self.address = self._pinned.data_ptr(), self._on_device.data_ptr()
         self.results: NDArray[np.uint32] | None = None
-        """Where its last use writes on the host. This keeps it allocated if nobody waits for it."""
+        """The host array that the last launch writes its checksums to. This reference keeps the
+        array allocated even if the caller drops it without waiting."""
         self.last_use: Event = EndedEvent()
 
 
 class _StreamEvent:
-    """The end of the work that was on a stream when this was made."""
+    """An `Event` that ends when the work that was already queued on a stream has ended."""
 
     def __init__(self, index: int, stream: int, spare_handles: deque[Any]) -> None:
         self._index = index
@@ -62,14 +66,14 @@ class _StreamEvent:
 
 
 _spare_event_handles: dict[int, deque[Any]] = {}
-"""By GPU. An event's handle is used again, because making one costs as much as a launch."""
+"""Unused event handles, by GPU. They are reused because creating one costs as much as a launch."""
 
 
 class Queue:
-    """Where launches go: a stream of its own on one GPU, or whichever is torch's current one.
+    """Launches kernels on one GPU, on either a stream of its own or torch's current stream.
 
-    Threads may launch at once, and no lock is involved: a table belongs to one launch at a time.
-    Call every method but `record` and `wake` inside `context`.
+    Several threads may launch at once. No lock is needed, because a table belongs to one launch at
+    a time. Call every method except `record` and `wake` inside `with queue.context`.
     """
 
     def __init__(self, index: int, own_stream: bool) -> None:
@@ -100,18 +104,19 @@ class Queue:
         )
 
     def make_table(self, size: int) -> Table:
-        # Torch reuses a block only on the stream that it was taken for, so nothing else writes it.
+        # Torch's allocator reuses memory only on the stream that it was allocated for. Allocating
+        # on our stream means that no other stream can still be writing to the table.
         with torch.cuda.stream(self._own):
             return Table(size, self._index)
 
     def give_back(self, table: Table) -> Event:
-        """Returns an event that ends with the launch that used the table."""
+        """Make a table available for reuse. Returns an event that ends when its launch does."""
         table.last_use = event = _StreamEvent(self._index, self.stream, self._spare_handles)
         self._tables.append(table)
         return event
 
     def upload(self, table: Table, size: int) -> int:
-        """Returns where the next launch finds the table's first `size` numbers on the GPU."""
+        """Queue a copy of the table's first `size` numbers to the GPU, and return their address."""
         cuda.call("cuMemcpyHtoDAsync", table.address, table.host_address, 8 * size, self.stream)
         return table.address
 
@@ -125,7 +130,10 @@ class Queue:
                 self._compiled[key] = kernel[programs,](*args, **constants)
 
     def prepare(self, kernel: Any, *args: int, **constants: object) -> Callable[[int], None]:
-        """A function that launches so many programs of a kernel, straight through the driver."""
+        """Bind a kernel to its arguments, and return a launcher that bypasses Triton.
+
+        The launcher takes the number of programs, and calls the driver directly.
+        """
         self.launch(kernel, 0, *args, **constants)  # compiles and loads it
         known, api = self._compiled[kernel.fn, *constants.values()], cuda.api()
         # Triton gives its kernels further parameters, for scratch memory that ours do not use.
@@ -146,7 +154,7 @@ class Queue:
         return results
 
     def wake(self) -> None:
-        """Make the three driver calls of a copy, for no bytes.
+        """Make the three driver calls of a copy (upload, launch, download), but copy no bytes.
 
         After a pause the driver's code is out of the CPU's caches, and the GPU may have to switch
         to our context. Together that takes longer than copying a short prompt.
@@ -174,6 +182,7 @@ class Queue:
         return self._own_handle or torch.cuda.current_stream(self._index).cuda_stream
 
     def _next_cell(self) -> NDArray[np.uint32]:
+        """One pinned word for a checksum. Words are allocated many at a time."""
         try:
             return self._cells.pop()
         except IndexError:

@@ -1,7 +1,7 @@
-"""The copy along one route on CUDA, with all but its pages worked out beforehand.
+"""The fast path of a hand-off on CUDA: a copy with everything but its pages prepared in advance.
 
-A hand-off begins on a core that has just woken, where each Python call costs about 10 us, and the
-copy itself may take 20. So a launch here is one compiled loop and three calls to the driver.
+A hand-off begins on a core that has just woken, where each Python call costs about 10 us, while the
+copy itself may take only 20 us. So a launch here is one compiled loop and three driver calls.
 """
 
 import bisect
@@ -22,39 +22,46 @@ from kvferry.memory.spans import Ints, Rows
 _MAX_RUNS = 1 << 14
 _MAX_PAGES = 1 << 40
 _ENDED = 1 << 32
-"""The kernel adds its checksum to the low half of a word that starts as this."""
+"""The initial value of the 64-bit result. The kernel adds the checksum to its low half, so the
+result is never zero, and the host can tell when it has arrived."""
 _QUERIES_PER_CHECK = 64
 
 
 class RouteCopier:
-    """Runs one copy at a time: `add` its stretches, `launch` it, and `query` until it has ended."""
+    """Copies along one route, one copy at a time.
+
+    Call `add` for each stretch, then `launch`, and then `query` until it returns True.
+    """
 
     def __init__(
         self, queue: Queue, route: Route, our_table: AddressTable | None, their_table: AddressTable
     ) -> None:
-        """The tables say what our kernels can reach. With none of ours, rows are only summed."""
+        """The tables list the memory that our kernels can access on each side.
+
+        If `our_table` is None, the peer's rows are only read to compute their checksum.
+        """
         ours, theirs = route.ours, route.theirs
-        src, num_theirs = _reach(route.theirs, route.their_planes, their_table)
+        src, num_theirs = _locate_planes(route.theirs, route.their_planes, their_table)
         dst, num_ours = src, 0
         if our_table is not None:
-            dst, num_ours = _reach(route.ours, route.our_planes, our_table)
+            dst, num_ours = _locate_planes(route.ours, route.our_planes, our_table)
         self._shapes = np.array(
             [
                 (ours.rows_per_page, ours.page_stride, ours.token_stride, num_ours),
                 (theirs.rows_per_page, theirs.page_stride, theirs.token_stride, num_theirs),
             ]
         )
-        self._num_head = 1 + 3 * len(src)
+        self._header_size = 1 + 3 * len(src)
         self.num_runs = self._num_queries = 0
         strides = ours.token_stride, theirs.token_stride
         bits = np.bitwise_or.reduce([*dst, *src, *strides, ours.page_stride, theirs.page_stride])
         constants = row_constants(ours.row_bytes, bits, our_table is not None, False)
         self._blocks_per_run = -(-len(src) // constants["PLANES"])
         with queue.context:
-            self._table = table = queue.make_table(self._num_head + 4 * _MAX_RUNS)
+            self._table = table = queue.make_table(self._header_size + 4 * _MAX_RUNS)
             planes = np.concatenate([[_ENDED], dst, src, route.ours.keys[route.our_planes]])
-            table.numbers[: self._num_head] = planes
-            self._runs = table.numbers[self._num_head :][: 4 * _MAX_RUNS]
+            table.numbers[: self._header_size] = planes
+            self._runs = table.numbers[self._header_size :][: 4 * _MAX_RUNS]
             self._result = queue.pinned_bytes(8)
             arguments = table.address, table.address, len(src), *strides
             self._launch = queue.prepare(triton_kernels.copy_rows, *arguments, **constants)
@@ -62,7 +69,7 @@ class RouteCopier:
         self._context, self._stream, self._api = queue.context, queue.stream, cuda.api()
 
     def add(self, stretch: Stretch) -> bool:
-        """Returns False if a page is out of reach, or the table is full."""
+        """Add a stretch to the copy. Returns False if a page is not mapped or the table is full."""
         tokens, theirs = stretch.tokens, stretch.their_pages
         ours = theirs[:0] if stretch.our_pages is None else stretch.our_pages
         where = tokens.start, tokens.stop, ours, theirs, stretch.their_first_page
@@ -73,17 +80,21 @@ class RouteCopier:
         api, table, stream = self._api, self._table, self._stream
         num_runs, self._word[0] = self.num_runs, 0
         with self._context:
-            size_bytes = 8 * (self._num_head + 4 * num_runs)
+            size_bytes = 8 * (self._header_size + 4 * num_runs)
             cuda.check(api.cuMemcpyHtoDAsync(table.address, table.host_address, size_bytes, stream))
             self._launch(self._blocks_per_run * num_runs)
             cuda.check(api.cuMemcpyDtoHAsync(self._word_address, table.address, 8, stream))
 
     def query(self) -> bool:
-        """The checksum comes back only after the kernel, so its arrival is the end of the copy."""
+        """Whether the copy has ended.
+
+        The result is downloaded after the kernel on the same stream, so its arrival marks the end.
+        """
         if self._word[0]:
             return True
         self._num_queries += 1
-        if self._num_queries % _QUERIES_PER_CHECK == 0:  # after a fault it would never arrive
+        # After a GPU fault the result never arrives, so check the stream for errors now and then.
+        if self._num_queries % _QUERIES_PER_CHECK == 0:
             with self._context:
                 cuda.check(self._api.cuStreamQuery(self._stream), "CUDA_ERROR_NOT_READY")
         return False
@@ -94,14 +105,17 @@ class RouteCopier:
 
 
 class RouteCopiers:
-    """The copiers of all routes from one peer. They hold for as long as neither memory changes."""
+    """The copiers for all routes from one peer, valid until either side's memory changes."""
 
     def __init__(self, queue: Queue, our_table: AddressTable, their_table: AddressTable) -> None:
         self._queue, self._our_table, self._their_table = queue, our_table, their_table
         self._copiers: dict[tuple[Route, bool], RouteCopier] = {}
 
     def launch(self, plan: Sequence[Stretch]) -> list[RouteCopier]:
-        """One kernel for each route, or none at all if any stretch cannot be copied this way."""
+        """Launch one kernel for each route in the plan, and return the copiers that are running.
+
+        If any stretch cannot be copied this way, nothing is launched and the list is empty.
+        """
         used: dict[RouteCopier, None] = {}
         try:
             for stretch in plan:
@@ -120,8 +134,8 @@ class RouteCopiers:
                 copier.num_runs = 0
 
 
-def _reach(grid: Grid, planes: Ints, table: AddressTable) -> tuple[Ints, int]:
-    """The addresses of some planes for our kernels, and how many of their pages those can reach."""
+def _locate_planes(grid: Grid, planes: Ints, table: AddressTable) -> tuple[Ints, int]:
+    """Return the local addresses of some planes, and how many pages of them the table covers."""
     size = grid.rows_per_page
     two_pages = Runs.of([range(2 * size)], grid)
 
@@ -146,7 +160,11 @@ def _add_runs(
     theirs: Ints,
     their_first_page: int,
 ) -> int:
-    """Append runs that each lie in one page on both sides. Returns the new count, or 0."""
+    """Append the token runs from `start` to `end`, each within one page on both sides.
+
+    Returns the table's new number of token runs, or 0 if a page is out of range or the table is
+    full.
+    """
     our_size, our_page_stride, our_token_stride, num_ours = shapes[0]
     their_size, their_page_stride, their_token_stride, num_theirs = shapes[1]
     while start < end:

@@ -1,4 +1,4 @@
-"""Where memory lives, and how to know that work on it has ended."""
+"""Devices, and the events that tell when asynchronous work on a device has ended."""
 
 from typing import Literal, Protocol, Self
 
@@ -10,14 +10,19 @@ from kvferry.memory.arguments import set_int
 
 
 class OutOfMemoryError(KVFerryError):
-    """A device or the host has no room for an allocation."""
+    """A GPU or the host has too little free memory for an allocation."""
 
 
 class Device(Struct, frozen=True):
-    """The host, or one CUDA device. `str(device)` is torch's name for it."""
+    """The host, or one CUDA device. `str(device)` is torch's name for it, such as `cuda:1`.
+
+    Use `Device.parse` to make one from a name or from a `torch.device`.
+    """
 
     kind: Literal["cpu", "cuda"]
+    """`"cpu"` for host memory, or `"cuda"` for a GPU."""
     index: int = 0
+    """The GPU's number in this process, as torch counts it. Leave it at 0 for the host."""
 
     def __post_init__(self) -> None:
         if self.kind not in ("cpu", "cuda"):
@@ -31,7 +36,10 @@ class Device(Struct, frozen=True):
 
     @classmethod
     def parse(cls, name: object) -> Self:
-        """Read `cpu`, `cuda`, `cuda:N` or a `torch.device`. A bare `cuda` is `cuda:0`."""
+        """Read `cpu`, `cuda`, `cuda:N` or a `torch.device`. A bare `cuda` means `cuda:0`.
+
+        Raises `ValueError` for any other name. It does not check that the GPU exists.
+        """
         kind, colon, index = str(name).partition(":")
         if kind == "cpu":
             return cls("cpu")
@@ -41,6 +49,7 @@ class Device(Struct, frozen=True):
 
     @property
     def is_cuda(self) -> bool:
+        """Whether the device is a GPU."""
         return self.kind == "cuda"
 
     def __str__(self) -> str:
@@ -48,16 +57,17 @@ class Device(Struct, frozen=True):
 
 
 HOST = Device("cpu")
+"""The `Device` of host memory. It equals `Device("cpu")`."""
 
 
 class Event(Protocol):
-    """The end of some asynchronous work. `torch.cuda.Event` is one."""
+    """Marks the end of some asynchronous work. A `torch.cuda.Event` satisfies this protocol."""
 
     def query(self) -> bool:
-        """Whether the work has ended."""
+        """Return whether the work has ended, without blocking."""
 
     def synchronize(self) -> None:
-        """Block until it has."""
+        """Block until the work has ended."""
 
 
 class EndedEvent:
@@ -71,7 +81,11 @@ class EndedEvent:
 
 
 def record_event(device: Device | str) -> Event:
-    """An event that ends with all the work now queued on the device's current stream."""
+    """Return an event that ends when the work now queued on the device's current stream has ended.
+
+    Record one after the kernels that write KV, and pass it as `after` to a call that will copy that
+    KV. Work on the host is synchronous, so there the event has already ended.
+    """
     if not isinstance(device, Device):
         device = Device.parse(device)
     if not device.is_cuda:

@@ -1,4 +1,4 @@
-"""From layouts, pages and token ranges to the rows that a kernel copies."""
+"""Turns a layout, page numbers and a range of tokens into the rows that a kernel copies."""
 
 import math
 from collections.abc import Sequence
@@ -23,14 +23,16 @@ class NoSuchPageError(KVFerryError):
 
 
 class Grid:
-    """The planes of those buffers of a layout that one kernel can copy, as their heads are alike.
+    """The planes of one layer group that a single kernel launch can copy.
 
-    Planes are in the order [layer][buffer][head]. In a state group there is one page, and the rows
-    of a head's matrix take the place of its tokens.
+    A launch needs one row size and one set of strides, so a layer group whose buffers differ in
+    those has several grids. Planes are ordered by layer, then buffer, then head.
+
+    A state group has a single page, and the rows of each head's matrix are treated as its tokens.
     """
 
     def __init__(self, layout: PageLayout, group: int, buffers: list[int]) -> None:
-        """`group` is the layout's place in its memory, and `buffers` their places in a layer."""
+        """`group` is an index in `KVMemory.layouts`, and `buffers` are indices in `all_buffers`."""
         self.layout, self.group, self.first_buffer = layout, group, buffers[0]
         layers, described = layout.group.layers, layout.group.all_buffers
         first = described[buffers[0]]
@@ -43,23 +45,28 @@ class Grid:
         offsets = (heads - [described[index].first_head for index in indices]) * head_stride
         bases = np.reshape(layout.bases, (len(layers), -1))[:, indices]
         self.addresses: Ints = (bases + offsets).ravel()
+        """The address of each plane's first row in page 0."""
         roles = np.array([checksum.role_number(each.role) for each in described])[indices]
         layer, role, head = map(np.ravel, np.broadcast_arrays(np.c_[list(layers)], roles, heads))
         self.keys = checksum.plane_keys(layer, role, head)
         self.ids: Ints = role << 31 | layer << 15 | head
-        """The same for a plane on every rank and in every layout, and different for any other."""
+        """Identifies each plane in the whole model. The id is the same on every rank and in every
+        layout."""
         most = MAX_ADDRESS // max(self.page_stride, 1)
         self.num_pages = most if layout.num_pages is None else min(layout.num_pages, most)
 
     def name(self, plane: int) -> str:
+        """Describe a plane for an error message."""
         group, (layer, place) = self.layout.group, divmod(plane, len(self._heads))
         index, head = self._heads[place]
         return f"head {head} of layer {group.layers[layer]}, for {group.all_buffers[index].role}"
 
     def needed(self, total: int, start: int, end: int, held: int = 0) -> list[range]:
-        """The rows that decode needs of tokens `start` to `end`, in a prompt of `total`.
+        """Of tokens `start` to `end` in a prompt of `total`, the ranges that the receiver needs.
 
-        It has the first `held` tokens already. State travels with the last token, whatever it has.
+        The receiver already has the first `held` tokens, and does not need those behind a sliding
+        window. Opaque layouts round the ranges out to whole pages. State is needed only with the
+        prompt's last token, and regardless of `held`.
         """
         layout = self.layout
         if self.is_state:
@@ -76,12 +83,15 @@ class Grid:
         return [part for part in clipped if part]
 
     def page_span(self, start: int, end: int) -> slice:
-        """The entries of a page list that hold tokens `start` to `end`."""
+        """The slice of a sequence's page list that covers tokens `start` to `end`."""
         size = self.rows_per_page
         return slice(0, 1) if self.is_state else slice(start // size, -(-end // size))
 
     def pages_of(self, pages: Ints, parts: Sequence[range], first_page: int = 0) -> Ints:
-        """The entries of a list for the tokens of `parts`. Raises ValueError if it is too short."""
+        """The page numbers for the token ranges in `parts`.
+
+        `pages[0]` is page `first_page` of the sequence. Raises ValueError if the list is too short.
+        """
         size, found = self.rows_per_page, []
         for part in parts:
             if len(pages) < (end := -(-part.stop // size) - first_page):
@@ -90,7 +100,10 @@ class Grid:
         return found[0] if len(found) == 1 else np.concatenate([pages[:0], *found])
 
     def check_pages(self, pages: Ints, parts: Sequence[range], first_page: int = 0) -> Ints:
-        """As `pages_of`, but a negative page is missing too, and one too high NoSuchPageError."""
+        """Like `pages_of`, but also check the page numbers.
+
+        Raises ValueError for a negative page number, and NoSuchPageError for one that is too high.
+        """
         least, most = _bounds(used := self.pages_of(pages, parts, first_page))
         if least < 0:
             raise self._missing(parts[0].start, parts[-1].stop)
@@ -102,6 +115,7 @@ class Grid:
         return used
 
     def rows(self, planes: Ints | slice, runs: "Runs", pages: Ints, first_page: int = 0) -> Rows:
+        """The addresses of some token runs in the selected planes, given a sequence's page list."""
         strides = self.rows_per_page, self.page_stride, self.token_stride
         return Rows(
             planes=self.addresses[planes],
@@ -120,26 +134,33 @@ class Grid:
 
 
 class Runs(Struct, frozen=True, eq=False):
-    """Stretches of tokens that each lie within one page, in both layouts."""
+    """Token runs: ranges of consecutive tokens, none of which crosses a page boundary."""
 
     first_tokens: Ints
     num_tokens: Ints
 
     @classmethod
     def of(cls, parts: Sequence[range], ours: Grid, theirs: Grid | None = None) -> "Runs":
+        """Cut token ranges at the page boundaries of one grid, or of both sides of a copy."""
         sizes = ours.rows_per_page, (theirs or ours).rows_per_page
         found = [_runs(part.start, part.stop, *sizes) for part in parts or [range(0)]]
         return cls(*found[0]) if len(found) == 1 else cls(*np.concatenate(found, axis=1))
 
 
 def whole_pages(grids: Sequence[Grid]) -> int:
-    """The number of tokens that every cut must be a multiple of, for the sake of opaque pages."""
+    """The number of tokens that a copy's boundaries must be a multiple of.
+
+    Opaque pages can only move whole. If no layout is opaque, the answer is 1.
+    """
     opaque = (grid for grid in grids if grid.layout.opaque is not None and not grid.is_state)
     return math.lcm(*(grid.rows_per_page for grid in opaque))
 
 
 def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
-    """One grid for each layout, or several where its buffers differ in shape."""
+    """Make one grid for each layout, or several where its buffers differ in shape.
+
+    Raises ValueError if a layout is beyond the limits of the copy kernels.
+    """
     buffers = [(layout.group.layers, b) for layout in layouts for b in layout.group.all_buffers]
     if sum(len(layers) * buffer.num_heads for layers, buffer in buffers) > MAX_PLANES:
         raise ValueError(f"a rank can hand off at most {MAX_PLANES} planes")
@@ -152,13 +173,17 @@ def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
             shape = buffer.num_rows, buffer.row_bytes, layout.strides(index)
             alike.setdefault(shape, []).append(index)
         grids += [Grid(layout, group, indices) for indices in alike.values()]
-    _bounds(page)  # compiles the loops before a hand-off waits for them
+    # Call the compiled loops once now, so that the first hand-off does not wait for the compiler.
+    _bounds(page)
     grids[0].rows(slice(None), Runs.of([range(1)], grids[0]), page)
     return grids
 
 
 def with_num_pages(layout: PageLayout) -> PageLayout:
-    """For our own memory: pages end where the pool does, or where the next plane begins."""
+    """Fill in a missing `num_pages`, for a layout of this process's own memory.
+
+    A plane's pages end where the next plane begins, or else where the pool ends.
+    """
     if layout.num_pages is not None:
         return layout
     grids, pool = make_grids([layout]), find_pool(max(layout.bases))
@@ -171,7 +196,7 @@ def with_num_pages(layout: PageLayout) -> PageLayout:
 
 
 def _check_roles(buffers: list[tuple[tuple[int, ...], Buffer]]) -> None:
-    """Planes are told apart by their layer and the number of their role."""
+    """Check that a layer and a role number identify one buffer, because plane ids rely on that."""
     if not buffers:
         raise ValueError("there must be at least one layer group")
     roles: dict[int, str] = {}
@@ -213,8 +238,8 @@ def _check_limits(layout: PageLayout, buffer: Buffer, index: int) -> None:
             raise ValueError(f"{name} can be at most {limit}, not {value} as in {where}")
 
 
-# These lie between a claim and its copy. On a core that has just woken, each of the dozen NumPy
-# calls that they replace costs as much as all three.
+# These three loops are on a hand-off's critical path, between the claim and the copy. They replace
+# a dozen NumPy calls, each of which costs as much as all three on a core that has just woken.
 
 
 @compiled
@@ -224,6 +249,7 @@ def _bounds(pages: Ints) -> tuple[int, int]:
 
 @compiled
 def _runs(start: int, end: int, size: int, other_size: int) -> tuple[Ints, Ints]:
+    """Cut tokens at the multiples of two page sizes. Returns the first tokens and the lengths."""
     most_edges = end // size - start // size + end // other_size - start // other_size
     first_tokens = np.empty(most_edges + 2, np.int64)  # with the start and the end
     count = 0

@@ -1,4 +1,4 @@
-"""What KV is, in the model's own coordinates: the buffers of layers, and how long they live."""
+"""Describes a model's KV: the buffers that each layer keeps, and for how long it keeps them."""
 
 import math
 from collections.abc import Iterable
@@ -24,23 +24,32 @@ ELEMENT_BYTES = {
     "uint8": 1,
 }
 PLAIN_ROLES = {1: ("latent",), 2: ("k", "v")}
-"""The roles of a layer's buffers where they are not named, by their number."""
+"""The default roles of a layer's buffers, by the number of buffers."""
 _ALIGNMENT_BYTES = 16
 
 
 class Buffer(Struct, frozen=True, kw_only=True):
-    """One tensor that each layer of a group keeps: keys, a latent, scales, a recurrent state."""
+    """One tensor that each layer of a group keeps, such as keys, a latent, scales or state.
+
+    Pass buffers to `LayerGroup` when a layer keeps anything other than a K and a V of one shape.
+    Raises `ValueError` or `TypeError` if a field is invalid.
+    """
 
     role: str
-    """Its name. A hand-off pairs the buffers that have the same layer and role."""
+    """The buffer's name, such as `k` or `k_scales`. It must be a Python identifier. A hand-off
+    pairs the buffers that have the same layer and role."""
     num_heads: int
+    """The number of heads on this rank."""
     head_dim: int
+    """The number of elements that one head stores for one token, or in one row of its state."""
     dtype: str
+    """The name of a torch dtype, such as `"bfloat16"` or `"float8_e4m3fn"`."""
     first_head: int = 0
-    """The model's number for the first head held here. It differs between the ranks that shard
-    the buffer, and is equal on those that replicate it."""
+    """The index, in the whole model, of this rank's first head. It differs between ranks that shard
+    the buffer, and is equal on ranks that replicate it."""
     num_rows: int = 1
-    """In a state group, each head is a matrix of `num_rows` by `head_dim`."""
+    """In a state group, each head is a matrix of `num_rows` by `head_dim`. Elsewhere it must be 1.
+    """
 
     def __post_init__(self) -> None:
         if not isinstance(self.role, str) or not self.role.isidentifier():
@@ -53,37 +62,49 @@ class Buffer(Struct, frozen=True, kw_only=True):
 
     @property
     def heads(self) -> range:
+        """The indices, in the whole model, of the heads on this rank."""
         return range(self.first_head, self.first_head + self.num_heads)
 
     @property
     def row_bytes(self) -> int:
-        """A row is `head_dim` elements: the unit that no layout divides."""
+        """The size in bytes of one row of `head_dim` elements, which is always contiguous."""
         return self.head_dim * ELEMENT_BYTES[self.dtype]
 
 
 class LayerGroup(Struct, frozen=True, kw_only=True):
-    """Layers that have the same buffers and one lifetime, so that they can share pages.
+    """Layers that keep the same buffers for the same length of time, and so can share pages.
 
-    Give either `buffers`, or `num_heads`, `head_dim` and `dtype` for a K and a V that are alike.
-    The lifetime is full attention, unless there is a `window` or `state` is set. Layers and heads
-    are numbered as in the whole model, whichever part of it this process holds.
+    Give either `buffers`, or `num_heads`, `head_dim` and `dtype` for a K and a V of the same shape.
+    The layers use full attention, unless there is a `window` or `state` is set. Layers and heads
+    are numbered as in the whole model, even if this rank has only some of them.
+
+    Raises `ValueError` or `TypeError` if a field is invalid, or if both forms are given.
     """
 
     layers: tuple[int, ...]
+    """The indices, in the whole model, of the layers in this group. They must be distinct."""
     num_heads: int = 0
+    """The number of KV heads on this rank. Leave it unset if you give `buffers`."""
     head_dim: int = 0
+    """The number of elements in one head's K or V for one token. Leave it unset with `buffers`."""
     dtype: str = ""
+    """The name of a torch dtype, such as `"bfloat16"`. Leave it unset with `buffers`."""
     num_buffers: int = 2
-    """2 for K and V, 1 for an MLA latent. With `buffers`, it becomes their number."""
+    """2 for buffers with the roles `k` and `v`, or 1 for an MLA latent with the role `latent`. If
+    you give `buffers`, it is set to their number."""
     window: int | None = None
-    """A token attends to this many tokens, itself included. None is full attention."""
+    """The size of a sliding window: a token attends to this many tokens, itself included. None
+    means full attention."""
     sink_tokens: int = 0
-    """The first tokens of a sequence, which stay visible outside the window."""
+    """The number of tokens at the start of a sequence that stay visible outside the window."""
     first_head: int = 0
-    """The model's number for the first head held here, under tensor parallelism."""
+    """Under tensor parallelism, the index in the whole model of this rank's first head. Leave it
+    unset with `buffers`, which each have their own."""
     buffers: tuple[Buffer, ...] = ()
+    """The tensors that each layer keeps, if they are not simply a K and a V of one shape."""
     state: bool = False
-    """The buffers hold one value for the whole sequence, which every step overwrites."""
+    """Whether the buffers are recurrent state: one value for the whole sequence, which every step
+    overwrites. A state group cannot have a window or sink tokens."""
 
     def __post_init__(self) -> None:
         force_setattr(self, "layers", as_ints(self.layers, "layers"))
@@ -125,7 +146,8 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
                 "give those to each Buffer"
             )
         for field, unset in (("num_heads", 0), ("head_dim", 0), ("dtype", "")):
-            force_setattr(self, field, unset)  # a peer could not read None in their place
+            # A caller may have passed None, which a peer would fail to decode.
+            force_setattr(self, field, unset)
         for buffer in self.buffers:
             if not isinstance(buffer, Buffer):
                 raise wrong_type("each of buffers", "a Buffer", buffer)
@@ -138,7 +160,7 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
 
     @property
     def all_buffers(self) -> tuple[Buffer, ...]:
-        """Internal: a layer's buffers, in whichever way they were given."""
+        """Internal: a layer's buffers, whether given as `buffers` or in the short form."""
         return self.buffers or tuple(
             Buffer(
                 role=role,
@@ -152,27 +174,30 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
 
     @property
     def heads(self) -> range:
-        """Those of the first buffer."""
+        """The indices, in the whole model, of the first buffer's heads on this rank."""
         return self.all_buffers[0].heads
 
     @property
     def row_bytes(self) -> int:
-        """That of the first buffer."""
+        """The size in bytes of one row of the first buffer: one head's values for one token."""
         return self.all_buffers[0].row_bytes
 
     @property
     def token_bytes(self) -> int:
-        """What each token adds to a sequence, which in a state group is nothing."""
+        """The bytes of KV that one token takes in all the group's layers, or 0 for state."""
         layer_bytes = sum(buffer.num_heads * buffer.row_bytes for buffer in self.all_buffers)
         return 0 if self.state else len(self.layers) * layer_bytes
 
     def page_bytes(self, tokens_per_page: int) -> int:
-        """The size of a page in our pools. A state group's page is one sequence's whole state."""
+        """The size in bytes of one page in a kvferry pool, for all the group's layers.
+
+        A state group's page is one sequence's whole state, whatever `tokens_per_page` is.
+        """
         return len(self.layers) * sum(self.packed_bytes(as_int(tokens_per_page, "tokens_per_page")))
 
     def packed_bytes(self, tokens_per_page: int) -> list[int]:
-        """Internal: what each buffer of one layer takes in such a page."""
-        # Buffers of unequal size are padded, so that each starts where any dtype may.
+        """Internal: the bytes that each buffer of one layer takes in a packed page."""
+        # Explicit buffers are padded, so that the next one is aligned for any dtype.
         unit = _ALIGNMENT_BYTES if self.buffers else 1
         sizes = (
             math.prod((each.num_heads, self.rows_per_page(each, tokens_per_page), each.row_bytes))
@@ -181,11 +206,15 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
         return [size + -size % unit for size in sizes]
 
     def rows_per_page(self, buffer: Buffer, tokens_per_page: int) -> int:
-        """Internal: the rows of one head in a page."""
+        """Internal: the number of rows that one head has in a page."""
         return buffer.num_rows if self.state else tokens_per_page
 
     def visible(self, num_tokens: int) -> list[range]:
-        """Which of the first `num_tokens` tokens the next one attends to, in ascending order."""
+        """The tokens that the next token attends to, out of the `num_tokens` before it.
+
+        Returns non-empty ranges in ascending order: one for all the tokens, or the sink tokens and
+        the window if there is a gap before the window.
+        """
         num_tokens = as_int(num_tokens, "num_tokens")
         window_start = 0 if self.window is None else num_tokens - self.window + 1
         if window_start <= self.sink_tokens:
@@ -196,4 +225,5 @@ class LayerGroup(Struct, frozen=True, kw_only=True):
 def _set_dtype(struct: Buffer | LayerGroup) -> None:
     if not isinstance(struct.dtype, str) or struct.dtype not in ELEMENT_BYTES:
         raise ValueError(f"unknown dtype {struct.dtype!r}: use one of {list(ELEMENT_BYTES)}")
-    force_setattr(struct, "dtype", str.__str__(struct.dtype))  # a subclass cannot be sent
+    # Convert a subclass of str to a plain str, because msgspec cannot encode subclasses.
+    force_setattr(struct, "dtype", str.__str__(struct.dtype))

@@ -1,13 +1,10 @@
-"""Host memory by address."""
+"""The Linux calls for host memory: shared memory files, mappings, advice and free space."""
 
-import contextlib
 import ctypes
 import errno
 import functools
 import mmap
 import os
-import struct
-import time
 
 import numpy as np
 import psutil
@@ -17,7 +14,7 @@ from kvferry.errors import KVFerryError
 from kvferry.memory import cgroups
 from kvferry.memory.device import OutOfMemoryError
 
-# Linux's own numbers, since a Python that was built against old headers lacks their names.
+# These constants are spelled out because a Python built against old headers does not define them.
 MADV_REMOVE = 9
 MADV_HUGEPAGE = 14
 _MADV_POPULATE_READ = 22
@@ -28,7 +25,7 @@ _MAP_NORESERVE = 0x4000
 
 
 class NoSharedMemoryError(KVFerryError, OSError):
-    """The system would not make a file in memory."""
+    """The system could not create an in-memory file (a memfd)."""
 
 
 @functools.cache
@@ -42,41 +39,22 @@ def last_error() -> OSError:
     return OSError(code, os.strerror(code))
 
 
-class Timer:
-    """A descriptor that can be read once a short time has passed. Any thread may set it."""
-
-    def __init__(self) -> None:
-        self.fd: int = libc().timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
-        if self.fd < 0:
-            raise last_error()
-        self._set = libc().timerfd_settime
-
-    def set(self, seconds: float) -> None:
-        """Replace any earlier setting. The time must be above zero, and under a second."""
-        self._set(self.fd, 0, struct.pack("4l", 0, 0, 0, int(seconds * 1e9)), None)
-
-    def clear(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # another thread has set it again
-            os.read(self.fd, 8)
-
-    def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        os.close(fd)
-
-
 def free_host_bytes() -> int:
-    """What this process may still take, of the machine's memory and under its container's limit."""
+    """The host memory that this process can still allocate, within its container's limit."""
     return int(min(psutil.virtual_memory().available, cgroups.memory_room()))
 
 
 def require_host_bytes(size_bytes: int, user: str) -> None:
-    """Refuse what the host lacks. The kernel would not refuse it: it would kill a process."""
+    """Raise OutOfMemoryError if the host has less free memory than `size_bytes`.
+
+    Linux would accept the allocation, and kill a process later. `user` names what needs the memory.
+    """
     if size_bytes > (room := free_host_bytes()):
         raise OutOfMemoryError(f"{user} needs {size_bytes:,} bytes; the host has {room:,}")
 
 
 def memory_file(name: str) -> int:
-    """A descriptor as from `os.memfd_create`, which some builds of Python lack."""
+    """Create a memfd. This stands in for `os.memfd_create`, which some builds of Python lack."""
     create = getattr(libc(), "memfd_create", None)
     if create is None:
         raise NoSharedMemoryError("host pools need memfd_create, which is in glibc 2.27 and later")
@@ -92,7 +70,7 @@ def map_file(descriptor: int, size_bytes: int, *, writable: bool = True) -> int:
 
 
 def detach_file(descriptor: int, address: int, size_bytes: int) -> None:
-    """Put empty private memory in the place of a mapped file, where the kernel allows it."""
+    """Replace a file's mapping with empty private memory, if the kernel allows it."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | _MAP_FIXED
     try:
         _mmap(address, size_bytes, flags, -1)
@@ -101,7 +79,8 @@ def detach_file(descriptor: int, address: int, size_bytes: int) -> None:
 
 
 def _mmap(address: int, size_bytes: int, flags: int, descriptor: int, writable: bool = True) -> int:
-    call = libc()["mmap"]  # indexing makes a new function object, so its result type is ours alone
+    # Indexing makes a new function object, so setting its result type affects no other caller.
+    call = libc()["mmap"]
     call.restype = ctypes.c_ssize_t
     where = ctypes.c_void_p(address), ctypes.c_size_t(size_bytes)
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
@@ -130,7 +109,7 @@ def advise(address: int, size_bytes: int, advice: int) -> None:
 
 
 def fault_in(address: int, size_bytes: int, *, writable: bool = True) -> None:
-    """Take a mapping's page faults now: they would make the first copy ten times slower."""
+    """Take a mapping's page faults now, because they would make the first copy ten times slower."""
     try:
         advise(address, size_bytes, _MADV_POPULATE_WRITE if writable else _MADV_POPULATE_READ)
     except OSError as error:

@@ -23,7 +23,8 @@ from kvferry.memory.spans import Ints, Rows, Shifts
 
 _LINE_BYTES = 64
 _LARGE_BYTES = 8 << 20
-"""A copy of this size repays waking threads, and would only flush the CPU's caches."""
+"""From this size a copy is worth several threads, and bypasses the CPU's caches, which it would
+only flush."""
 _MAX_THREADS = 8
 _SHARES_PER_THREAD = 4
 
@@ -31,7 +32,7 @@ _SHARES_PER_THREAD = 4
 def copy_pieces(dst: Ints, src: Ints, lengths: Ints, shifts: Shifts) -> Event:
     size_bytes = int(lengths.sum())
     stream = size_bytes >= _LARGE_BYTES
-    divide(
+    run_in_parallel(
         size_bytes,
         size_bytes,
         lambda start, end: _copy_bytes(dst, src, lengths, shifts, start, end, stream),
@@ -42,7 +43,7 @@ def copy_pieces(dst: Ints, src: Ints, lengths: Ints, shifts: Shifts) -> Event:
 def copy_rows(dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
     to = src if dst is None else dst
     dst_planes, src_planes = to.planes + shifts[0], src.planes + shifts[1]
-    sums = divide(
+    sums = run_in_parallel(
         len(src.runs),
         src.size_bytes,
         lambda first, end: _copy_runs(
@@ -58,10 +59,10 @@ def copy_rows(dst: Rows | None, src: Rows, shifts: Shifts) -> Sums:
 
 def run_sums(rows: Rows) -> Sums:
     sums = np.empty((len(rows.runs), len(rows.planes)), np.uint32)
-    divide(
+    run_in_parallel(
         len(rows.runs),
         rows.size_bytes,
-        lambda first, end: _sum_runs(
+        lambda first, end: _checksum_runs(
             (rows.planes, rows.runs[first:end], rows.token_stride),
             (rows.plane_keys, rows.first_tokens[first:end], rows.num_tokens[first:end]),
             rows.row_bytes // checksum.WORD_BYTES,
@@ -81,7 +82,7 @@ def host_buffer(size_bytes: int) -> NDArray[np.uint8]:
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    """The helpers of all callers together. Each caller works too, so one core is left for it."""
+    """The helper threads that all callers share. The caller works too, so it is left one core."""
     num_helpers = min(os.cpu_count() or 1, _MAX_THREADS) - 1
     return ThreadPoolExecutor(max(num_helpers, 1), "kvferry-copy")
 
@@ -89,11 +90,12 @@ def _threads() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_threads.cache_clear)  # a child has none of its parent's threads
 
 
-def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list[Any]:
-    """Run `work(first, end)` over shares of `range(count)`. The results are in no order.
+def run_in_parallel(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list[Any]:
+    """Run `work(first, end)` over shares of `range(count)`, and return the results in any order.
 
-    This thread and its helpers each take the next share, so one that finds its core busy holds up
-    nobody. There are few shares, because taking one needs the GIL.
+    The calling thread and the helpers each take the next share when they are free, so a thread
+    whose core is busy delays no other. There are few shares, because taking one needs the GIL. A
+    job of a small `size_bytes` runs on the calling thread alone.
     """
     num_cores = 1 if size_bytes < _LARGE_BYTES else len(os.sched_getaffinity(0))
     if (num_threads := min(num_cores, _MAX_THREADS, count)) < 2:
@@ -106,7 +108,8 @@ def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list
         return [work(*share) for share in shares]
 
     helpers = []
-    with suppress(RuntimeError):  # there are no helpers once the main thread has ended
+    # The executor refuses work once the main thread has ended. This thread then does it all.
+    with suppress(RuntimeError):
         for _ in range(num_threads - 1):
             helpers.append(_threads().submit(take_shares))
     try:
@@ -118,7 +121,7 @@ def divide(count: int, size_bytes: int, work: Callable[[int, int], Any]) -> list
 
 
 def _instructions(signature: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make LLVM instructions, emitted by `emit(builder, *arguments)`, callable from a loop."""
+    """Turn `emit(builder, *arguments)`, which emits LLVM instructions, into a Numba intrinsic."""
 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -159,6 +162,7 @@ def _stream_line(builder: Any, dst: Any, src: Any) -> None:
 
 @_instructions(types.void())
 def _fence(builder: Any) -> None:
+    """Make the non-temporal stores of `_stream_line` visible to other cores."""
     builder.fence("seq_cst")
 
 
@@ -166,7 +170,10 @@ def _fence(builder: Any) -> None:
 def _copy_bytes(
     dst: Ints, src: Ints, lengths: Ints, shifts: Shifts, start: int, end: int, stream: bool
 ) -> None:
-    """Copy bytes `start` to `end` of the pieces, counted as if laid end to end."""
+    """Copy bytes `start` to `end` of the pieces, counted as if they were laid end to end.
+
+    With `stream`, whole cache lines are written with non-temporal stores.
+    """
     position = 0
     for piece in range(len(lengths)):
         skip = max(start - position, 0)
@@ -194,7 +201,7 @@ def _mix(word: Any, row_key: Any, index: int) -> Any:
 
 
 @compiled
-def _sum_row(address: int, num_words: int, row_key: Any) -> Any:
+def _checksum_row(address: int, num_words: int, row_key: Any) -> Any:
     words = carray(_word_pointer(address), num_words)
     total = np.uint32(0)
     for index in range(num_words):
@@ -214,7 +221,9 @@ def _copy_row(dst: int, src: int, num_words: int, row_key: Any) -> Any:
 
 
 _Side = tuple[Ints, Ints, int]
+"""One side of a copy of rows: its `planes`, `runs` and `token_stride`."""
 _Positions = tuple[Ints, Ints, Ints]
+"""The `plane_keys`, `first_tokens` and `num_tokens` of the rows."""
 
 
 @compiled
@@ -232,12 +241,12 @@ def _copy_runs(dst: _Side, src: _Side, positions: _Positions, num_words: int, st
                 if store:
                     total += _copy_row(to + token * dst_stride, row, num_words, key)
                 else:
-                    total += _sum_row(row, num_words, key)
+                    total += _checksum_row(row, num_words, key)
     return total
 
 
 @compiled
-def _sum_runs(side: _Side, positions: _Positions, num_words: int, sums: Any) -> None:
+def _checksum_runs(side: _Side, positions: _Positions, num_words: int, sums: Any) -> None:
     planes, runs, stride = side
     plane_keys, first_tokens, num_tokens = positions
     for run in range(len(runs)):
@@ -246,5 +255,5 @@ def _sum_runs(side: _Side, positions: _Positions, num_words: int, sums: Any) -> 
             for token in range(num_tokens[run]):
                 key = np.uint32(plane_keys[plane] + (first_tokens[run] + token) * TOKEN_STEP)
                 row = planes[plane] + runs[run] + token * stride
-                total = np.uint32(total + _sum_row(row, num_words, key))
+                total = np.uint32(total + _checksum_row(row, num_words, key))
             sums[run, plane] = total

@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 
 
 class HostPool(Pool):
-    """One sparse memfd, mapped whole. Growing fills it in, and shrinking punches its tail out."""
+    """A pool in one sparse memfd, all of which is mapped from the start.
+
+    Growing faults pages in, and shrinking punches a hole at the end of the file.
+    """
 
     def __init__(self, reserved_bytes: int, chunk_size: int, gpu: int | None = None) -> None:
-        """With a `gpu`, chunks are page-locked in that GPU's context, whichever thread resizes."""
+        """With a `gpu`, chunks are registered as pinned memory in that GPU's context."""
         self._gpu = gpu
         self._fd = host.memory_file("kvferry-pool")
         try:
@@ -39,11 +42,13 @@ class HostPool(Pool):
         # The tensor keeps the pool alive, and so the mapping.
         return byte_tensor(HOST, self.base, self.reserved_bytes, self)
 
-    def lend(self, borrower: Hashable, chunk_ids: Iterable[int]) -> None:
+    def record_exports(self, importer: Hashable, chunk_ids: Iterable[int]) -> None:
         with self._lock:
-            super().lend(borrower, chunk_ids)
+            super().record_exports(importer, chunk_ids)
             if self._lifetime.is_open:
-                self._punch(self.num_chunks)  # the peer may have faulted the tail back in
+                # A peer that read through an outdated mapping may have faulted freed chunks back
+                # in.
+                self._punch(self.num_chunks)
 
     def _grow(self, chunks: range) -> None:
         host.require_host_bytes(len(chunks) * self.chunk_size, "the pool")
@@ -68,6 +73,7 @@ class HostPool(Pool):
         self._punch(chunks.start)
 
     def _punch(self, first_chunk: int) -> None:
+        """Return the memory of all chunks from `first_chunk` on to the system."""
         offset = first_chunk * self.chunk_size
         host.advise(self.base + offset, self.reserved_bytes - offset, host.MADV_REMOVE)
 

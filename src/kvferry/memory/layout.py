@@ -1,4 +1,4 @@
-"""Where the pages of layer groups lie."""
+"""Describes where the pages of each layer group are in memory: `PageLayout` and `KVMemory`."""
 
 from __future__ import annotations
 
@@ -19,30 +19,44 @@ if TYPE_CHECKING:
     import torch
 
 NO_PAGE = -1
-"""In a list of pages, stands for tokens that are behind the window and have no page."""
+"""The entry in a list of pages for tokens that have no page, because the window has passed them."""
 
 
 class PageLayout(Struct, frozen=True, kw_only=True):
-    """Where one layer group's rows lie in a process's address space.
+    """The addresses and strides of one layer group's pages in this process.
 
-    A row is at `bases[layer * num_buffers + buffer] + page * page_stride + head * head_stride +
-    token * token_stride`, in bytes, counting layers and heads within the group and tokens within
-    the page. In a state group, `token` counts the rows of a head's matrix.
+    A row is one head's `head_dim` values for one token. Its address in bytes is:
+
+        bases[layer * num_buffers + buffer] + page * page_stride
+            + head * head_stride + token * token_stride
+
+    Layers and heads are counted from 0 within the group, and tokens within the page. In a state
+    group, `token` counts the rows of a head's matrix.
+
+    `KVMemory.from_tensors` and `KVMemory.from_pools` make layouts for you. Nothing checks that the
+    addresses in a layout of your own are right.
     """
 
     group: LayerGroup
+    """The layers and buffers that these pages store."""
     tokens_per_page: int
+    """The number of tokens in a page. It does not affect a state group's addresses."""
     bases: tuple[int, ...]
+    """The address in page 0 of each buffer of each layer, ordered by layer and then by buffer."""
     page_stride: int
+    """The distance in bytes from one page to the next."""
     head_stride: int
+    """The distance in bytes from one head to the next within a page."""
     token_stride: int
+    """The distance in bytes from one token to the next within a head."""
     opaque: str | None = None
-    """Names a packing that the strides do not describe. Such pages move whole, and only to a
-    layout with the same name and shape."""
+    """A name for the arrangement inside a page, if the strides do not describe it. Such pages are
+    copied whole, and only to a layout with the same name and shape."""
     num_pages: int | None = None
-    """How many pages there are, if that is fixed. None for a pool, which grows and shrinks."""
+    """The number of pages, if it is fixed. None for a pool, which grows and shrinks."""
     buffer_strides: tuple[tuple[int, int, int], ...] = ()
-    """The page, head and token strides of each buffer, where the buffers differ in them."""
+    """The page, head and token strides of each buffer, if the buffers differ in them. When given,
+    these replace the three strides above."""
 
     def __post_init__(self) -> None:
         _check_group(self.group)
@@ -75,7 +89,10 @@ class PageLayout(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def packed(cls, group: LayerGroup, tokens_per_page: int, base: int) -> PageLayout:
-        """Our own layout: a page is one piece, `[layer][buffer][head][token][dim]`."""
+        """The layout that kvferry's pools use, with page 0 at the address `base`.
+
+        Each page is contiguous, and is ordered `[layer][buffer][head][token][dim]`.
+        """
         _check_group(group)
         tokens_per_page, base = as_int(tokens_per_page, "tokens_per_page"), as_int(base, "base")
         if tokens_per_page < 1:
@@ -94,32 +111,40 @@ class PageLayout(Struct, frozen=True, kw_only=True):
 
 
 class SealedPage(Protocol):
-    """The record of a page whose bytes can no longer change. It lasts as long as those bytes."""
+    """The cache's record of a full page whose contents can no longer change.
+
+    The cache discards the record with those contents, so checksums saved on it are never stale.
+    """
 
     sums: dict[int, bytes] | None
-    """The checksums of the page's buffers, kept here by whoever took them first."""
+    """The page's saved checksums, one for each plane, keyed by the grid's first buffer. They are
+    None until `PageSums.keep` saves some."""
 
 
 class KVMemory(Struct, frozen=True):
-    """All that a hand-off needs to know of a process's KV: its layouts, and the memory to share.
+    """Describes all the KV memory of one rank, for a `Transceiver` or a store.
 
-    Pages are then named by number, in one list per layer group. The constructor takes addresses on
-    trust, so prefer `from_pools` and `from_tensors`.
+    Once they have this description, calls name KV by page number, with one list of pages for each
+    layer group. Use a cache manager's `memory`, or build one with `from_tensors` or `from_pools`.
+    The constructor itself cannot check that the addresses it is given are right.
     """
 
     device: Device
+    """The device that all the pages are on."""
     layouts: tuple[PageLayout, ...]
+    """One layout for each layer group. Lists of pages are given in this order."""
     extents: tuple[tuple[int, int], ...]
-    """(address, length) of each range that holds pages."""
+    """The `(address, length)` of each range of memory that contains pages. A transceiver lets its
+    peers read these ranges."""
     owners: tuple[object, ...] = ()
-    """Keeps those ranges allocated."""
+    """The tensors or pools behind the extents. Referring to them here keeps them allocated."""
     sealed_pages: Callable[[int, int, list[int]], list[SealedPage | None]] | None = None
-    """Lets a page that is sent twice be summed once. A cache manager supplies it.
+    """An optional lookup that lets a page be checksummed once, however often it is sent.
 
-    In `sealed_pages(group, first_index, page_numbers)`, `page_numbers[i]` is said to be page
-    `first_index + i` of a sequence. The answer has the record of each page that is known to be
-    full, committed, on the device at that number and at that index; and None for any other. It
-    may be called from any thread.
+    A cache manager supplies it. `sealed_pages(group, first_index, page_numbers)` asks about
+    consecutive pages of a sequence, where `page_numbers[i]` is its page `first_index + i`. It
+    returns a record for each page that is full, committed, and on the device with that number and
+    that index, and None for any other page. It may be called from any thread.
     """
 
     def __post_init__(self) -> None:
@@ -139,7 +164,7 @@ class KVMemory(Struct, frozen=True):
             raise wrong_type("sealed_pages", "a function or None", self.sealed_pages)
 
     def __deepcopy__(self, _: object) -> Self:
-        """Copies of the owners would lie at other addresses than those in the layouts."""
+        """Return this object, because copied owners would not be at the layouts' addresses."""
         return self
 
     def check(self) -> None:
@@ -152,10 +177,16 @@ class KVMemory(Struct, frozen=True):
                 owner.check()
 
     def tensor(self, layer: int, role: str) -> torch.Tensor:
-        """One buffer in our pools, as `[page, head, token, dim]`. It stays valid through resizes.
+        """A view of one buffer in kvferry's pools, indexed `[page, head, token, dim]`.
 
-        In a state group it is `[page, head, row, dim]`. It spans every page that the pool could
-        ever have, so index it only with pages you hold.
+        `layer` is an index in the whole model, and `role` is a buffer's name, such as `"k"`. In a
+        state group the view is indexed `[page, head, row, dim]`.
+
+        The view stays valid when the pool is resized. It spans every page that the pool could ever
+        have, so index it only with pages that a sequence holds.
+
+        Raises `ValueError` if there is no such buffer or the memory was not made from pools, and
+        `KVFerryError` if a pool is closed.
         """
         import torch
 
@@ -176,7 +207,7 @@ class KVMemory(Struct, frozen=True):
         )
 
     def _find(self, layer: int, role: str) -> tuple[PageLayout, int]:
-        """The layout that holds a buffer, and the buffer's place in its group."""
+        """The layout that contains a buffer, and the buffer's index in its group."""
         if not isinstance(role, str):
             raise wrong_type("role", "a name such as 'k'", role)
         found = {
@@ -193,7 +224,11 @@ class KVMemory(Struct, frozen=True):
     def from_pools(
         cls, groups: Sequence[LayerGroup], pools: Sequence[Pool], tokens_per_page: int
     ) -> Self:
-        """One pool per layer group, each filled from its base with packed pages."""
+        """Describe pools that store pages in the layout of `PageLayout.packed`.
+
+        `pools[i]` stores the pages of `groups[i]`, with page 0 at the pool's base. Raises
+        `ValueError` unless there is one pool for each group and all are on one device.
+        """
         groups, pools = list(groups), list(pools)
         if not pools or len(pools) != len(groups):
             raise ValueError(
@@ -226,19 +261,28 @@ class KVMemory(Struct, frozen=True):
         opaque: str | None = None,
         states: Layers | None = None,
     ) -> Self:
-        """Describe an engine's own tensors.
+        """Describe an engine's own KV tensors, without copying them.
 
-        `layers[i]` is `(k, v)`, `(latent,)`, a dict of tensors by role, or None for a layer without
-        attention. Each is indexed `[page, head, token, dim]`, with any strides as long as `dim` is
-        contiguous: `transpose` a token-major tensor, which copies nothing. `states[i]` is None, or
-        a dict of that layer's recurrent state, each `[page, head, row, dim]`.
+        - `layers` has an entry for each layer: `(k, v)`, `(latent,)`, a dict of tensors by role, or
+          None for a layer without attention. Each tensor is indexed `[page, head, token, dim]`. Any
+          strides will do if `dim` is contiguous, so pass a token-major tensor as a `transpose`
+          view.
+        - `first_layer` is the index in the whole model of `layers[0]`, for pipeline parallelism.
+        - `first_head` is the index in the whole model of this rank's first head, for tensor
+          parallelism. If it differs between buffers, give a dict with an entry for every role, or a
+          list with a number or such a dict for each layer.
+        - `windows` has each layer's sliding window in tokens, or None for full attention.
+        - `sink_tokens` is the number of first tokens that the windowed layers always attend to.
+        - `opaque` names an arrangement inside pages that strides cannot describe. See
+          `PageLayout.opaque`.
+        - `states` has an entry for each layer: a dict of its recurrent state by role, or None. Each
+          tensor is indexed `[page, head, row, dim]`.
 
-        `first_head` is the model's number for the first head held here. Where buffers differ in
-        their heads, it is a dict with an entry for every role, or a list with a number or such a
-        dict for each layer.
+        Layers with the same buffers, shapes, strides and window form one layer group. Groups are
+        numbered in the order of their first layer, and state groups come last.
 
-        Layers that are alike form one layer group. Groups are numbered in order of their first
-        layer, those of `layers` before those of `states`.
+        The result keeps the tensors alive. They must not be moved or resized while it is in use.
+        Raises `ValueError` or `TypeError` if a tensor cannot store pages or the arguments disagree.
         """
         groups = group_tensors(layers, states, first_layer, first_head, windows, sink_tokens)
         layouts = tuple(_layout_of(each, opaque) for each in groups)
@@ -265,7 +309,7 @@ def _layout_of(tensors: TensorGroup, opaque: str | None) -> PageLayout:
 
 
 def _layout(strides: list[Any], **fields: Any) -> PageLayout:
-    """A layout with these page, head and token strides for each buffer."""
+    """Make a layout from the page, head and token strides of each buffer."""
     page, head, token = strides[0]
     others = tuple(strides) if len(set(strides)) > 1 else ()
     return PageLayout(

@@ -1,4 +1,4 @@
-"""When and where something that holds memory, files or sockets may be used."""
+"""Guards objects that own resources against use after `close`, after a fork, or through a copy."""
 
 import os
 import sys
@@ -10,7 +10,8 @@ from kvferry.errors import KVFerryError
 from kvferry.memory.arguments import warn
 
 _num_forks = 0
-"""Between the first process and this one. It is cheaper to compare than to ask for the pid."""
+"""How many forks separate this process from the original one. Comparing it detects a fork more
+cheaply than asking for the pid."""
 
 
 def _count_fork() -> None:
@@ -22,14 +23,14 @@ os.register_at_fork(after_in_child=_count_fork)
 
 
 class ClosedError(KVFerryError, ValueError):
-    """Something was used after its `close`. It is a ValueError too, as for a closed file."""
+    """An object was used after its `close`. As with a closed file, this is also a ValueError."""
 
 
 class Lifetime:
-    """Lasts until `is_closed` is set, and only in the process where it began.
+    """Tracks whether an object is usable: not closed, and still in the process that made it.
 
-    A forked child shares the parent's host pools and files but has its own copy of the books, so
-    whatever it did with them would damage the parent's cache.
+    A forked child shares the parent's host pools and files, but has its own copy of the
+    bookkeeping. Anything that the child did with them would therefore damage the parent's cache.
     """
 
     def __init__(self, name: str) -> None:
@@ -39,6 +40,7 @@ class Lifetime:
 
     @property
     def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that made the object."""
         return self._num_forks != _num_forks
 
     @property
@@ -46,7 +48,7 @@ class Lifetime:
         return not (self.is_closed or self.is_inherited)
 
     def check(self) -> None:
-        """Raise unless it is open, in its own process."""
+        """Raise if the object is closed, or if this is a forked child."""
         if self.is_closed or self._num_forks != _num_forks:
             self.check_process()
             raise ClosedError(f"the {self.name} is closed, and cannot be used again")
@@ -60,7 +62,11 @@ class Lifetime:
             )
 
     def warn_if_open(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """For `__del__`, which may run after this module's globals are gone."""
+        """Warn, from `__del__`, that the object was never closed.
+
+        `is_finalizing` is a default argument because `__del__` may run after this module's globals
+        are gone.
+        """
         if not is_finalizing() and self.is_open:
             warnings.warn(
                 f"a {self.name} was dropped without close(), so it keeps its memory until the "
@@ -71,7 +77,7 @@ class Lifetime:
 
 
 class HarmlessLifetime(Lifetime):
-    """Of something that holds no resource, and so still works after a close or a fork."""
+    """The lifetime of an object that owns no resource, and so still works after a close or fork."""
 
     @property
     def is_inherited(self) -> bool:
@@ -89,7 +95,7 @@ class HarmlessLifetime(Lifetime):
 
 
 class Unique:
-    """A base for objects that own resources, of which a copy would be a second owner."""
+    """A base class that prevents copies, which would become second owners of the same resources."""
 
     def __copy__(self) -> Self:
         warn(f"a {type(self).__name__} cannot be copied, so this is the same object")

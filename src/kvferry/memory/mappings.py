@@ -1,4 +1,4 @@
-"""Memory that was exported as file descriptors or a CUDA IPC handle, mapped into this process."""
+"""Imports memory that was exported as file descriptors or as a CUDA IPC handle."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,11 @@ from kvferry.memory.device import Device
 
 
 class Mapping:
-    """`size_bytes` from `address` show the first chunks of a backing to kernels on `device`."""
+    """A backing's first chunks, mapped into this process for the kernels of one device.
+
+    The mapped range starts at `address` and is `size_bytes` long. It follows the owner's pool:
+    `extend` maps new chunks at the end, and `keep` unmaps those that are gone.
+    """
 
     def __init__(self, backing: Backing, device: Device, *, writable: bool = True) -> None:
         self.address = 0
@@ -19,14 +23,20 @@ class Mapping:
         self._device = device
         self._writable = writable
         self._chunks: list[Chunk] = []
-        self._undoing: list[ExitStack] = []
-        """What unmaps each chunk. The first also gives back the addresses."""
+        self._cleanups: list[ExitStack] = []
+        """For each chunk, the calls that unmap it. The first chunk's also free the address range.
+        """
 
     def missing(self, backing: Backing) -> list[Chunk]:
+        """The backing's chunks that are not mapped yet."""
         return backing.chunks()[len(self._chunks) :]
 
     def extend(self, chunks: Sequence[Chunk], fds: Sequence[int], handle: bytes | None) -> None:
-        """Map the next chunks. An allocation takes a handle, or None if it is in this process."""
+        """Map the next chunks, each from its file descriptor.
+
+        A `cudaMalloc` allocation has an IPC `handle` instead, or None if it belongs to this
+        process.
+        """
         if self._backing.kind != "allocation" and len(fds) != len(chunks):
             raise ValueError(f"{len(chunks)} chunks came with {len(fds)} file descriptors")
         for index, chunk in enumerate(chunks):
@@ -37,22 +47,22 @@ class Mapping:
                     self._map_gpu_chunk(undo, chunk.size_bytes, fds[index])
                 else:
                     self._map_host_chunk(undo, chunk.size_bytes, fds[index])
-                self._undoing.append(undo.pop_all())
+                self._cleanups.append(undo.pop_all())
             self._chunks.append(chunk)
             self.size_bytes += chunk.size_bytes
 
     def keep(self, backing: Backing | None) -> bool:
-        """Unmap the chunks that the backing no longer has. Returns whether any is left."""
+        """Unmap the chunks that the backing no longer has. Returns whether any chunk is left."""
         is_same = backing is not None and _shape(backing) == _shape(self._backing)
         current = backing.chunks() if backing is not None and is_same else []
         while self._chunks != current[: len(self._chunks)]:
             self.size_bytes -= self._chunks.pop().size_bytes
             with cuda.context_for(self._device):
-                self._undoing.pop().close()
+                self._cleanups.pop().close()
         return bool(self._chunks)
 
     def _map_host_chunk(self, undo: ExitStack, size: int, fd: int) -> None:
-        """The pool's memfd is mapped whole. For a GPU's kernels each chunk is page-locked too."""
+        """The first chunk maps the pool's whole memfd. For a GPU, each chunk is also pinned."""
         if not self._chunks:
             if (reserved := self._backing.reserved_bytes) > os.fstat(fd).st_size:
                 raise ValueError("the pool is smaller than its owner says")
@@ -71,7 +81,7 @@ class Mapping:
         try:
             cuda.map_chunk(chunk, address, size, self._device.index, writable=self._writable)
         finally:
-            cuda.call("cuMemRelease", chunk)  # the mapping holds the memory from here on
+            cuda.call("cuMemRelease", chunk)  # from here on the mapping keeps the memory alive
         undo.callback(cuda.call, "cuMemUnmap", address, size)
 
     def _open_allocation(self, undo: ExitStack, size: int, handle: bytes | None) -> None:
@@ -85,5 +95,5 @@ class Mapping:
 
 
 def _shape(backing: Backing) -> tuple[object, ...]:
-    """What never changes under one base."""
+    """The properties of a backing that resizing does not change."""
     return backing.device, backing.kind, backing.reserved_bytes

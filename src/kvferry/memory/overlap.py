@@ -1,7 +1,7 @@
-"""Finds buffers that share bytes, where what is received into one would overwrite another.
+"""Detects buffers that share bytes, so that receiving KV into one would overwrite another.
 
-Every page of a grid is laid out alike, so these look at a few rows of the first pages. What they
-report is always a real overlap.
+All pages of a grid have the same layout, so these checks sample a few rows of the first pages. They
+can miss an unusual overlap, but one that they report is always real.
 """
 
 from collections.abc import Sequence
@@ -27,13 +27,14 @@ def overlaps_itself(grids: Sequence[Grid]) -> bool:
 
 
 def share_pages(grids: Sequence[Grid], others: Sequence[Grid]) -> bool:
-    """Whether a page number means some of the same memory in two layer groups."""
+    """Whether the pages with the same number in two layer groups overlap in memory."""
     for stride in {grid.page_stride for grid in grids} & {grid.page_stride for grid in others}:
         (starts, ends), (other_starts, other_ends) = (
             _ranges([grid for grid in side if grid.page_stride == stride], num_pages=1)
             for side in (grids, others)
         )
-        # A range meets another if more of those start before its end than end by its start.
+        # A range overlaps one of the others if more of them start before its end than end at or
+        # before its start.
         num_started = other_starts.searchsorted(ends)
         if (num_started > other_ends.searchsorted(starts, "right")).any():
             return True
@@ -41,7 +42,7 @@ def share_pages(grids: Sequence[Grid], others: Sequence[Grid]) -> bool:
 
 
 def _ranges(grids: Sequence[Grid], num_pages: int) -> tuple[Ints, Ints]:
-    """The starts and the ends of some ranges of bytes in the first pages, each list sorted."""
+    """Sample byte ranges from the first pages. Returns their sorted starts and sorted ends."""
     starts, ends = [], []
     for grid in grids:
         size, pages = grid.rows_per_page, np.arange(min(grid.num_pages, num_pages))

@@ -1,6 +1,7 @@
 """Checks the lists of pages that an engine passes for a copy.
 
-A checksum cannot tell that the right bytes went to the wrong page, or were overwritten there.
+A checksum cannot detect that the right bytes went to the wrong page, or that another copy overwrote
+them there. So such mistakes are refused before the copy starts.
 """
 
 from collections.abc import Sequence
@@ -16,42 +17,43 @@ from kvferry.memory.overlap import overlaps_itself, share_pages
 from kvferry.memory.spans import Ints
 
 Pages: TypeAlias = Sequence[ArrayLike]
-"""For each layer group, the page of tokens 0 to `tokens_per_page`, then the next, and so on.
-A state group has one page."""
+"""One list of page numbers for each layer group, in token order. A state group has one page."""
 
 _Use: TypeAlias = list[tuple[int, Ints]]
-"""Lists of pages, each with its layer group."""
+"""The pages that one copy uses, as pairs of a layer group and its page numbers."""
 
 _NONE = np.empty(0, np.int64)
 
 
 class PagesInUse:
-    """The pages of open copies. Any number may read a page, or else one may write it."""
+    """Tracks the pages of copies in progress. A page may have many readers or a single writer."""
 
     def __init__(self, grids: Sequence[Grid]) -> None:
         groups = [[g for g in grids if g.group == n] for n in range(grids[-1].group + 1)]
         self._grids = grids
-        # The buffers of a group have the same pages, so one grid can stand for them all.
-        self._leaders = [min(group, key=lambda grid: grid.num_pages) for group in groups]
-        self._places = [grids.index(grid) for grid in self._leaders]
+        # All the grids of a group use the same page list, so the one with the fewest pages is
+        # checked on behalf of the others.
+        self._group_grids = [min(group, key=lambda grid: grid.num_pages) for group in groups]
+        self._grid_indices = [grids.index(grid) for grid in self._group_grids]
         self._sharers = [
             {n for n, other in enumerate(groups) if other is group or share_pages(group, other)}
             for group in groups
         ]
+        """For each layer group, the groups whose pages are the same memory, itself included."""
         self._overlapping = [n for n, group in enumerate(groups) if overlaps_itself(group)]
         self._reads: dict[int, _Use] = {}
         self._writes: dict[int, _Use] = {}
-        _survey(_NONE, _NONE, _NONE)  # compiles it before a copy waits for it
+        _find_conflicts(_NONE, _NONE, _NONE)  # compile the loop now, so that no copy waits for that
 
     def read_lists(self, pages: Pages) -> list[Ints]:
-        """Our own copy of a caller's page lists, with one for each grid."""
+        """Check and copy a caller's page lists, and return one list for each grid."""
         if not hasattr(pages, "__iter__"):
             raise wrong_type("pages", "a list of pages for each layer group", pages)
-        lists, count = list(pages), len(self._leaders)
+        lists, count = list(pages), len(self._group_grids)
         if len(lists) != count or isinstance(lists[0], (int, np.integer)):
             raise ValueError(f"expected {count} list(s) of pages, one for each layer group")
         arrays = [as_int_array(each, "a list of pages") for each in lists]
-        for grid in self._leaders:
+        for grid in self._group_grids:
             if grid.is_state and (num_pages := len(arrays[grid.group])) > 1:
                 raise ValueError(
                     f"layer group {grid.group} is state: it has 1 page, not {num_pages}"
@@ -61,19 +63,24 @@ class PagesInUse:
     def take(
         self, user: int, lists: list[Ints], total: int, tokens: range, is_written: bool
     ) -> None:
-        """Raises ValueError unless each token has a place of its own that is free for this use."""
+        """Record that the copy `user` reads or writes `tokens` of a prompt of `total` tokens.
+
+        Raises ValueError if two tokens would share a row, or if a page conflicts with another copy.
+        """
         if is_written and self._overlapping:
             raise ValueError(f"layer group {self._overlapping[0]} overlaps itself in memory")
         taken: _Use = []
-        rivals = [taken, *self._writes.values(), *(self._reads.values() if is_written else ())]
-        for grid, place, sharers in zip(self._leaders, self._places, self._sharers, strict=True):
+        conflicting = [taken, *self._writes.values(), *(self._reads.values() if is_written else ())]
+        for grid, index, sharers in zip(
+            self._group_grids, self._grid_indices, self._sharers, strict=True
+        ):
             if not (parts := grid.needed(total, 0, tokens.stop, tokens.start)):
                 continue
-            pages, held = lists[place], 0 if grid.is_state else tokens.start
+            pages, held = lists[index], 0 if grid.is_state else tokens.start
             kept = grid.needed(total, 0, held - held % grid.rows_per_page)
             used = grid.check_pages(pages, parts)
-            others = [each for use in rivals for group, each in use if group in sharers]
-            has_repeats, shared = _survey(
+            others = [each for use in conflicting for group, each in use if group in sharers]
+            has_repeats, shared = _find_conflicts(
                 used,
                 grid.pages_of(pages, kept) if kept else _NONE,
                 np.concatenate(others) if others else _NONE,
@@ -93,8 +100,8 @@ class PagesInUse:
 
 
 @compiled
-def _survey(used: Ints, kept: Ints, others: Ints) -> tuple[bool, int]:
-    """Whether a used page is there twice or is also kept, and one that others use, or -1."""
+def _find_conflicts(used: Ints, kept: Ints, others: Ints) -> tuple[bool, int]:
+    """Return whether a page in `used` is repeated or in `kept`, and one in `others`, or else -1."""
     seen = set(used)
     has_repeats, shared = len(seen) < len(used), -1
     for page in kept:
@@ -105,7 +112,11 @@ def _survey(used: Ints, kept: Ints, others: Ints) -> tuple[bool, int]:
 
 
 def _check_rows(grid: Grid, pages: Ints, parts: list[range], kept: list[range]) -> None:
-    """A ring of pages rightly names one twice: for the window's oldest rows, and for its newest."""
+    """Raise if two tokens have the same row of the same page.
+
+    A repeated page is not always a mistake. An engine that keeps a window in a ring of pages uses
+    one page for both the window's oldest tokens and its newest.
+    """
     size = grid.rows_per_page
     tokens = np.concatenate([np.arange(part.start, part.stop) for part in parts + kept])
     rows = pages[tokens // size] * size + tokens % size

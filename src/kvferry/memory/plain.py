@@ -1,4 +1,7 @@
-"""Plain memory, which is no pool of ours. Only the system knows whether it is safe to touch."""
+"""Checks and allocates plain memory, meaning any memory outside kvferry's pools.
+
+We do not track such memory, so we ask the kernel or the CUDA driver whether it is safe to touch.
+"""
 
 import ctypes
 import mmap
@@ -26,7 +29,7 @@ def is_writable(start: int, end: int) -> bool:
 
 
 def is_allocated(device: Device, start: int, end: int) -> bool:
-    """False once a range has gone back to the system. An allocator that keeps it hides that."""
+    """Whether a range is still mapped. Freed memory that an allocator caches counts as mapped."""
     if not device.is_cuda:
         start -= start % mmap.PAGESIZE
         return not host.libc().msync(
@@ -42,7 +45,11 @@ def is_allocated(device: Device, start: int, end: int) -> bool:
 
 
 def allocate(device: Device, size_bytes: int) -> tuple[int, Callable[[], None]]:
-    """The address of a new buffer, and the function that frees it. Keep that as long as it."""
+    """Allocate a buffer, and return its address and a function that frees it.
+
+    Keep the function for as long as the buffer is in use: on the host, dropping it frees the
+    buffer.
+    """
     if not device.is_cuda:
         buffer = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
         with suppress(OSError):  # not every kernel has huge pages

@@ -1,4 +1,4 @@
-"""An elastic range of virtual memory: its addresses stay put while chunks come and go."""
+"""`Pool`: a range of virtual addresses that stays fixed while its physical memory is resized."""
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     import torch
 
 _open_pools: dict[int, Callable[[], Pool | None]] = {}
-"""By base address. The references are weak, so that a pool that is dropped unclosed can warn."""
+"""This process's pools, by base address. The references are weak, so that a pool that is dropped
+without `close` is finalized and can warn."""
 chunk_id_source = itertools.count()
 
 
 def find_pool(address: int) -> Pool | None:
-    """The open pool of this process whose reserved range holds an address."""
+    """The open pool of this process whose reserved range contains an address, if any."""
     for base, reference in _open_pools.copy().items():
         pool = reference()
         if pool and base <= address < base + pool.reserved_bytes and pool._lifetime.is_open:
@@ -33,21 +34,30 @@ def find_pool(address: int) -> Pool | None:
 
 
 class Pool(Unique, ABC):
-    """A reserved range whose first `num_chunks` chunks are backed by memory.
+    """A reserved range of addresses, of which the first `num_chunks` chunks have physical memory.
 
-    Chunk `k` lies at `base + k * chunk_size`, and `base` need not be a multiple of the chunk size.
-    Only `size_bytes` from the base may be touched.
+    Make one with `make_pool`, and close it or use it in a `with` statement. `resize` adds or
+    removes chunks at the end. Addresses never change, so tensors and CUDA graphs that point into
+    the pool stay valid.
+
+    Chunk `k` is at `base + k * chunk_size`. Access only the first `size_bytes` of the range.
     """
 
     def __init__(self, device: Device, base: int, reserved_bytes: int, chunk_size: int) -> None:
         self.device = device
+        """The device that the memory is on."""
         self.base = base
+        """The address of the first byte. It need not be a multiple of `chunk_size`."""
         self.reserved_bytes = reserved_bytes
+        """The size of the address range, which is the most that the pool can grow to."""
         self.chunk_size = chunk_size
+        """The number of bytes that the pool gains or loses at once."""
         self.chunk_ids: tuple[int, ...] = ()
-        """Never reused, so that a peer can tell a new chunk from the old one at its address."""
+        """Internal: the id of each chunk. Ids are never reused, so that a peer can tell a new chunk
+        from an old one at the same address."""
         self._watchers: list[Callable[[], None]] = []
-        self._loans: dict[Hashable, frozenset[int]] = {}
+        self._exports: dict[Hashable, frozenset[int]] = {}
+        """For each peer, the ids of the chunks that it may have mapped."""
         self._lock = threading.RLock()
         self._close_owner: weakref.WeakMethod[Callable[[], None]] | None = None
         self._num_claimed = 0
@@ -56,24 +66,33 @@ class Pool(Unique, ABC):
 
     @property
     def num_chunks(self) -> int:
+        """The number of chunks that have physical memory now."""
         return len(self.chunk_ids)
 
     @property
     def size_bytes(self) -> int:
+        """The physical memory that the pool has now: `num_chunks * chunk_size`."""
         return self.num_chunks * self.chunk_size
 
     @property
     def retired_bytes(self) -> int:
         """Internal: memory that the pool has given up, but that a peer's mapping keeps alive."""
-        lent = frozenset[int]().union(*self._loans.copy().values())
-        return len(lent.difference(self.chunk_ids)) * self.chunk_size
+        exported = frozenset[int]().union(*self._exports.copy().values())
+        return len(exported.difference(self.chunk_ids)) * self.chunk_size
 
     def check(self) -> None:
         """Internal: raise unless the pool's memory may be used."""
         self._lifetime.check()
 
     def resize(self, num_chunks: int) -> None:
-        """Grow or shrink at the tail. Growth that fails leaves the pool as it was."""
+        """Add or remove chunks at the end, so that the pool has `num_chunks`.
+
+        The remaining chunks keep their contents. If growing fails, the pool is left as it was.
+
+        Raises `OutOfMemoryError` if the device has no room, and `ValueError` if the chunks do not
+        fit in `reserved_bytes`. Raises `KVFerryError` if the pool is closed, or if this would
+        remove chunks that a cache manager uses: resize the manager instead.
+        """
         self.check()
         num_chunks = as_int(num_chunks, "num_chunks")
         if self._close_owner and self._close_owner() and num_chunks != self._num_claimed:
@@ -84,11 +103,11 @@ class Pool(Unique, ABC):
         self._resize(num_chunks)
 
     def belong_to(self, close_owner: Callable[[], None] | None) -> None:
-        """Internal: name the `close` method of the cache that keeps its pages here, if any."""
+        """Internal: mark the pool as a cache manager's by giving its `close` method, or None."""
         self._close_owner = None if close_owner is None else weakref.WeakMethod(close_owner)
 
     def claim(self, num_chunks: int) -> None:
-        """Internal: the owner's `resize`. Nobody else can then take these chunks away."""
+        """Internal: `resize` for the owning cache manager. Others cannot remove these chunks."""
         self.check()
         try:
             self._resize(num_chunks)
@@ -129,25 +148,26 @@ class Pool(Unique, ABC):
                 raise
 
     def _announce(self, chunk_ids: tuple[int, ...]) -> None:
+        """Set the pool's chunks, and tell the watchers."""
         self.chunk_ids = chunk_ids
-        with ExitStack() as stack:  # so that every watcher hears, even if one raises
+        with ExitStack() as stack:  # the stack calls every watcher, even if one raises
             for watcher in self._watchers.copy():
                 stack.callback(watcher)
 
     def watch(self, watcher: Callable[[], None]) -> None:
-        """Internal: call it on each resize, after new chunks are mapped and before old ones go."""
+        """Internal: call `watcher` on each resize, after growing and before shrinking."""
         self._watchers.append(watcher)
 
     def unwatch(self, watcher: Callable[[], None]) -> None:
-        """Internal."""
+        """Internal: undo `watch`."""
         self._watchers.remove(watcher)
 
-    def lend(self, borrower: Hashable, chunk_ids: Iterable[int]) -> None:
-        """Internal: record the chunks that a peer may have mapped, in place of its last loan."""
+    def record_exports(self, importer: Hashable, chunk_ids: Iterable[int]) -> None:
+        """Internal: replace the record of which chunks a peer may have mapped."""
         with self._lock:
-            self._loans[borrower] = frozenset(chunk_ids)
-            if not self._loans[borrower]:
-                del self._loans[borrower]
+            self._exports[importer] = frozenset(chunk_ids)
+            if not self._exports[importer]:
+                del self._exports[importer]
 
     def export(self, chunk_id: int) -> int:
         """Internal: a new file descriptor through which another process can map a chunk."""
@@ -157,7 +177,10 @@ class Pool(Unique, ABC):
             return self._export(self.chunk_ids.index(chunk_id))
 
     def close(self) -> None:
-        """Return the memory. Idempotent, and in a forked child it does nothing."""
+        """Free the pool's memory. Calling it again, or in a forked child, does nothing.
+
+        Closing a cache manager's pool warns, and closes the whole manager.
+        """
         if not self._lifetime.is_open:
             return
         if self._close_owner and (close_owner := self._close_owner()):
@@ -173,10 +196,11 @@ class Pool(Unique, ABC):
                     self._release()
 
     def __del__(self, open_pools: dict[int, Callable[[], Pool | None]] = _open_pools) -> None:
-        # Nothing is freed here, as the pool's addresses may still be in use. It stays findable.
+        # Nothing is freed here, because the pool's addresses may still be in use. A strong
+        # reference replaces the weak one, so that `find_pool` still finds the pool.
         if (lifetime := getattr(self, "_lifetime", None)) and not lifetime.is_closed:
             open_pools[self.base] = lambda: self
-            if self._close_owner is None:  # else the owner has warned
+            if self._close_owner is None:  # otherwise the cache manager gives the warning
                 lifetime.warn_if_open()
 
     def __enter__(self) -> Self:
@@ -187,21 +211,24 @@ class Pool(Unique, ABC):
 
     @abstractmethod
     def tensor(self) -> torch.Tensor:
-        """The whole reserved range as bytes. It stays valid through resizes, until `close`.
+        """A `uint8` view of the whole reserved range, valid through resizes until `close`.
 
-        On the host, bytes past `size_bytes` and all bytes after `close` can be touched without
-        harm, but hold nothing. On CUDA, touching them is an illegal memory access.
+        On CUDA, touching bytes past `size_bytes`, or any byte after `close`, is an illegal memory
+        access. On the host it does not crash, but those bytes keep no data.
         """
 
     @abstractmethod
     def _map(self, index: int) -> None:
-        """Back one chunk, or raise and leave nothing behind."""
+        """Give one chunk physical memory. On failure, raise and leave nothing allocated."""
 
     @abstractmethod
-    def _unmap(self, chunks: range) -> None: ...
+    def _unmap(self, chunks: range) -> None:
+        """Free the physical memory of the last chunks."""
 
     @abstractmethod
-    def _export(self, index: int) -> int: ...
+    def _export(self, index: int) -> int:
+        """A new file descriptor for one chunk."""
 
     @abstractmethod
-    def _release(self) -> None: ...
+    def _release(self) -> None:
+        """Give up the address range, once the pool is closed."""

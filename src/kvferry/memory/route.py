@@ -11,7 +11,11 @@ from kvferry.memory.spans import Ints, Rows
 
 
 class Route(Struct, frozen=True, eq=False, dict=True):
-    """Planes that one of a source's grids gives to one of ours, paired by their ids."""
+    """The planes that one of our grids receives from one of a source's grids.
+
+    `our_planes[i]` is copied from `their_planes[i]`. `our_grid` and `their_grid` are the indices of
+    `ours` and `theirs` in each side's list of grids.
+    """
 
     our_grid: int
     ours: Grid
@@ -22,7 +26,7 @@ class Route(Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def packed_planes(self) -> tuple[int, bytes]:
-        """The source's grid and planes, as a message names them."""
+        """The source's grid index and planes, in the form that messages carry."""
         return self.their_grid, self.their_planes.tobytes()
 
     @cached_property
@@ -31,18 +35,18 @@ class Route(Struct, frozen=True, eq=False, dict=True):
 
 
 class Stretch(Struct, frozen=True, eq=False):
-    """Some tokens to copy along a route."""
+    """A range of tokens to copy along a route, with each side's pages for them."""
 
     route: Route
     tokens: range
     our_pages: Ints | None
-    """None if the tokens are only read, for their checksum."""
+    """None if the tokens are only read to compute their checksum."""
     their_pages: Ints
     their_first_page: int
-    """The place in the sequence of `their_pages[0]`."""
+    """The index of `their_pages[0]` among the sequence's pages."""
 
     def rows(self) -> tuple[Rows | None, Rows]:
-        """Our side and theirs."""
+        """The rows to write on our side, if any, and the rows to read on the source's."""
         route = self.route
         runs = Runs.of([self.tokens], route.ours, route.theirs)
         theirs = route.theirs.rows(
@@ -60,10 +64,10 @@ def shares_planes(ours: Sequence[Grid], theirs: Sequence[Grid]) -> bool:
 def find_routes(
     ours: Sequence[Grid], sources: Sequence[Sequence[Grid]], first_source: int
 ) -> list[list[Route]]:
-    """For each source, what we take from it. Each of our planes is taken exactly once.
+    """Return the routes from each source rank, which together cover each of our planes once.
 
-    A plane that several sources hold comes from the first of them, counting from `first_source`.
-    Raises LookupError for a plane that none holds.
+    If several sources have a plane, it comes from the first of them, counting from `first_source`
+    and wrapping around. Raises LookupError if no source has one of our planes.
     """
     routes: list[list[Route]] = [[] for _ in sources]
     for our_grid, grid in enumerate(ours):

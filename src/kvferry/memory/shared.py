@@ -1,4 +1,4 @@
-"""Named tensors in memory that belongs to a file descriptor, and so outlives any one process."""
+"""Tensors in memory that a file descriptor owns, which can therefore outlive any one process."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from kvferry.memory.views import byte_tensor
 if TYPE_CHECKING:
     from torch import Tensor
 
-# As torch aligns its own tensors on a GPU, so that libraries choose the same kernels for these.
+# This matches torch's own alignment on a GPU, so libraries choose the same kernels for our tensors.
 _ALIGNMENT_BYTES = 512
 
 
-class Place(Struct, frozen=True, array_like=True):
-    """Where one contiguous tensor lies."""
+class TensorPlace(Struct, frozen=True, array_like=True):
+    """The position and shape of one contiguous tensor in the shared memory."""
 
     offset_bytes: int
     dtype: str
@@ -32,16 +32,17 @@ class Place(Struct, frozen=True, array_like=True):
 
 
 class SharedTensors(Struct, frozen=True):
-    """The memory lasts while any process has the descriptor open, or has the memory mapped.
+    """Named tensors in one allocation of shared memory, on the host or on a GPU.
 
-    A process that only holds the descriptor and passes it on needs neither torch nor CUDA.
+    The memory lasts while any process has the descriptor open or the memory mapped. A process that
+    only keeps the descriptor and passes it on needs neither torch nor CUDA.
     """
 
     device: Device
     fd: int
     size_bytes: int
-    places: dict[str, Place]
-    """Names that have the same place are one tensor."""
+    places: dict[str, TensorPlace]
+    """Each tensor's place, by name. Names with equal places refer to the same tensor."""
 
     def map(self, *, writable: bool = False) -> dict[str, Tensor]:
         """Map the memory for the rest of this process's life, and return the tensors by name."""
@@ -66,14 +67,14 @@ def allocate_like(
 
     Each list in `adjacent` holds tensors of one dtype, which are laid end to end in that order.
     """
-    by_id: dict[int, Place] = {}
+    by_id: dict[int, TensorPlace] = {}
     end = 0
-    for run in [*adjacent, *([tensor] for tensor in tensors.values())]:
+    for neighbours in [*adjacent, *([tensor] for tensor in tensors.values())]:
         end += -end % _ALIGNMENT_BYTES
-        for tensor in run:
+        for tensor in neighbours:
             if id(tensor) not in by_id:
                 dtype = str(tensor.dtype).removeprefix("torch.")
-                by_id[id(tensor)] = Place(end, dtype, tuple(tensor.shape))
+                by_id[id(tensor)] = TensorPlace(end, dtype, tuple(tensor.shape))
                 end += tensor.nbytes or tensor.itemsize  # two empty tensors get two places
     size_bytes = end + -end % granularity(device)
     places = {name: by_id[id(tensor)] for name, tensor in tensors.items()}
@@ -81,14 +82,17 @@ def allocate_like(
 
 
 def _allocate(device: Device, size_bytes: int) -> int:
-    """Not a pool, because closing a pool on the host empties it for every process."""
+    """Return a descriptor for new shared memory.
+
+    This does not use a pool, because closing a host pool empties it for every process.
+    """
     if device.is_cuda:
         with cuda.context(device.index):
             handle = cuda.create_chunk(device.index, size_bytes)
             try:
                 return cuda.export_chunk(handle)
             finally:
-                cuda.call("cuMemRelease", handle)  # the descriptor holds the memory from here on
+                cuda.call("cuMemRelease", handle)  # from here on the descriptor keeps it allocated
     host.require_host_bytes(size_bytes, "the shared memory")
     fd = host.memory_file("kvferry-shared")
     os.ftruncate(fd, size_bytes)

@@ -1,6 +1,8 @@
-"""One side of a copy: either a flat list of pieces, or a grid of rows in KV pages.
+"""Spans, which list the addresses on one side of a copy.
 
-Two spans of the same kind and shape pair up byte for byte, and are cut into the same parts.
+A span is either `Pieces`, a flat list of byte ranges, or `Rows`, a compact description of KV in
+pages. Two spans of the same kind and shape correspond byte for byte, and `parts` cuts them at the
+same points. So the two sides of a copy can each cut their own span.
 """
 
 from collections.abc import Iterator
@@ -16,7 +18,7 @@ from kvferry.memory.jit import compiled
 
 Ints: TypeAlias = NDArray[np.int64]
 Shifts: TypeAlias = tuple[int, int]
-"""What a copy adds to each address of its destination, and of its source."""
+"""The offsets that a copy adds to every destination address and to every source address."""
 NO_SHIFTS: Shifts = (0, 0)
 
 MAX_ADDRESS = 2**60
@@ -29,9 +31,10 @@ def _starts(lengths: Ints) -> Ints:
 
 
 def _cut(lengths: Ints, every: int) -> Iterator[tuple[slice, int, Ints]]:
-    """Lay items end to end, and cut them at each multiple of `every`.
+    """Lay items of the given lengths end to end, and cut them into parts of length `every`.
 
-    For each part: its items, how far into the first of them it begins, and their lengths in it.
+    For each part, yields the slice of items that it covers, its offset into the first of them, and
+    how much of each item it contains.
     """
     first = skipped = 0
     while first < len(lengths):
@@ -44,7 +47,11 @@ def _cut(lengths: Ints, every: int) -> Iterator[tuple[slice, int, Ints]]:
 
 @compiled
 def _take(lengths: Ints, first: int, skipped: int, most: int) -> tuple[Ints, int, int]:
-    """One part's lengths, their sum, and how far into its last item it ends, or 0 at its end."""
+    """Take a part of length at most `most`, starting `skipped` into item `first`.
+
+    Returns how much of each item it contains, its total length, and the offset at which it cuts its
+    last item, or 0 if it ends with that item.
+    """
     end, room = first, most + skipped
     while end < len(lengths) and room > 0:
         room -= lengths[end]
@@ -59,7 +66,7 @@ def _take(lengths: Ints, first: int, skipped: int, most: int) -> tuple[Ints, int
 
 @compiled
 def _measure(planes: Ints, runs: Ints, num_tokens: Ints, stride: int) -> tuple[int, ...]:
-    """The number of tokens, the offsets of the first and last row, and the outermost planes."""
+    """The number of tokens, the lowest and highest row offset, and the lowest and highest plane."""
     if len(planes) == 0 or len(runs) == 0:
         return 0, 0, 0, 0, 0
     last_rows = runs + (num_tokens - 1) * stride
@@ -67,18 +74,20 @@ def _measure(planes: Ints, runs: Ints, num_tokens: Ints, stride: int) -> tuple[i
 
 
 def _advanced(numbers: Ints, first_by: int) -> Ints:
+    """A copy of the array with `first_by` added to its first element."""
     numbers = numbers.copy()
     numbers[0] += first_by
     return numbers
 
 
 class Pieces(Struct, frozen=True, eq=False, dict=True):
-    """Ranges of bytes."""
+    """A span that is a flat list of byte ranges."""
 
     addresses: Ints
     lengths: Ints
     hull: tuple[int, int] | None = None
-    """A range that holds them all. It is checked in their place, so never take one from a peer."""
+    """One `(start, end)` range that contains all the pieces, if it is known. Bounds checks trust it
+    instead of looking at each piece, so it must never come from a peer."""
 
     @cached_property
     def size_bytes(self) -> int:
@@ -91,7 +100,7 @@ class Pieces(Struct, frozen=True, eq=False, dict=True):
         return type(self)(extent_addresses, self.lengths)
 
     def packed(self, address: int) -> Self:
-        """The same shape, laid end to end from an address."""
+        """A span of the same shape, with its pieces laid end to end from `address`."""
         return self.moved(address + _starts(self.lengths))
 
     def parts(self, max_bytes: int) -> Iterator["Pieces"]:
@@ -100,21 +109,25 @@ class Pieces(Struct, frozen=True, eq=False, dict=True):
 
 
 class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
-    """Planes times runs of tokens. A plane is one head of one buffer in one layer.
+    """A span of KV rows: the same token runs in each of several planes.
 
-    Token `t` of run `r` in plane `p` is at `planes[p] + runs[r] + t * token_stride`. So 1 GiB of
-    KV takes a thousand numbers to describe, where its pieces could take millions.
+    A plane is one head of one buffer in one layer. Token `t` of token run `r` in plane `p` is at
+    `planes[p] + runs[r] + t * token_stride`. So 1 GiB of KV takes a thousand numbers to describe,
+    where its pieces could take millions.
     """
 
     planes: Ints
+    """The base address of each plane."""
     runs: Ints
+    """The offset in bytes of each token run from the base of a plane."""
     token_stride: int
     row_bytes: int
     num_tokens: Ints
-    """Of each run."""
+    """The length of each token run."""
     first_tokens: Ints
-    """Each run's position in the sequence. With `plane_keys`, it keys the checksum."""
+    """The position in the sequence of each token run. Only the checksum depends on it."""
     plane_keys: Ints
+    """The checksum key of each plane."""
 
     @cached_property
     def _measures(self) -> tuple[int, ...]:
@@ -130,23 +143,23 @@ class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
 
     @property
     def hull(self) -> tuple[int, int]:
-        """A range that holds them all."""
+        """One `(start, end)` range that contains all the rows."""
         _, first_row, last_row, first_plane, last_plane = self._measures
         return first_plane + first_row, last_plane + last_row + self.row_bytes
 
     def extents(self) -> Pieces:
-        """For each plane, one range that holds all its rows."""
+        """For each plane, one range that contains all its rows."""
         _, first_row, last_row, _, _ = self._measures
         length = last_row + self.row_bytes - first_row
         return Pieces(self.planes + first_row, np.full(len(self.planes), length))
 
     def moved(self, extent_addresses: Ints) -> Self:
-        """The same rows, seen through a mapping that puts their extents at other addresses."""
+        """The same rows, with each plane's extent moved to a new address."""
         _, first_row, _, _, _ = self._measures
         return replace(self, planes=extent_addresses - first_row)
 
     def packed(self, address: int) -> Self:
-        """The same shape, laid end to end from an address, plane after plane."""
+        """A span of the same shape, laid end to end from `address`, plane after plane."""
         plane_bytes = self.total_tokens * self.row_bytes
         return replace(
             self,
@@ -156,7 +169,10 @@ class Rows(Struct, frozen=True, eq=False, kw_only=True, dict=True):
         )
 
     def parts(self, max_bytes: int) -> Iterator["Rows"]:
-        """Cut along tokens, and across planes only if one token of all planes is too much."""
+        """Cut into parts of at most `max_bytes`.
+
+        Cuts fall between tokens. Planes are separated only if one token of all planes is too large.
+        """
         if self.size_bytes <= max_bytes:
             yield self
             return
@@ -178,9 +194,10 @@ Span: TypeAlias = Pieces | Rows
 
 
 def as_pieces(first: Span, second: Span, min_bytes: int = 0) -> tuple[Pieces, Pieces] | None:
-    """Two spans as the fewest flat pieces that their shape allows, for what cannot run a kernel.
+    """Convert both sides of a copy to flat pieces, for a transport that cannot run our kernels.
 
-    None if those pieces would average less than `min_bytes`.
+    Rows that are contiguous on both sides become one piece. Returns None if the pieces would
+    average less than `min_bytes`.
     """
     if isinstance(first, Pieces) and isinstance(second, Pieces):
         return (first, second) if first.size_bytes >= min_bytes * len(first.lengths) else None
@@ -191,7 +208,7 @@ def as_pieces(first: Span, second: Span, min_bytes: int = 0) -> tuple[Pieces, Pi
             return None
         first, second = _token_by_token(first), _token_by_token(second)
 
-    # Neighbouring planes merge in the runs that fill the gap between them, on both sides.
+    # Neighbouring planes form one piece where a token run fills the gap between them on both sides.
     run_bytes = first.num_tokens * first.row_bytes
     merged = []
     for length in np.unique(run_bytes):
@@ -211,6 +228,7 @@ def as_pieces(first: Span, second: Span, min_bytes: int = 0) -> tuple[Pieces, Pi
 
 
 def _token_by_token(rows: Rows) -> Rows:
+    """The same rows, with each token as a token run of its own."""
     items = np.repeat(np.arange(len(rows.runs)), rows.num_tokens)
     offsets = np.arange(len(items)) - _starts(rows.num_tokens)[items]
     return replace(

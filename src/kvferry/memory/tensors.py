@@ -1,4 +1,4 @@
-"""An engine's own tensors: which can hold pages, and noticing when their memory moves."""
+"""Checks the tensors given to `KVMemory.from_tensors`, and sorts them into layer groups."""
 
 from __future__ import annotations
 
@@ -19,16 +19,17 @@ _Layer: TypeAlias = "dict[str, torch.Tensor]"
 
 
 class WatchedTensors(tuple["torch.Tensor", ...]):
-    """The tensors of a `KVMemory`, with where their memory was when it was described.
+    """The tensors of a `KVMemory`, with their original addresses, so that `check` detects a move.
 
-    A tensor does not pin its address: `resize_` and `share_memory_` free the old memory, and after
+    A tensor's address is not fixed. `resize_` and `share_memory_` free the old memory, and after
     `set_` or an assignment to `data` the engine writes its KV somewhere else.
     """
 
     def __init__(self, _: Iterable[torch.Tensor]) -> None:
         import torch
 
-        # The engine usually keeps the tensor that these are views of, and so would move that one.
+        # These are often views of a tensor that the engine keeps. If the engine moves anything it
+        # will be that base tensor, so watch it too.
         bases = [tensor._base for tensor in self if tensor._base is not None]
         self._tensors = list({id(tensor): tensor for tensor in (*self, *bases)}.values())
         self._address_of, self._size_of = torch.Tensor.data_ptr, torch.UntypedStorage.nbytes
@@ -40,11 +41,11 @@ class WatchedTensors(tuple["torch.Tensor", ...]):
         self._pools = {pool for pool in map(find_pool, self._addresses) if pool is not None}
 
     def __reduce__(self) -> tuple[object, ...]:
-        """The tensors stay behind, since copies of them would lie at other addresses."""
+        """Pickle without the tensors, because their copies would be at other addresses."""
         return WatchedTensors, ((),)
 
     def extents(self) -> tuple[tuple[int, int], ...]:
-        """For each allocation, the address and length of the span that the tensors cover in it."""
+        """For each allocation, the address and length of the range that the tensors cover in it."""
         spans: dict[int, tuple[int, int]] = {}
         for tensor in self:
             start, end = tensor.data_ptr(), tensor.data_ptr() + _span_bytes(tensor)
@@ -54,9 +55,10 @@ class WatchedTensors(tuple["torch.Tensor", ...]):
         return tuple((start, end - start) for start, end in sorted(spans.values()))
 
     def check(self) -> None:
+        """Raise KVFerryError if a tensor's memory has moved, been resized or been closed."""
         if not self:
             raise KVFerryError(
-                "this KVMemory was unpickled, so its addresses are those of another's tensors: "
+                "this KVMemory was unpickled, so it has the addresses but not the tensors: "
                 "call KVMemory.from_tensors in the process that uses it"
             )
         # Sizes count too, as a storage that is freed and made smaller may get its address back.
@@ -71,7 +73,7 @@ class WatchedTensors(tuple["torch.Tensor", ...]):
 class TensorGroup(NamedTuple):
     group: LayerGroup
     layers: list[tuple[torch.Tensor, ...]]
-    """The tensors of each of its layers, in the order of its buffers."""
+    """For each layer of the group, its tensors in the order of the group's buffers."""
 
 
 def group_tensors(
@@ -126,7 +128,7 @@ def group_tensors(
 def _read_first_heads(
     first_head: FirstHeads, kinds: list[list[_Layer]], first_layer: int
 ) -> list[dict[str, int]]:
-    """For each layer, the first head of each of its buffers, be they attention's or state's."""
+    """For each layer, the first head of each attention or state buffer, by role."""
     num_layers = max(map(len, kinds))
     entries = first_head if isinstance(first_head, list | tuple) else [first_head] * num_layers
     if len(entries) != num_layers:
@@ -150,7 +152,10 @@ def _read_first_heads(
 
 
 def _check_sharding(groups: list[LayerGroup], is_by_role: bool) -> None:
-    """One first head cannot be right for shards of two sizes, and no checksum would show it."""
+    """Refuse a non-zero `first_head` that is shared by buffers with different numbers of heads.
+
+    It cannot be right for shards of both sizes, and no checksum would reveal the mistake.
+    """
     counts: dict[str, int] = {}
     for buffer in (each for group in groups for each in group.all_buffers if each.first_head):
         count = counts.setdefault(buffer.role if is_by_role else "", buffer.num_heads)
@@ -162,12 +167,12 @@ def _check_sharding(groups: list[LayerGroup], is_by_role: bool) -> None:
             )
             if is_by_role or any(group.buffers for group in groups):
                 raise ValueError(problem)
-            warn(problem)  # plain layers have always been accepted like this
+            warn(problem)  # only a warning for plain K and V layers, to stay compatible
             return
 
 
 def _describe(layer: _Layer, first_heads: dict[str, int], is_state: bool) -> dict[str, Any]:
-    """The arguments of `LayerGroup` that give a layer's buffers, in the short form if that fits."""
+    """The `LayerGroup` arguments that describe a layer's buffers, in the short form if possible."""
     shapes: list[dict[str, Any]] = [
         {
             "num_heads": tensor.shape[1],
@@ -187,7 +192,7 @@ def _describe(layer: _Layer, first_heads: dict[str, int], is_state: bool) -> dic
 
 
 def _read_layers(layers: Layers, first_layer: int, name: str) -> list[_Layer]:
-    """Each layer's buffers, once it is certain that their shapes and strides describe memory."""
+    """Check each layer's tensors, and return them by role."""
     forms = "a dict of tensors by role" + (", (k, v) or (latent,)" if name == "layers" else "")
     if not isinstance(layers, Iterable):
         raise wrong_type(name, f"a list with, for each layer, {forms}", layers)
@@ -233,7 +238,8 @@ def _read_windows(
     sizes = [None if entry is None else as_int(entry, "a window") for entry in entries]
     if len(sizes) != num_layers:
         problem = f"windows has {len(sizes)} entries for {num_layers} layers"
-        # A list for the whole model is harmless only if it reads the same from either start.
+        # The caller may have passed the whole model's list. That is harmless only if our layers get
+        # the same windows whether the list starts at layer 0 or at `first_layer`.
         from_first_layer = sizes[first_layer : first_layer + num_layers]
         is_ambiguous = (
             len(from_first_layer) == num_layers and from_first_layer != sizes[:num_layers]
@@ -245,7 +251,7 @@ def _read_windows(
 
 
 def _warn_if_overlapping(layers: list[tuple[torch.Tensor, ...]]) -> None:
-    """For the layers of one group, which are alike. Such KV can still be sent."""
+    """Warn if one group's tensors overlap. Such KV can be sent, but not received."""
     addresses = [tensor.data_ptr() for layer in layers for tensor in layer]
     overlaps = len(set(addresses)) < len(addresses)
     for tensor in layers[0]:

@@ -1,6 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Copy and checksum kernels for CUDA. They take addresses from a table, so that one launch can
-reach any pages of any pools: ours, a peer's, or pinned host memory."""
+"""The copy and checksum kernels for CUDA.
+
+They take addresses from a table, so one launch can access any pages of any pools: ours, a peer's,
+or pinned host memory.
+"""
 
 import triton
 import triton.language as tl
@@ -15,19 +18,22 @@ SECOND_FACTOR = tl.constexpr(checksum.SECOND_FACTOR)
 
 # No argument is specialised on its value, so the constants alone choose the compiled kernel.
 @triton.jit(do_not_specialize=list(range(2)))
-def copy_pieces(table: tl.int64, num_lanes: tl.int32, ALIGN: tl.constexpr, TILE: tl.constexpr):
-    """`table` is [piece][dst, src, length]. A piece's tiles are dealt to `num_lanes` programs."""
-    entry = table.to(tl.pointer_type(tl.int64)) + (tl.program_id(0) // num_lanes).to(tl.int64) * 3
+def copy_pieces(table: tl.int64, per_piece: tl.int32, ALIGN: tl.constexpr, TILE: tl.constexpr):
+    """Copy the pieces in `table`, which is indexed `[piece][dst, src, length]`.
+
+    Each piece has `per_piece` programs, which copy its tiles round-robin.
+    """
+    entry = table.to(tl.pointer_type(tl.int64)) + (tl.program_id(0) // per_piece).to(tl.int64) * 3
     dst = tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.int8)), ALIGN)
     src = tl.multiple_of(tl.load(entry + 1).to(tl.pointer_type(tl.int8)), ALIGN)
     length = tl.load(entry + 2)
-    start = (tl.program_id(0) % num_lanes).to(tl.int64) * TILE
+    start = (tl.program_id(0) % per_piece).to(tl.int64) * TILE
     offsets = tl.arange(0, TILE)
     while start < length:
         start = tl.multiple_of(start, TILE)
         mask = offsets < tl.minimum(length - start, TILE).to(tl.int32) // ALIGN * ALIGN
         tl.store(dst + start + offsets, tl.load(src + start + offsets, mask), mask)
-        start += num_lanes.to(tl.int64) * TILE
+        start += per_piece.to(tl.int64) * TILE
 
 
 @triton.jit
@@ -51,11 +57,11 @@ def copy_rows(
     TOKENS: tl.constexpr,
     WORDS: tl.constexpr,
 ):
-    """One program reads one run of PLANES planes, and if STORE writes it.
+    """Checksum rows, and copy them if STORE is set. A program does one token run of PLANES planes.
 
-    After one spare entry, the table is [dst, src, key][plane], then [run][dst, src, first token,
-    tokens]. The checksum is added to `sums[0]`, or with SUM_EACH_RUN goes to
-    `sums[run, plane]`.
+    The table's first entry is spare. Then comes `[dst, src, key][plane]`, and after that
+    `[token run][dst, src, first token, tokens]`. The checksum is added to `sums[0]`, or with
+    SUM_EACH_RUN is written to `sums[token run, plane]`.
     """
     table = table_address.to(tl.pointer_type(tl.int64)) + 1
     sums = sums_address.to(tl.pointer_type(tl.int32))

@@ -1,4 +1,4 @@
-"""Mapped memory as a torch tensor."""
+"""Wraps mapped memory as a torch tensor."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ if TYPE_CHECKING:
 
 
 def byte_tensor(device: Device, address: int, size_bytes: int, owner: object) -> torch.Tensor:
-    """The bytes at an address, not copied. The tensor and its views keep `owner` alive."""
+    """A `uint8` view of the memory at an address. The tensor and its views keep `owner` alive."""
     import torch
 
     if not device.is_cuda:
         buffer = (ctypes.c_uint8 * size_bytes).from_address(address)
         vars(buffer)["owner"] = owner
         return torch.frombuffer(buffer, dtype=torch.uint8)
-    # torch refuses a view that is marked read-only, so the mark is False for any memory.
+    # Torch refuses an array that is marked read-only, so the flag is False even for read-only
+    # memory.
     interface = {"version": 3, "shape": (size_bytes,), "typestr": "|u1", "data": (address, False)}
     view = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
     return torch.as_tensor(view, device=str(device))

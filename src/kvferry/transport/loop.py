@@ -21,7 +21,8 @@ from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from kvferry.errors import KVFerryError
-from kvferry.memory import HOST, Device, cuda, host
+from kvferry.memory import HOST, Device, cuda
+from kvferry.transport.timer import Timer
 
 _Result = TypeVar("_Result")
 
@@ -82,7 +83,7 @@ class Loop:
         self._socket_workers = _Workers("kvferry-stream", MAX_SOCKET_WORKERS, device)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._watches: dict[_Watch, bool] = {}
-        self._timer = host.Timer()  # asyncio's are a millisecond coarse, longer than most copies
+        self._timer = Timer()  # asyncio's are a millisecond coarse, longer than most copies
         self._asyncio.add_reader(self._timer.fd, self._look_again)
         self._closing = asyncio.Event()
         self._ending = threading.RLock()

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from kvferry.memory.arguments import as_int
-from kvferry.memory.backing import Backing, allocations_in, joined
+from kvferry.memory.backing import Backing, allocations_in, merge_adjacent
 from kvferry.transport.cutting import NO_EDGES, Table, cut_pairs
 from kvferry.transport.descs import MemoryDescs, MemoryType, require_descs, survey
 
@@ -57,7 +57,7 @@ class VramRegionMap:
         require_descs(descs)
         ranges = descs if descs.type is MemoryType.VRAM else ()
         found = (allocations_in(descs.device(index), at, at + size) for at, size, index in ranges)
-        return cls.of(joined(each for allocations in found for each in allocations))
+        return cls.of(merge_adjacent(each for allocations in found for each in allocations))
 
     @classmethod
     def of(cls, backings: Iterable[Backing]) -> Self:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kvferry.memory import Device, Pool, cuda, plain
 from kvferry.memory.address_table import touches
-from kvferry.memory.backing import Backing, allocations_in, backing_of, joined
+from kvferry.memory.backing import Backing, allocations_in, backing_of, merge_adjacent
 from kvferry.memory.pool import find_pool
 from kvferry.memory.spans import MAX_ADDRESS, Span
 from kvferry.transport.descs import Hull, MemoryDescs, require_descs
@@ -134,7 +134,7 @@ class Registry:
                 extents.append(Extent(device, start, end))
         # An empty pool may be a closed one, whose addresses a newer pool has taken.
         pools = (backing for backing in by_pool.values() if backing.chunk_ids)
-        others = joined(each for entry in self._entries for each in entry.allocations)
+        others = merge_adjacent(each for entry in self._entries for each in entry.allocations)
         return Geometry(generation, _merged(extents), (*pools, *others))
 
 

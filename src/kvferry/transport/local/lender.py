@@ -74,7 +74,7 @@ class LocalBackend(Backend):
                 raise TransferError(link.lost or "it has not asked for the geometry")
             lent = self._loans.setdefault((link, pool), set())
             lent.update(set(chunk_ids).intersection(pool.chunk_ids))
-            pool.lend(link, lent)
+            pool.record_exports(link, lent)
 
     def _settle(self, link: LinkSocket, kept: tuple[int, ...]) -> None:
         """The peer maps only these chunks now."""
@@ -82,7 +82,7 @@ class LocalBackend(Backend):
             for (borrower, pool), lent in list(self._loans.items()):
                 if borrower is link:
                     lent.intersection_update(kept)
-                    pool.lend(link, lent)
+                    pool.record_exports(link, lent)
             self._loans = {key: lent for key, lent in self._loans.items() if lent}
 
 
