@@ -35,7 +35,7 @@ class Status(int):
 
 
 class RefusalError(Exception):
-    """Its argument is the status that the call returns."""
+    """Makes a driver call fail, with the argument as its status."""
 
 
 @dataclass(eq=False)
@@ -82,14 +82,14 @@ _NO_RESULT = {"cuEventQuery", "cuCtxEnablePeerAccess"}
 class Driver:
     def __init__(self):
         self.contexts = set()
-        """The GPUs on which this process has opened one."""
+        """The GPUs on which this process has opened a context."""
         self.failing = {}
         self.peer_access = set()
         self.ranges = {}
         self.faults = []
         self.launches = 0
         self.is_running = threading.Event()
-        """While it is clear, no event ends."""
+        """No CUDA event ends while this flag is clear."""
         self.is_running.set()
         self.synchronizing = threading.Event()
         self._thread = threading.local()
@@ -341,7 +341,7 @@ class _CopyPieces:
 
 
 def _torch_on(driver):
-    """The little of torch that a queue uses."""
+    """Stands in for the few parts of torch that a `Queue` uses."""
     kept = []
 
     def using_runtime(result):

@@ -210,7 +210,7 @@ def test_the_local_agent_refuses_another_user_who_has_the_key():
         with pytest.raises(RuntimeError, match="another user"):
             other.load("ours", ours.desc())
         with pytest.MonkeyPatch.context() as patch:  # the listener refuses by itself, too
-            patch.setattr(handshake, "_is_stranger", lambda sock: bool(sock.getsockname()))
+            patch.setattr(handshake, "_is_other_user", lambda sock: bool(sock.getsockname()))
             with pytest.raises(KVFerryError, match="another user"):
                 ours.load("ours", ours.desc())
 

@@ -55,7 +55,7 @@ class Pair:
         self.ours.load("them", self.theirs.desc())
 
     def allocate(self, local_kind="host-pool", remote_kind="host-pool", size=SIZE, **remote):
-        """With unequal chunks, and after the peers have met."""
+        """The two sides have unequal chunks, and are registered after the peers have connected."""
         self.here, self.base = self.ours.allocate(local_kind, size, 6 * MIB)
         self.there, self.far = self.theirs.allocate(remote_kind, size, 4 * MIB, **remote)
         self.ours.fill(self.base, size, seed=1)

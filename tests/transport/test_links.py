@@ -199,7 +199,7 @@ class Crowd:
 
 
 def submit(owner, name, op, here, there, size):
-    """In shuffled pieces."""
+    """Start a transfer of `size` bytes, in shuffled pieces of 4 KiB."""
     offsets = np.random.default_rng(0).permutation(size // 4096)[:, None] * 4096
     sides = (MemoryDescs("DRAM", offsets * [1, 0, 0] + [at, 4096, 0]) for at in (here, there))
     return owner.agent.submit_transfer_requests(TransferRequest(op, *sides, name))

@@ -1,4 +1,4 @@
-"""What one card cannot show, between real processes that each run on a stand-in for the driver."""
+"""Behaviour on several GPUs, between real processes that each use a stand-in CUDA driver."""
 
 import os
 import threading
@@ -138,7 +138,7 @@ class Machine:
 
 @pytest.fixture
 def machines():
-    """Two of them. No kernel may have touched memory that its GPU cannot reach."""
+    """Two such processes. No kernel may have touched memory that its GPU cannot reach."""
     with ExitStack() as stack:
         made = [stack.enter_context(Remote(Machine)) for _ in range(2)]
         yield made

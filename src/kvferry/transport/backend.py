@@ -1,4 +1,8 @@
-"""What the three transports have in common: the side that owns memory, and the side that copies."""
+"""The base classes of the three transports.
+
+A `Backend` is one transport in one node. It answers the peers that copy our memory. For each peer
+whose memory we copy, it makes a `Peer`. `Home` is the state that all of a node's backends share.
+"""
 
 import asyncio
 import functools
@@ -31,7 +35,7 @@ Answer: TypeAlias = tuple[Ok | Described | Refused, Sequence[int]]
 
 _FOREVER_S = 1e9
 _BACKEND_START_S = 60.0
-"""A peer may have to start NIXL before it answers the first request."""
+"""The deadline for a peer's first reply, before which it may have to start NIXL."""
 
 
 class Home:
@@ -49,6 +53,7 @@ class Home:
         self.is_writable = is_writable
         """Whether peers may write to our memory. A transceiver only lets them read."""
         self.stream_port = 0
+        """The port that peers should dial for streams, or 0 for the same port as the link."""
         self.registry = Registry()
         self.copier: Callable[[Device], Copier] = functools.cache(
             functools.partial(Copier, own_stream=True)
@@ -59,28 +64,39 @@ class Home:
         return await dial(self.loop, place, purpose, self.key, self.timeout_s, try_unix)
 
     def gather(self, device: Device, span: Span, address: int, side: str) -> Sums:
-        """Copy registered memory into a buffer, end to end."""
+        """Copy a span of registered memory into a contiguous buffer at `address`.
+
+        Here and below, `side` is the word for this memory in error messages, such as "local".
+        """
         with self.registry.using(device, span, side):
             return self.copier(device).copy_span(span.packed(address), span)
 
     def scatter(self, device: Device, span: Span | None, packed: Span, side: str) -> Sums:
-        """Copy a buffer into registered memory, or with no span only take its checksum."""
+        """Copy a contiguous buffer into registered memory. If `span` is None, only checksum it."""
         with self.registry.using(device, span, side):
             return self.copier(device).copy_span(span, packed)
 
-    def sum(self, device: Device, span: Span) -> Sums:
+    def checksum(self, device: Device, span: Span) -> Sums:
         with self.registry.using(device, span):
             return self.copier(device).copy_span(None, span)
 
-    def admit(self, device: Device, span: Span, side: str, is_written: bool) -> None:
-        """Check a whole transfer before its first byte moves."""
-        if is_written and side == "remote" and not self.is_writable:
+    def check_writable(self) -> None:
+        """Raise unless peers may write to our memory."""
+        if not self.is_writable:
             raise TransferError("a transceiver's memory can only be read")
+
+    def check_access(self, device: Device, span: Span, side: str, is_written: bool) -> None:
+        """Check our side of a whole transfer, before its first byte moves."""
+        if is_written and side == "remote":
+            self.check_writable()
         self.registry.geometry.check(device, span, side)
         self.registry.check_allocated(device, span, side, is_written)
 
-    async def run(self, kernel: Callable[..., Sums], *args: object) -> int:
-        """Run a kernel from a worker, and wait for its checksum even if the task is cancelled."""
+    async def run_kernel(self, kernel: Callable[..., Sums], *args: object) -> int:
+        """Launch a kernel from a worker, and return its checksum.
+
+        A cancelled task still waits for the kernel, which would otherwise go on touching memory.
+        """
         launched: list[Sums] = []
         try:
             await self.loop.work(lambda: launched.append(kernel(*args)))
@@ -91,9 +107,9 @@ class Home:
 
 
 class Peer(ABC):
-    """The other end of a link, as the side that copies sees it through one transport.
+    """A remote process whose memory we copy, over one link and with one transport.
 
-    Its transfers run one at a time. Its coroutines run on the loop.
+    Transfers with a peer run one at a time. Its coroutines run on the loop's thread.
     """
 
     def __init__(self, backend: "Backend", link: LinkSocket, place: Place) -> None:
@@ -101,10 +117,11 @@ class Peer(ABC):
         self.link = link
         self.place = place
         self.geometry = Geometry(generation=-1)
+        """The peer's registered memory, as of the last `refresh`."""
         self.lost: str | None = None
-        """Why the peer is of no more use."""
+        """Why the peer can no longer be used, or None while it can."""
         self.detours: list[str] = []
-        """Why some of its memory is reached by a slower path than the transport's best."""
+        """The reasons why some of the peer's memory is copied by a slower path than usual."""
         self._home = backend.home
         self._stream_port = 0
         self._one_at_a_time = asyncio.Lock()
@@ -112,21 +129,24 @@ class Peer(ABC):
         self._closing: asyncio.Task[None] | None = None
 
     def launch(self, op: TransferOp, plan: Sequence[Copy]) -> list[Sums] | None:
-        """On any thread: queue the whole plan on a GPU, or return None if that could block."""
+        """Try to queue a whole plan on the GPU from the calling thread, which may be any thread.
+
+        Returns None, having queued nothing, if that would mean waiting. Use `transfer` then.
+        """
         return None
 
     def start(
         self, work: Callable[..., Coroutine[Any, Any, _Result]], *args: object
     ) -> asyncio.Task[_Result]:
-        """Run a coroutine after those started before it. Closing the peer cancels it."""
+        """Run a coroutine once this peer's earlier ones have ended. Closing the peer cancels it."""
 
-        async def in_turn() -> _Result:
+        async def run_exclusively() -> _Result:
             async with self._one_at_a_time:
                 if self.lost is not None:
                     raise TransferError(self.lost)
                 return await work(*args)
 
-        task = self._home.loop.start(in_turn())
+        task = self._home.loop.start(run_exclusively())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
@@ -134,26 +154,32 @@ class Peer(ABC):
     async def transfer(
         self, op: TransferOp, plan: Sequence[Copy], notify: Notify | None = None
     ) -> int:
-        """Returns the checksum of the plan's rows. However it ends, local memory is left alone."""
+        """Carry out a plan, and return the checksum of its rows.
+
+        Once this has returned, raised or been cancelled, nothing more touches local memory.
+        """
         if self._is_stale():
             await self.refresh()
         checksum = 0
         for copy in plan:
             if copy.local is not None:
-                self._home.admit(copy.local_device, copy.local, "local", op is TransferOp.READ)
+                self._home.check_access(
+                    copy.local_device, copy.local, "local", op is TransferOp.READ
+                )
             if copy.remote.size_bytes:
                 before = self.geometry
                 checksum += await self._copy(op is TransferOp.WRITE, copy)
                 if self._is_stale():
                     await self.refresh()
-                if self.geometry is not before:  # a pool that has shrunk reads as zeros
+                # A host pool that shrank during the copy gave us zeros instead of an error.
+                if self.geometry is not before:
                     self.geometry.check_kept(before, copy.remote_device, copy.remote)
         if notify is not None:
             await self.link.ask(notify, Ok)
         return checksum
 
     def explain(self, task: asyncio.Task[Any]) -> str | None:
-        """Why a task from `start` has failed, if it has."""
+        """The reason why a finished task from `start` failed, or None if it succeeded."""
         if task.cancelled():
             return self.lost or CANCELLED
         if (error := task.exception()) is None:
@@ -162,33 +188,39 @@ class Peer(ABC):
             logger.error("a transfer failed", exc_info=error)
         return self.lost or str(error)
 
-    def close(self, reason: str) -> asyncio.Task[None]:
-        """Cancel its transfers. The task ends once they have, and its memory is unmapped."""
+    def mark_lost(self, reason: str) -> str:
+        """On any thread: refuse further transfers. Returns the first reason that was given."""
+        self.lost = self.lost or reason
+        return self.lost
 
-        async def let_go() -> None:
+    def close(self, reason: str) -> asyncio.Task[None]:
+        """Cancel the peer's transfers. The returned task waits for them, then unmaps its memory."""
+
+        async def drop_when_idle() -> None:
             async with self._one_at_a_time:
                 await self._drop()
 
         if self._closing is None:
-            self.lost = self.lost or reason
+            self.mark_lost(reason)
             for task in self._tasks:
                 task.cancel()
-            self._closing = self._home.loop.start(let_go())
+            self._closing = self._home.loop.start(drop_when_idle())
         return self._closing
 
     @abstractmethod
-    async def _copy(self, write: bool, copy: Copy) -> int: ...
+    async def _copy(self, write: bool, copy: Copy) -> int:
+        """Carry out one copy of a plan, and return its checksum."""
 
     @abstractmethod
     async def _drop(self) -> None:
-        """Let go of the peer's memory for good."""
+        """Release everything that was set up to reach the peer's memory."""
 
     async def _adopt(self, geometry: Geometry, backend: bytes) -> None:
-        """Drop all that depends on the old geometry, and prepare for the new."""
+        """Prepare for the peer's new geometry. `backend` is the blob from `Described.backend`."""
         return
 
     def _is_stale(self) -> bool:
-        """Whether the geometry has changed, where that shows without asking."""
+        """Whether `geometry` is known to be out of date. Only `local` can tell without asking."""
         return False
 
     def _note_detour(self, reason: str) -> None:
@@ -199,6 +231,7 @@ class Peer(ABC):
     async def refresh(
         self, staging_device: Device | None = None, timeout_s: float = 0
     ) -> Described:
+        """Ask the peer for its geometry, and adopt it if it has changed."""
         request = Describe(self.transport, self.geometry.generation, staging_device)
         described = await self.link.ask(request, Described, timeout_s)
         self._stream_port = described.stream_port
@@ -209,7 +242,7 @@ class Peer(ABC):
 
 
 class Backend:
-    """One transport of one node. It answers the peers that copy our memory, and makes our own."""
+    """One transport of one node. It answers requests, and makes a `Peer` for our own copies."""
 
     name: ClassVar[str]
     peer_type: type[Peer]
@@ -218,7 +251,8 @@ class Backend:
         self.home = home
         self.peers: dict[LinkSocket, Peer] = {}
         self._described = Described(Geometry())
-        self._followers: set[LinkSocket] = set()
+        self._subscribers: set[LinkSocket] = set()
+        """The links that have asked for our geometry, and so are told when it changes."""
 
     async def connect(self, link: LinkSocket, place: Place) -> Peer:
         if link.lost is not None:
@@ -238,12 +272,13 @@ class Backend:
             peer.close(reason)
 
     def changed(self, geometry: Geometry, backend: bytes = b"") -> None:
-        """On any thread: tell peers of a new geometry, with what the transport needs to use it."""
+        """On any thread: tell peers of our new geometry. `backend` is the transport's own data."""
         self._described = Described(geometry, backend, self.home.stream_port)
-        for link in self._followers.copy():
+        for link in self._subscribers.copy():
             link.send(Changed(self.name))
 
     async def answer(self, link: LinkSocket, request: Request) -> Answer:
+        """Answer a peer's request. A subclass handles its own kinds of request first."""
         if isinstance(request, Changed):
             if peer := self.peers.get(link):
                 # If this fails, the next transfer tries again and reports it.
@@ -251,23 +286,24 @@ class Backend:
             return Ok(), ()
         assert isinstance(request, Describe)
         if link.lost is None:
-            self._followers.add(link)
+            self._subscribers.add(link)
         described = self._described
         if described.geometry and described.geometry.generation == request.known_generation:
             return Described(None, stream_port=described.stream_port), ()
         return described, ()
 
     def lost(self, link: LinkSocket) -> None:
-        self._followers.discard(link)
+        """Forget a link that has closed."""
+        self._subscribers.discard(link)
         self.disconnect(link, f"the peer is gone: {link.lost}")
 
     def close(self) -> None:
-        """Free what the transport holds. No link is left by now."""
+        """Free the transport's resources. All links are closed before this is called."""
         return
 
 
-async def together(work: Sequence[Coroutine[Any, Any, int]]) -> int:
-    """Run the parts of a copy side by side, and add up their checksums. One failure ends all."""
+async def run_concurrently(work: Sequence[Coroutine[Any, Any, int]]) -> int:
+    """Run the parts of a copy concurrently, and add their checksums. A failure cancels the rest."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in work]

@@ -1,4 +1,8 @@
-"""The compiled loops that cut pairs of descriptors at edges, and merge them between edges."""
+"""Compiled loops that cut and merge pairs of descriptors.
+
+An *edge* is an address that no descriptor may cross: the start or end of a region, or the boundary
+between two of its chunks.
+"""
 
 from typing import Any, TypeAlias
 
@@ -8,13 +12,13 @@ from numpy.typing import NDArray
 from kvferry.memory.jit import compiled
 
 Table: TypeAlias = NDArray[np.uint64]
-"""Either descriptors, (N, 3), or regions, (3, N): their bases, ends and chunk sizes."""
+"""Either descriptors with shape (N, 3), or regions with shape (3, N): bases, ends, chunk sizes."""
 
 NO_EDGES: Table = np.empty((3, 0), np.uint64)
 NO_EDGES.flags.writeable = False
 
 _MAX_CUTS = 1 << 26
-"""More can only come from a wrong length or chunk size, and counting them could take years."""
+"""More cuts than this mean a wrong length or chunk size, and counting them all could take years."""
 _NO_EDGE = np.uint64(2**64 - 1)
 _ONE = np.uint64(1)
 
@@ -48,7 +52,8 @@ def _bytes_to_edge(address: Any, regions: Table) -> Any:
     if count == 0 or address >= regions[1, count - 1]:
         return _NO_EDGE
     index = 0
-    while count > 1:  # a search with no branch to mispredict: the first region that ends above
+    # Find the first region that ends above the address, with no branch to mispredict.
+    while count > 1:
         half = count // 2
         index += half * (regions[1, index + half - 1] <= address)
         count -= half
@@ -73,7 +78,7 @@ def _cut(
     cut_local: Table,
     cut_remote: Table,
 ) -> int:
-    """Write as many pieces as there is room for, and count them all."""
+    """Write as many pieces as the outputs have room for. Returns the number that are needed."""
     count = 0
     for pair in range(len(local)):
         here, there, left = local[pair, 0], remote[pair, 0], local[pair, 1]

@@ -1,4 +1,4 @@
-"""Lists of memory ranges."""
+"""`MemoryDescs`: the lists of memory ranges that transfer agents register and copy."""
 
 import enum
 from collections.abc import Iterable, Iterator
@@ -12,16 +12,28 @@ from kvferry.memory.jit import compiled
 from kvferry.memory.spans import Pieces
 
 Hull: TypeAlias = tuple[int, int]
-"""The lowest address of some ranges, and their highest end."""
+"""One `(start, end)` range that contains all the ranges of a list."""
 
 
 class MemoryType(enum.Enum):
+    """The kind of memory that descriptors refer to."""
+
     DRAM = "DRAM"
+    """Host memory."""
     VRAM = "VRAM"
+    """GPU memory."""
 
 
 class MemoryDescs:
-    """(address, length, device id) triples of one memory type, held as one (N, 3) array."""
+    """A list of memory ranges of one `MemoryType`, each given as `(address, length, device_id)`.
+
+    `descs` is an iterable of such triples, or an integer array of shape (N, 3). A contiguous array
+    of 64-bit integers is used without a copy. Lengths are in bytes. `device_id` is the GPU's index
+    for `VRAM`, and is ignored for `DRAM`.
+
+    The object supports `len`, and iterates over its triples. Raises `ValueError` if `descs` has
+    another shape or is not integers.
+    """
 
     __slots__ = ("array", "type")
 
@@ -29,21 +41,23 @@ class MemoryDescs:
         self, type: MemoryType, descs: Iterable[tuple[int, int, int]] | NDArray[np.integer[Any]]
     ) -> None:
         self.type = MemoryType(type)
+        """The `MemoryType` of all the ranges."""
         self.array = _as_array(descs)
+        """The triples, as a `uint64` array of shape (N, 3)."""
 
     @classmethod
     def on(cls, device: Device, ranges: Iterable[tuple[int, int]]) -> Self:
-        """From (address, length) pairs on one device."""
+        """Make descriptors from `(address, length)` pairs that are all on one device."""
         device = device if isinstance(device, Device) else Device.parse(device)
         memory_type = MemoryType.VRAM if device.is_cuda else MemoryType.DRAM
         return cls(memory_type, [(address, length, device.index) for address, length in ranges])
 
     def device(self, device_id: int) -> Device:
-        """Internal."""
+        """Internal: the device that a descriptor's `device_id` refers to."""
         return Device("cuda", device_id) if self.type is MemoryType.VRAM else HOST
 
     def pieces(self, hull: Hull | None = None) -> Pieces:
-        """Internal."""
+        """Internal: the descriptors as a span, which shares their array."""
         signed = self.array.view(np.int64)
         return Pieces(signed[:, 0], signed[:, 1], hull)
 
@@ -67,13 +81,16 @@ def require_descs(descs: object) -> None:
         raise TypeError(f"memory is named by MemoryDescs, not by {type(descs).__name__}")
 
 
-def survey(local: MemoryDescs, remote: MemoryDescs) -> tuple[Hull, Hull, bool]:
-    """Each list's hull, and whether each names one device. Raises unless they describe a copy."""
+def check_pairs(local: MemoryDescs, remote: MemoryDescs) -> tuple[Hull, Hull, bool]:
+    """Raise unless two lists of descriptors pair up as the two sides of a copy.
+
+    Returns each list's hull, and whether each list stays on a single device.
+    """
     require_descs(local)
     require_descs(remote)
     if len(local.array) != len(remote.array):
         raise ValueError(f"{len(local)} local descriptors cannot pair with {len(remote)} remote")
-    is_bad, local_hull, remote_hull, is_one_device_each = _survey(
+    is_bad, local_hull, remote_hull, is_one_device_each = _scan_pairs(
         local.array.reshape(-1), remote.array.reshape(-1)
     )
     if not is_bad:
@@ -86,8 +103,8 @@ def survey(local: MemoryDescs, remote: MemoryDescs) -> tuple[Hull, Hull, bool]:
 
 
 @compiled
-def _survey(local: NDArray[np.uint64], remote: NDArray[np.uint64]) -> Any:
-    """Takes flat arrays, and has no branch, so that the loop compiles to vector instructions."""
+def _scan_pairs(local: NDArray[np.uint64], remote: NDArray[np.uint64]) -> Any:
+    """The loop of `check_pairs`. With flat arrays and no branch, it compiles to vector code."""
     our_start = their_start = np.uint64(2**64 - 1)
     our_end = their_end = other_devices = faults = np.uint64(0)
     for index in range(len(local) // 3):

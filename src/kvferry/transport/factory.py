@@ -1,4 +1,4 @@
-"""The three transports, and how to make a stand-alone agent of one."""
+"""The table of transports, and the function that makes a stand-alone agent."""
 
 from collections.abc import Callable
 
@@ -28,10 +28,17 @@ def make_transfer_agent(
     address: Address | None = None,
     timeout_s: float = 10.0,
 ) -> TransferAgent:
-    """A `local`, `tcp` or `nixl` agent, listening on loopback unless `address` says otherwise.
+    """Make a `TransferAgent` that is listening for peers. Close it when you are done.
 
-    Peers must hold the same `key`; the default is this user's. A transfer fails when the peer
-    makes no progress for `timeout_s`.
+    - `backend` is `"local"` for peers on this host, `"nixl"` for RDMA or TCP through UCX, or
+      `"tcp"`, which needs nothing installed.
+    - `name` identifies this agent as the sender of notifications. It has at most 256 characters.
+    - `key` authenticates peers, which must all have the same one. The default is `load_key()`.
+    - `address` says where to listen. The default is loopback, on a port that the system chooses.
+    - `timeout_s` is how long a peer may make no progress before a transfer fails.
+
+    Raises `ValueError` for an unknown backend, and `KVFerryError` if the agent cannot listen or
+    NIXL is needed and not installed.
     """
     if backend not in tuple(BACKENDS):
         raise ValueError(f"unknown transport {backend!r}: use one of {', '.join(BACKENDS)}")

@@ -1,8 +1,9 @@
-"""How messages lie in a stream of bytes.
+"""The framing of messages on a connection.
 
-A frame is a little-endian header (u32 length, i32 call, u16 descriptors), then one message in
-MessagePack. A request has a positive call number, and its reply the negative of that. A message
-that expects no reply has 0. File descriptors travel beside the frame, on a Unix socket.
+A frame is a little-endian header (u32 length, i32 call number, u16 number of file descriptors),
+then one message in MessagePack. A request has a positive call number, and its reply has the
+negative of that. A message that expects no reply has 0. The file descriptors themselves travel
+beside the frame, which needs a Unix socket.
 """
 
 import struct
@@ -32,7 +33,7 @@ def frame(message: object, call: int = 0, num_fds: int = 0) -> bytes:
 
 
 def read_header(data: bytes | bytearray) -> tuple[int, int, int]:
-    """The length, call and number of descriptors of the frame at the start of `data`."""
+    """The length, call number and count of file descriptors in the header that starts `data`."""
     length, call, num_fds = HEADER.unpack_from(data)
     if length > MAX_FRAME_BYTES:
         raise FrameError(f"oversized frame: {length} bytes, the limit is {MAX_FRAME_BYTES}")
@@ -47,14 +48,17 @@ def decode(decoder: Decoder, body: bytes | bytearray) -> Any:
 
 
 class FrameParser:
-    """Takes bytes as they arrive. It keeps only those, whatever length a header announces."""
+    """Splits incoming bytes into frames.
+
+    It buffers only the bytes that have arrived, so a false length in a header allocates nothing.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._unread = bytearray()
 
     def feed(self, data: bytes) -> Iterator[tuple[Any, int, int]]:
-        """The message, call and number of descriptors of each frame that is now whole."""
+        """Yield the message, call number and count of file descriptors of each completed frame."""
         unread = self._unread
         unread += data
         while len(unread) >= HEADER.size:
@@ -66,6 +70,6 @@ class FrameParser:
             yield decode(self._decoder, body), call, num_fds
 
     def finish(self) -> None:
-        """The stream has ended."""
+        """Call this when the connection has ended. Raises FrameError if it ended inside a frame."""
         if self._unread:
             raise FrameError(f"truncated frame: the peer left after {len(self._unread)} bytes")

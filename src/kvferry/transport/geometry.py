@@ -1,4 +1,4 @@
-"""A snapshot of the memory that an agent has registered, and the check of addresses against it."""
+"""`Geometry`: a snapshot of a node's registered memory, against which addresses are checked."""
 
 from functools import cached_property
 from operator import attrgetter
@@ -14,7 +14,7 @@ from kvferry.transport.regions import VramRegionMap
 
 
 class TransferError(KVFerryError):
-    """A transfer cannot be done. The agent and its connections are unharmed."""
+    """One transfer failed. The agent and its connections can still be used."""
 
 
 class Extent(Struct, frozen=True, array_like=True):
@@ -24,10 +24,14 @@ class Extent(Struct, frozen=True, array_like=True):
 
 
 class Geometry(Struct, frozen=True, dict=True):
+    """A node's registered memory at one moment. Peers receive it, and check their copies by it."""
+
     generation: int = 0
+    """Increases with each registration, deregistration or pool resize."""
     extents: tuple[Extent, ...] = ()
-    """What may be read and written, with neighbours merged."""
+    """The address ranges that transfers may use, with adjacent ranges merged."""
     backings: tuple[Backing, ...] = ()
+    """The physical chunks behind those ranges. Host memory outside pools has none."""
 
     def __post_init__(self) -> None:
         end = 0
@@ -37,7 +41,7 @@ class Geometry(Struct, frozen=True, dict=True):
             end = backing.base + backing.size_bytes
 
     def check(self, device: Device, span: Span, side: str) -> None:
-        """Refuse a span that strays from registered memory."""
+        """Raise TransferError unless the whole span is in registered memory."""
         outside = self.table_for(device).translate(span)
         if isinstance(outside, int):
             extents = span.extents()
@@ -50,7 +54,7 @@ class Geometry(Struct, frozen=True, dict=True):
         return self._tables.get(device, _NOTHING)
 
     def check_kept(self, before: "Geometry", device: Device, span: Span) -> None:
-        """Refuse a span whose memory has gone, or been replaced, since an older geometry."""
+        """Raise TransferError if the span's memory has been freed or replaced since `before`."""
         self.check(device, span, "remote")
         kept = {chunk_id for backing in self.backings for chunk_id in backing.chunk_ids}
         for backing in before.backings:
@@ -62,7 +66,10 @@ class Geometry(Struct, frozen=True, dict=True):
 
     @cached_property
     def regions(self) -> VramRegionMap:
-        """Of host pools too, so that growing one does not disturb the chunks that it has."""
+        """The chunk edges of all memory, host pools included.
+
+        NIXL registers host pools by chunk too, so that growing one keeps its earlier registrations.
+        """
         return VramRegionMap.of(self.backings)
 
     @cached_property

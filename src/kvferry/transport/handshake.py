@@ -1,13 +1,13 @@
-"""Opens connections. Both ends prove that they hold the key before any message is read.
+"""Opens connections. Both ends prove that they have the key before any message is read.
 
     dialler:  "KVFY", u16 version, the life it expects (16 bytes), a nonce (16 bytes), its purpose
     listener: a verdict (1 byte), u16 version, a nonce
     dialler:  its proof (32 bytes)
     listener: a verdict, its proof
 
-A life is the random id of one listener, so a process that restarts on a port is not mistaken for
-the one before it. The magic, the version and the first verdict are the same in every version of
-the protocol, so that peers of different versions can refuse each other by name.
+A *life* is a random id that a node picks when it starts, so that a process which restarts on the
+same port is not mistaken for its predecessor. The magic, the version and the first verdict have the
+same format in every version of the protocol, so that mismatched peers can report both versions.
 """
 
 import asyncio
@@ -39,22 +39,23 @@ _PROOF_BYTES = 32
 
 
 class LinkError(KVFerryError):
-    """A connection is of no use: it could not be made, broke, fell silent, or carried nonsense."""
+    """A connection is unusable: it could not be made, broke, timed out, or carried invalid data."""
 
 
 class Purpose(enum.IntEnum):
     LINK = 0
+    """Carries control messages."""
     STREAM = 1
-    """Carries bytes in bulk, so that the link's messages never queue behind them."""
+    """Carries bulk data, so that the link's messages never queue behind it."""
 
 
 class Place(Struct, frozen=True):
-    """Where one life of a peer listens."""
+    """Where to dial a peer, and the life that is expected to answer there."""
 
     life: bytes
     host: str = ""
     port: int | None = None
-    """None if it has only its Unix socket."""
+    """None if the peer listens only on its Unix socket."""
 
 
 class _Verdict(enum.IntEnum):
@@ -84,12 +85,12 @@ class RefusedError(LinkError):
 
 
 def unix_name(life: bytes) -> str:
-    """An abstract name leaves no file behind, however the process ends."""
+    """The name of a node's Unix socket. It is abstract, so even a crash leaves no file behind."""
     return f"\0kvferry-{life.hex()}"
 
 
 def peer_credentials(sock: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end of a Unix socket, as the kernel vouches for them."""
+    """The pid and uid at the other end of a Unix socket, as the kernel reports them."""
     pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
 
@@ -97,7 +98,10 @@ def peer_credentials(sock: socket.socket) -> tuple[int, int]:
 async def dial(
     loop: Loop, place: Place, purpose: Purpose, key: bytes, timeout_s: float, try_unix: bool
 ) -> socket.socket:
-    """Connect and authenticate. A Unix socket is the one that can pass memory, so it goes first."""
+    """Connect to a peer and authenticate.
+
+    With `try_unix`, the Unix socket is tried before TCP, because only it can pass file descriptors.
+    """
     async with progress_within(timeout_s):
         sock = await _connect(loop, place, try_unix)
         try:
@@ -119,7 +123,7 @@ async def dial(
 
 
 async def admit(sock: socket.socket, life: bytes, key: bytes, timeout_s: float) -> int:
-    """The listener's side. Returns the dialler's purpose."""
+    """Run the listener's side of the handshake, and return the dialler's `Purpose`."""
     async with progress_within(timeout_s):
         _configure(sock)
         magic, version = _PREFIX.unpack(await read(sock, _PREFIX.size))
@@ -129,7 +133,7 @@ async def admit(sock: socket.socket, life: bytes, key: bytes, timeout_s: float) 
         if version == PROTOCOL_VERSION:
             greeting = await read(sock, _GREETING.size)
             verdict = _Verdict.WELCOME if greeting.startswith(life) else _Verdict.LIFE
-        if _is_stranger(sock):
+        if _is_other_user(sock):
             verdict = _Verdict.USER
         nonce = secrets.token_bytes(_NONCE_BYTES)
         await write(sock, _CHALLENGE.pack(verdict, PROTOCOL_VERSION, nonce))
@@ -145,7 +149,7 @@ async def admit(sock: socket.socket, life: bytes, key: bytes, timeout_s: float) 
 
 @contextlib.asynccontextmanager
 async def progress_within(timeout_s: float | None) -> AsyncIterator[None]:
-    """Give a wait on a peer its deadline, and turn a socket's errors into `LinkError`."""
+    """Put a deadline on a wait for a peer, and turn timeouts and socket errors into `LinkError`."""
     try:
         async with asyncio.timeout(timeout_s) as deadline:
             yield
@@ -170,7 +174,7 @@ async def write(sock: socket.socket, data: bytes) -> None:
 
 
 async def resolve(loop: Loop, host: str, port: int, kind: int) -> list[tuple[int, Any]]:
-    """The families and addresses of a host. Only a name needs a thread to look it up."""
+    """The families and socket addresses of a host. DNS blocks, so it runs on a worker."""
     try:
         found = socket.getaddrinfo(host, port, type=kind, flags=socket.AI_NUMERICHOST)
     except socket.gaierror:
@@ -180,7 +184,8 @@ async def resolve(loop: Loop, host: str, port: int, kind: int) -> list[tuple[int
 
 async def _connect(loop: Loop, place: Place, try_unix: bool) -> socket.socket:
     if try_unix or place.port is None:
-        # An `AgentDesc` names its socket, and one from another release names it differently.
+        # Prefer the name in the peer's `AgentDesc`, because another release may name its socket
+        # differently, and we must reach it to report the version mismatch.
         name = place.host if place.host.startswith("\0") else unix_name(place.life)
         try:
             sock = await _connect_to(socket.AF_UNIX, name)
@@ -188,7 +193,7 @@ async def _connect(loop: Loop, place: Place, try_unix: bool) -> socket.socket:
             if place.port is None:
                 raise LinkError(f"cannot reach the peer on this host: {error}") from error
         else:
-            if not _is_stranger(sock):
+            if not _is_other_user(sock):
                 return sock
             sock.close()
             if place.port is None:
@@ -218,7 +223,7 @@ async def _connect_to(family: int, address: Any) -> socket.socket:
     return sock
 
 
-def _is_stranger(sock: socket.socket) -> bool:
+def _is_other_user(sock: socket.socket) -> bool:
     return sock.family == socket.AF_UNIX and peer_credentials(sock)[1] != os.geteuid()
 
 
@@ -226,7 +231,7 @@ def _configure(sock: socket.socket) -> None:
     if sock.family == socket.AF_UNIX:
         return
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # A host that vanishes closes nothing. These find it out within 4 s of silence.
+    # A host that vanishes does not close its connections. Keep-alives detect that within 4 s.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)

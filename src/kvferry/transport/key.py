@@ -24,10 +24,15 @@ _WRITER_WAIT_S = 3.0
 
 
 def load_key(path: str | os.PathLike[str] | None = None) -> bytes:
-    """Read a key file; with no path, this user's own, which is made on first use.
+    """Read the deployment key, which authenticates peers and signs tickets.
 
-    A byte-order mark and white space around the key do not count. The file may be a pipe. If other
-    users can read it, a named file logs a warning, and this user's own is refused.
+    With no `path`, this reads the user's default key, `kvferry/key` under `$XDG_CONFIG_HOME` or
+    `~/.config`, and creates it on first use. The file may be a pipe. A byte-order mark and white
+    space around the key are ignored.
+
+    Raises `KVFerryError` if the file cannot be read, if the key is not 16 to 4,096 bytes long, or
+    if other users have access to the default key. If they can read a file that you name, it only
+    logs a warning.
     """
     file = _user_key_file() if path is None else Path(os.path.expanduser(path))
     try:
@@ -61,7 +66,7 @@ def load_key(path: str | os.PathLike[str] | None = None) -> bytes:
 
 
 def use_key(key: bytes | None) -> bytes:
-    """Check the `key` argument of a public function, and return a copy, or this user's own key.
+    """Check a public function's `key` argument, and return a copy of it or the default key.
 
     Call it directly from that function, so that its warnings point at the user's line.
     """
@@ -89,7 +94,7 @@ def use_key(key: bytes | None) -> bytes:
 
 
 def sign(key: bytes, purpose: str, message: bytes = b"") -> bytes:
-    """A signature that is worthless for any other purpose."""
+    """An HMAC of the message. `purpose` is signed too, so it cannot be replayed for another use."""
     signer = _signer(key, purpose).copy()
     signer.update(message)
     return signer.digest()
@@ -97,12 +102,12 @@ def sign(key: bytes, purpose: str, message: bytes = b"") -> bytes:
 
 @functools.lru_cache(16)
 def _signer(key: bytes, purpose: str) -> hmac.HMAC:
-    """Setting a key up takes longer than signing a ticket with it."""
+    """An HMAC with its key set up. It is cached because that takes longer than signing a ticket."""
     return hmac.new(key, purpose.encode() + b"\0", "sha256")
 
 
 def derive_token(key: bytes, purpose: str) -> str:
-    """A bearer token that proves the key without giving it away."""
+    """A bearer token that proves knowledge of the key without revealing it."""
     return sign(key, "token", purpose.encode()).hex()
 
 

@@ -1,4 +1,4 @@
-"""One end of the link between two peers: messages in both directions, and calls that await one."""
+"""One end of the link between two peers, which carries messages and requests in both directions."""
 
 import array
 import asyncio
@@ -27,9 +27,10 @@ _MAX_UNSENT_BYTES = 4 * frames.MAX_FRAME_BYTES
 
 
 class LinkSocket:
-    """It may be used at once: messages wait until it has a socket. Sending never blocks.
+    """One end of a link. Sending never blocks, and any thread may call `send` and `close`.
 
-    Any thread may `send` and `close`. Its node reads it, and disposes of it once it is closed.
+    The link can be used while it is still being dialled: messages are queued until `attach` gives
+    it a socket. Its `Node` calls `receive`, and calls `dispose` once the link has closed.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class LinkSocket:
     ) -> None:
         self.socket: socket.socket | None = None
         self.lost: str | None = None
-        """Why the link is of no more use."""
+        """Why the link closed, or None while it is open."""
         self._parser = FrameParser(decoder)
         self._poller = poller
         self._timeout_s = timeout_s
@@ -58,7 +59,7 @@ class LinkSocket:
         return self.socket is not None and self.socket.family == socket.AF_UNIX
 
     def attach(self, sock: socket.socket) -> bool:
-        """Returns False, and leaves the socket to the caller, if the link is already closed."""
+        """Give the link its socket. If the link is closed, return False and do not take it over."""
         with self._sending:
             if self.lost is None:
                 self.socket = sock
@@ -66,14 +67,17 @@ class LinkSocket:
             return self.lost is None
 
     def send(self, message: object, call: int = 0, fds: Sequence[int] = ()) -> None:
-        """The link closes `fds` once they are sent. A broken socket shows when it is read."""
+        """Send or queue a message. The link takes ownership of `fds`, and closes them.
+
+        A broken socket raises nothing here. The reader detects it.
+        """
         data = frames.frame(message, call, len(fds))
         with self._sending:
             if self.lost is not None:
                 close_fds(fds)
                 return
             if self.socket is not None and not self._unsent and not fds:
-                try:  # nearly every message goes whole, here
+                try:  # fast path: nearly every message is sent whole by this call
                     if not (data := data[self.socket.send(data, socket.MSG_NOSIGNAL) :]):
                         return
                 except OSError:
@@ -86,13 +90,13 @@ class LinkSocket:
             self.close("the peer does not read its messages")
 
     def flush(self) -> None:
-        """Send what was waiting for room in the socket."""
+        """Send the queued messages, now that the socket has room."""
         with self._sending:
             if self.socket is not None and self._send_unsent():
                 self._poller.modify(self.socket, select.EPOLLIN)
 
     def receive(self) -> Iterator[tuple[Any, int, list[int]]]:
-        """Each whole message that has arrived, with its call number and its descriptors."""
+        """Yield each complete message that has arrived, with its call number and descriptors."""
         assert self.socket is not None
         try:
             data, extras, *_ = self.socket.recvmsg(_READ_BYTES, _FDS_SPACE, socket.MSG_CMSG_CLOEXEC)
@@ -113,6 +117,10 @@ class LinkSocket:
             yield message, call, [self._received_fds.popleft() for _ in range(num_fds)]
 
     async def ask(self, request: object, kind: type[_Reply], timeout_s: float = 0) -> _Reply:
+        """Send a request, and return its reply. `timeout_s` can only lengthen the usual deadline.
+
+        Raises TransferError if the peer refuses, and LinkError if the link closes or time runs out.
+        """
         async with self.asking(request, kind, timeout_s) as (reply, _):
             return reply
 
@@ -120,7 +128,7 @@ class LinkSocket:
     async def asking(
         self, request: object, kind: type[_Reply], timeout_s: float = 0
     ) -> AsyncIterator[tuple[_Reply, list[int]]]:
-        """The reply to a request, and its descriptors, which are closed when the block ends."""
+        """Like `ask`, but also yield the reply's file descriptors, and close them on exit."""
         if self.lost is not None:
             raise LinkError(self.lost)
         call = next(self._call_numbers) % _MAX_CALL + 1
@@ -155,7 +163,10 @@ class LinkSocket:
         self._on_close(self)
 
     def dispose(self) -> None:
-        """On the loop's thread, while nobody reads: free a closed link's descriptors."""
+        """Free a closed link's descriptors, and fail the requests that still wait for a reply.
+
+        Call this on the loop's thread, with the node's lock held so that no thread is reading.
+        """
         if self.socket is not None:
             self._poller.unregister(self.socket)
             self.socket.close()
@@ -166,7 +177,7 @@ class LinkSocket:
             self.answered(call, None, [])
 
     def _send_unsent(self) -> bool:
-        """Returns whether the socket took it all."""
+        """Send as much of the queue as the socket takes. Returns whether the queue is empty."""
         assert self.socket is not None
         while self._unsent:
             data, fds = self._unsent[0]
@@ -176,7 +187,8 @@ class LinkSocket:
             except BlockingIOError:
                 return False
             except OSError:
-                # The peer's last messages can still be read. After them the reader finds the end.
+                # Do not close the link here. The reader first gets the peer's last messages, and
+                # then finds the end of the connection.
                 with contextlib.suppress(OSError):
                     self.socket.shutdown(socket.SHUT_RDWR)
                 sent = len(data)
@@ -189,6 +201,7 @@ class LinkSocket:
 
 
 def expect(reply: object, kind: type[_Reply]) -> _Reply:
+    """Return a reply of the expected kind, or raise if it is a refusal or anything else."""
     if isinstance(reply, Refused):
         raise TransferError(f"the peer refused: {reply.reason}")
     if not isinstance(reply, kind):

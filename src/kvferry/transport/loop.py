@@ -1,8 +1,8 @@
-"""The threads of an agent or a transceiver. Their number does not depend on its peers.
+"""The threads of an agent or a transceiver. Their number does not depend on the number of peers.
 
 One thread runs an event loop, which does all the waiting: for sockets, for deadlines and for the
-GPU. Work that keeps a core busy, such as a host copy, goes to a few workers in bounded pieces. No
-worker waits on a peer for longer than one such piece, so a stalled peer holds up nobody else.
+GPU. Work that keeps a core busy, such as a host copy, goes to a few workers as jobs of bounded
+length. No worker waits on a peer for longer than one job, so a stalled peer delays no other.
 """
 
 import asyncio
@@ -27,20 +27,24 @@ from kvferry.transport.timer import Timer
 _Result = TypeVar("_Result")
 
 MAX_SOCKET_WORKERS = 4
-"""One thread moves about 2 GB/s through a socket. `local` starts none of these."""
+"""One thread moves about 2 GB/s through a socket. Copies through a mapping start none of these."""
 _MAX_MEMORY_WORKERS = 2
 
 _MIN_PAUSE_S, _MAX_PAUSE_S = 50e-6, 500e-6
-"""Between two looks at an event. In this range the pause is a sixteenth of the wait so far."""
+"""The bounds on the pause between polls of an event, which is a sixteenth of the wait so far."""
 _FIRST_PAUSE_S = 200e-6
-_SPIN_GAP_S, _SPIN_LOOKS, _SPIN_PAUSE_S = 50e-6, 3, 1e-3
-"""A caller that looks so soon, so many times running, is spinning. The loop then sleeps so long."""
+_SPIN_GAP_S, _SPIN_POLLS, _SPIN_PAUSE_S = 50e-6, 3, 1e-3
+"""A caller is spinning if it polls `_SPIN_POLLS` times in a row, each within `_SPIN_GAP_S` of the
+last. The loop then leaves the polling to it, until it has not polled for `_SPIN_PAUSE_S`."""
 _BEAT_S, _MAX_BEAT_S = 0.1, 0.5
-"""The loop wakes this often. Time beyond the second figure means that it was held up."""
+"""The loop wakes every `_BEAT_S`. A gap longer than `_MAX_BEAT_S` means that it was stalled."""
 
 
 class _EventLoop(asyncio.SelectorEventLoop):
-    """Its clock skips the time in which it could not run, so no deadline blames a peer for that."""
+    """An event loop whose clock skips the time during which the loop could not run.
+
+    If this process is paused or starved of the GIL, its deadlines must not blame the peers.
+    """
 
     def __init__(self, selector: selectors.BaseSelector) -> None:
         super().__init__(selector)
@@ -48,8 +52,8 @@ class _EventLoop(asyncio.SelectorEventLoop):
         self._beat()
 
     def time(self) -> float:
-        ours, systems = self._last_beat
-        return ours + min(time.monotonic() - systems, _MAX_BEAT_S)
+        loop_time, system_time = self._last_beat
+        return loop_time + min(time.monotonic() - system_time, _MAX_BEAT_S)
 
     def _beat(self) -> None:
         self._last_beat = self.time(), time.monotonic()
@@ -57,6 +61,8 @@ class _EventLoop(asyncio.SelectorEventLoop):
 
 
 class Pending(Protocol):
+    """Work whose end can only be detected by polling, such as a GPU copy."""
+
     def query(self) -> bool:
         """Whether the work has ended."""
 
@@ -69,7 +75,11 @@ class _Watch:
 
 
 class Loop:
-    """Coroutines must be awaited on the loop's own thread. Any thread may call the rest."""
+    """The event loop's thread and its workers.
+
+    Await the coroutines on the loop's own thread. Any thread may call the other methods, except
+    `start`.
+    """
 
     def __init__(self, device: Device = HOST) -> None:
         self._device = device
@@ -78,13 +88,14 @@ class Loop:
         self.now = self._asyncio.time
         self._epoll = select.epoll.fromfd(os.dup(selector.fileno()))
         self._muted: int | None = None
+        """A descriptor that the loop has stopped waiting on, because a spinning caller reads it."""
         self._called_at, self._num_quick = 0.0, 0
         self._memory_workers = _Workers("kvferry-work", _MAX_MEMORY_WORKERS, device)
         self._socket_workers = _Workers("kvferry-stream", MAX_SOCKET_WORKERS, device)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._watches: dict[_Watch, bool] = {}
-        self._timer = Timer()  # asyncio's are a millisecond coarse, longer than most copies
-        self._asyncio.add_reader(self._timer.fd, self._look_again)
+        self._timer = Timer()
+        self._asyncio.add_reader(self._timer.fd, self._on_timer)
         self._closing = asyncio.Event()
         self._ending = threading.RLock()
         self._has_ended = False
@@ -98,10 +109,10 @@ class Loop:
     @property
     def is_backed_up(self) -> bool:
         """Whether a job from `socket_work` is waiting for a worker."""
-        return len(self._socket_workers.unfinished) > MAX_SOCKET_WORKERS
+        return self._socket_workers.is_backed_up
 
     def soon(self, callback: Callable[..., object], *args: object) -> bool:
-        """Have the loop's thread make a call. Returns False if the loop has ended."""
+        """Schedule a call on the loop's thread. Returns False if the loop has ended."""
         with self._ending:
             if not self._has_ended:
                 self._asyncio.call_soon_threadsafe(callback, *args)
@@ -115,10 +126,11 @@ class Loop:
         return task
 
     def spawn(self, work: Callable[..., Coroutine[Any, Any, object]], *args: object) -> None:
+        """Like `start`, but from any thread. It does nothing if the loop has ended."""
         self.soon(lambda: self.start(work(*args)))
 
     def wait(self, work: Callable[..., Coroutine[Any, Any, _Result]], *args: object) -> _Result:
-        """Run a coroutine, and block this thread until it ends."""
+        """Run a coroutine on the loop, and block the calling thread until it ends."""
         task: Future[asyncio.Task[_Result]] = Future()
         if not self.soon(lambda: self.start(work(*args)).add_done_callback(task.set_result)):
             raise KVFerryError("the agent is closed")
@@ -129,11 +141,11 @@ class Loop:
         return await uninterrupted(self._memory_workers.submit(partial(job, *args)))
 
     async def socket_work(self, job: Callable[..., _Result], *args: object) -> _Result:
-        """As `work`, on the workers that move bytes through the network."""
+        """Like `work`, but on the workers that move bytes through the network."""
         return await uninterrupted(self._socket_workers.submit(partial(job, *args)))
 
     async def ended(self, event: Pending) -> None:
-        """Wait for work that cannot be stopped, even if the task is cancelled."""
+        """Wait for an event. A cancelled task still waits, because the work cannot be stopped."""
         if not event.query():
             outcome: Future[Exception | None] = Future()
             self.watch(event, outcome.set_result)
@@ -143,17 +155,18 @@ class Loop:
     def watch(
         self, event: Pending, ended: Callable[[Exception | None], None]
     ) -> Callable[[], object]:
-        """Call `ended` once the event has ended or raised. Returns a function that gives up.
+        """Call `ended` when the event ends, with the exception if its `query` raised one.
 
-        CUDA has no descriptor to wait on, so the loop polls. So does any thread that calls `look`.
+        Returns a function that cancels the watch. CUDA has no descriptor to wait on, so the loop
+        polls. `ended` runs on whichever thread's `poll_events` first sees the end.
         """
         watch = _Watch(event, ended, time.monotonic())
         self._watches[watch] = True
         self._timer.set(_FIRST_PAUSE_S)
         return partial(self._watches.pop, watch, False)
 
-    def look(self) -> None:
-        """Report the watched events that have ended, on this thread."""
+    def poll_events(self) -> None:
+        """Poll the watched events, and run the callbacks of those that ended on this thread."""
         for watch in tuple(self._watches):
             error = None
             try:
@@ -165,20 +178,24 @@ class Loop:
                 watch.ended(error)
 
     def note_caller(self, fd: int) -> None:
-        """A caller has just read a descriptor that the loop waits on, and has called `look`.
+        """Note that a caller has just read the descriptor `fd` and called `poll_events` itself.
 
-        If it is spinning it will see all news first, and the loop would only take the GIL from it.
+        A caller that spins sees every message first, and the loop would only take the GIL from it.
+        So the loop stops waiting on `fd` until its timer fires.
         """
         before, self._called_at = self._called_at, time.monotonic()
         self._num_quick = self._num_quick + 1 if self._called_at - before < _SPIN_GAP_S else 0
-        if self._num_quick >= _SPIN_LOOKS and self._muted is None:
+        if self._num_quick >= _SPIN_POLLS and self._muted is None:
             self._wait_for(fd, 0)
             self._muted = fd
         if self._muted is not None:
             self._timer.set(_SPIN_PAUSE_S if self._num_quick else _FIRST_PAUSE_S)
 
     def close(self, timeout_s: float) -> None:
-        """End the threads once every task and event has. A stalled network copy outlives this."""
+        """Stop the threads once all tasks and watched events have ended, waiting up to `timeout_s`.
+
+        If a network copy is stalled, the threads keep running after this returns.
+        """
         self.soon(self._closing.set)
         self._thread.join(timeout_s)
 
@@ -186,12 +203,13 @@ class Loop:
         with contextlib.suppress(OSError, ValueError):  # the loop is closing
             self._epoll.modify(fd, events)
 
-    def _look_again(self) -> None:
+    def _on_timer(self) -> None:
+        """Resume waiting on a muted descriptor, poll the events, and set the timer again."""
         self._timer.clear()
         if (fd := self._muted) is not None:
             self._muted = None
             self._wait_for(fd, select.EPOLLIN)
-        self.look()
+        self.poll_events()
         if watches := tuple(self._watches):
             waited_s = time.monotonic() - watches[-1].since
             self._timer.set(min(max(waited_s / 16, _MIN_PAUSE_S), _MAX_PAUSE_S))
@@ -208,17 +226,17 @@ class Loop:
         await self._drain()
         with self._ending:
             self._has_ended = True
-        await self._drain()  # what was asked for just before that
+        await self._drain()  # work that was scheduled just before the flag was set
 
     async def _drain(self) -> None:
         await asyncio.sleep(0.001)
         while self._tasks or self._watches:
-            self.look()
+            self.poll_events()
             await asyncio.sleep(0.002)
 
 
 async def uninterrupted(outcome: "Future[_Result] | asyncio.Future[_Result]") -> _Result:
-    """Await something that touches memory. A cancel takes effect only once it has ended."""
+    """Await work that touches memory. A cancellation is raised only after the work has ended."""
     future, cancel = asyncio.wrap_future(outcome), None
     while not future.done():
         try:
@@ -233,15 +251,15 @@ async def uninterrupted(outcome: "Future[_Result] | asyncio.Future[_Result]") ->
 
 def _prepare_thread(device: Device) -> None:
     cuda.bind_thread(device)
-    # Writing to a dead peer raises SIGPIPE, which kills a program that has not set it aside.
+    # Writing to a dead peer raises SIGPIPE, which kills a program that does not ignore it.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
 
 
 class _Workers:
-    """Threads that start when there is work for them.
+    """A small pool of threads, which start when there is work for them.
 
-    A `ThreadPoolExecutor` takes no more work once the main thread has ended, and an engine may
-    well run on another thread, or close its transceiver from an exit handler.
+    We cannot use `ThreadPoolExecutor`, which takes no more work once the main thread has ended. An
+    engine may run on another thread, or close its transceiver from an exit handler.
     """
 
     def __init__(self, name: str, limit: int, device: Device) -> None:
@@ -249,14 +267,18 @@ class _Workers:
         self._limit = limit
         self._device = device
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self.unfinished: set[Future[Any]] = set()
+        self._unfinished: set[Future[Any]] = set()
         self._threads: list[threading.Thread] = []
+
+    @property
+    def is_backed_up(self) -> bool:
+        return len(self._unfinished) > self._limit
 
     def submit(self, job: Callable[[], _Result]) -> Future[_Result]:
         outcome: Future[_Result] = Future()
-        self.unfinished.add(outcome)
-        outcome.add_done_callback(self.unfinished.discard)
-        if len(self._threads) < min(len(self.unfinished), self._limit):
+        self._unfinished.add(outcome)
+        outcome.add_done_callback(self._unfinished.discard)
+        if len(self._threads) < min(len(self._unfinished), self._limit):
             self._threads.append(threading.Thread(target=self._run, name=self._name, daemon=True))
             self._threads[-1].start()
         self._jobs.put((job, outcome))
@@ -275,4 +297,4 @@ class _Workers:
                 taken[1].set_result(taken[0]())
             except Exception as error:
                 taken[1].set_exception(error)
-            del taken  # it may hold a large plan, and the next one may be long in coming
+            del taken  # do not keep a large plan alive while waiting for the next job

@@ -1,4 +1,7 @@
-"""The messages that move bytes. Either end of a link may ask, and the memory's owner answers."""
+"""The transports' messages. Either end of a link may send a request about the other's memory.
+
+A message's class name is its tag on the wire, so renaming a class changes the protocol.
+"""
 
 from typing import Annotated, ClassVar, TypeAlias
 
@@ -14,7 +17,7 @@ from kvferry.transport.geometry import Geometry, TransferError
 
 MAX_PIECES = 1 << 20
 MAX_SPAN_BYTES = 1 << 36
-"""Of one message. An agent cuts larger transfers to fit."""
+"""The most bytes that one message's span may cover. Larger transfers are cut to fit."""
 MAX_NOTIFICATION_BYTES = 1 << 16
 
 Name = Annotated[str, Meta(max_length=256)]
@@ -25,11 +28,15 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class WirePieces(Message, frozen=True):
+    """`Pieces` on the wire. Each array is little-endian int64."""
+
     addresses: bytes
     lengths: bytes
 
 
 class WireRows(Message, frozen=True):
+    """`Rows` on the wire, without the fields that only the checksum needs."""
+
     planes: bytes
     runs: bytes
     num_tokens: bytes
@@ -41,35 +48,44 @@ WireSpan: TypeAlias = WirePieces | WireRows
 
 
 class Describe(Message, frozen=True):
-    """Asks for the owner's geometry, and from now on for a `Changed` whenever it changes."""
+    """Asks for the owner's geometry, and subscribes to a `Changed` whenever it changes."""
 
     transport: Name
     known_generation: int
     staging_device: Device | None = None
-    """Where the asker is about to borrow staging slots, so that the geometry includes them."""
+    """A device on which the sender will reserve staging slots. The owner allocates them first, so
+    that the geometry includes them."""
 
 
 class Described(Message, frozen=True):
+    """The reply to `Describe`."""
+
     geometry: Geometry | None
-    """None if the asker's is current."""
+    """None if the geometry is still that of `known_generation`."""
     backend: bytes = b""
+    """The transport's own data for this geometry. For `nixl` it is an encoded `Metadata`."""
     stream_port: Annotated[int, Meta(ge=0, le=65535)] = 0
-    """Where streams are dialled, if not on the link's port."""
+    """The port to dial for streams, or 0 for the link's port."""
     hazard: str = ""
-    """Why some memory is not safe for NIXL, which touches it without looking first."""
+    """If some registered memory is freed or read-only, says which. NIXL would crash on such memory,
+    so the peer must use staging slots, for which the owner checks each part."""
 
 
 class Changed(Message, frozen=True):
+    """Tells a subscriber that the owner's geometry has changed."""
+
     transport: Name
 
 
 class Notify(Message, frozen=True):
+    """A user's notification, sent after the bytes of a transfer have arrived."""
+
     sender: Name
     payload: Annotated[bytes, Meta(max_length=MAX_NOTIFICATION_BYTES)]
 
 
 class ExportBoard(Message, frozen=True):
-    """Asks for the shared page that shows the owner's generation and its leases."""
+    """Asks for a file descriptor for the owner's `Board`."""
 
     transport: ClassVar[str] = "local"
 
@@ -83,23 +99,27 @@ class Export(Message, frozen=True):
 
 
 class Adopted(Message, frozen=True):
-    """The asker has unmapped every chunk but these."""
+    """Tells the owner that the sender has unmapped all its chunks except these."""
 
     transport: ClassVar[str] = "local"
     chunk_ids: tuple[int, ...]
 
 
 class Borrow(Message, frozen=True):
-    """Asks for a staging slot: one that a span has been gathered into, or else one to write to."""
+    """Reserves one of the owner's staging slots. The reply is the slot's address.
+
+    For a read, the owner first gathers `span` into the slot. For a write, `span` is None.
+    """
 
     transport: ClassVar[str] = "nixl"
     loan: int
+    """An id for this reservation. The sender picks it, and repeats it in `Return`."""
     device: Device
     span: WireSpan | None
 
 
 class Return(Message, frozen=True):
-    """Gives a slot back, to be scattered into a span first if there is one."""
+    """Releases a staging slot. For a write, the owner first scatters the slot into `span`."""
 
     transport: ClassVar[str] = "nixl"
     loan: int
@@ -107,7 +127,10 @@ class Return(Message, frozen=True):
 
 
 class Stream(Message, frozen=True):
-    """On a stream connection. After `Ok` the bytes follow, and a write ends with a second `Ok`."""
+    """Starts a copy on a stream connection.
+
+    The owner replies `Ok`, and the bytes follow. After a write, the owner sends a second `Ok`.
+    """
 
     write: bool
     device: Device
@@ -116,18 +139,21 @@ class Stream(Message, frozen=True):
 
 
 class Ok(Message, frozen=True):
+    """A successful reply. Only some requests use its fields."""
+
     address: int = 0
     handle: bytes = b""
 
 
 class Refused(Message, frozen=True):
-    """Answers a request, or with no call number says why the sender is about to hang up."""
+    """A failed reply. With no call number, it says why the sender is about to disconnect."""
 
     reason: str
 
 
 Request: TypeAlias = Describe | Changed | ExportBoard | Export | Adopted | Borrow | Return
-"""What a transport answers. Each says which, and one with no call number gets no reply."""
+"""The messages that a `Backend` answers. Each has a `transport`, which selects the backend. A
+request with no call number gets no reply."""
 OnLink: TypeAlias = Request | Notify | Ok | Refused | Described
 
 ON_STREAM: Decoder = msgspec.msgpack.Decoder(Stream | Ok | Refused)
@@ -141,7 +167,10 @@ def encode_span(span: Span) -> WireSpan:
 
 
 def decode_span(wire: WireSpan) -> Span:
-    """A span whose arithmetic cannot overflow. Its addresses have yet to be checked."""
+    """Decode an untrusted span, with limits that keep arithmetic on it from overflowing.
+
+    The caller must still check that its addresses are in registered memory.
+    """
     span: Span
     if isinstance(wire, WirePieces):
         addresses = _decode(wire.addresses, -(2**63), 2**63, "addresses")
@@ -156,7 +185,7 @@ def decode_span(wire: WireSpan) -> Span:
             token_stride=wire.token_stride,
             row_bytes=wire.row_bytes,
             num_tokens=_decode(wire.num_tokens, 1, 1 << 28, "token counts"),
-            # Positions only key the checksum, which the owner's side has no use for.
+            # Only the checksum depends on these, and the owner does not use it.
             first_tokens=np.zeros_like(runs),
             plane_keys=np.zeros_like(planes),
         )

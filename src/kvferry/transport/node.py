@@ -1,7 +1,7 @@
 """One process's end of all its links: it listens, dials, reads messages and serves its memory.
 
-A stand-alone agent is a node, and so is the network side of a transceiver. The hand-off's messages
-travel on the same links as the transports' own, and go to the node's `Tenant`.
+A stand-alone agent has a node, and so does a transceiver. The hand-off's messages travel on the
+same links as the transports' own, and the node passes them to its `LinkHandler`.
 """
 
 import asyncio
@@ -34,18 +34,21 @@ logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1024
 _MAX_REQUESTS = 4096
-"""That peers may have under way here at once."""
+"""The most requests that all peers together may have in progress here."""
 
 
-class Tenant(Protocol):
-    """The layer above. Its methods are called with the node's `lock` held."""
+class LinkHandler(Protocol):
+    """The layer above a node, which gets the messages that are not for a transport.
+
+    Its methods are called with the node's `lock` held.
+    """
 
     def opened(self, link: LinkSocket, /) -> None:
         """A peer has dialled us."""
         return
 
     def heard(self, link: LinkSocket, message: Any, /) -> None:
-        """Raises FrameError if the message is not the tenant's, and TransferError to refuse it."""
+        """Handle a message. Raise FrameError if it is unexpected, or TransferError to refuse it."""
 
     def lost(self, link: LinkSocket, reason: str, /) -> None:
         """A link has closed, whichever side dialled it."""
@@ -53,25 +56,30 @@ class Tenant(Protocol):
 
 
 class Node:
-    """Links are read under `lock`, by the loop or by any thread that calls `read_links`."""
+    """Owns the listeners, links and transports of one agent or transceiver.
+
+    Links are read with `lock` held, by the loop or by any other thread that calls `read_links`. So
+    a caller that polls gets its messages without waiting for the loop's thread to wake.
+    """
 
     def __init__(
         self,
         home: Home,
         transports: Mapping[str, Callable[[Home], Backend]],
         decoder: Decoder,
-        tenant: Tenant,
+        handler: LinkHandler,
         lock: AbstractContextManager[object],
     ) -> None:
         self.home = home
         self.life = secrets.token_bytes(handshake.LIFE_BYTES)
+        """A random id, by which peers tell this node from an earlier one at the same address."""
         self.backends: dict[str, Backend] = {}
         self.lifetime = Lifetime("agent" if home.is_writable else "transceiver")
         self.other_sockets: list[socket.socket] = []
-        """Listeners and the tenant's own sockets, which the node closes with itself."""
+        """Listeners and the handler's own sockets. The node closes them when it closes."""
         self._transports = dict(transports)
         self._decoder = decoder
-        self._tenant = tenant
+        self._handler = handler
         self._lock = lock
         self._poller = select.epoll()
         self._poller_fd = self._poller.fileno()
@@ -83,25 +91,28 @@ class Node:
         home.loop.soon(lambda: asyncio.get_running_loop().add_reader(self._poller, self.read_links))
 
     def listen_on_port(self, port: int) -> int:
-        """Returns the port, which the system chooses if it is given as 0."""
+        """Accept peers over TCP. Returns the port, which the system chooses if `port` is 0."""
         sock = self.home.address.listen(port)
         self._listen(sock)
         return int(sock.getsockname()[1])
 
     def listen_on_host(self) -> None:
-        """Accept the peers on this host, on the Unix socket that our life names."""
+        """Accept peers on this host, on a Unix socket that is named after `life`."""
         name = handshake.unix_name(self.life)
         self._listen(socket.create_server(name, family=socket.AF_UNIX, backlog=512))
 
     def dial(self, place: Place) -> LinkSocket:
-        """On any thread. If the peer cannot be reached, the link is lost."""
+        """On any thread: return a new link at once, and connect it in the background.
+
+        If the peer cannot be reached, the link closes with the reason.
+        """
         link = self._new_link()
         if self.lifetime.is_closed or not self.home.loop.soon(self.serve, self._dial, link, place):
             link.close("this side was closed")
         return link
 
     def backend(self, name: str) -> Backend:
-        """A transport starts when it is first needed, so peers on one host never pay for NIXL."""
+        """Get a transport, starting it on first use so that peers on one host never start NIXL."""
         if name not in self._transports:
             raise TransferError(f"it was started with --transport {', '.join(self._transports)}")
         with self._starting:
@@ -116,10 +127,11 @@ class Node:
         return self.backends[name]
 
     async def started_backend(self, name: str) -> Backend:
+        """Like `backend`, but a transport starts on a worker, so that the loop is not blocked."""
         return self.backends.get(name) or await self.home.loop.work(self.backend, name)
 
     def read_links(self) -> None:
-        """Deal with what has arrived, on this thread. With nothing there it takes no lock."""
+        """Handle the messages that have arrived, on this thread. With none, it takes no lock."""
         try:
             ready = self._poller.poll(0, 64)
         except (ValueError, OSError):  # another thread has closed it, before or during the call
@@ -131,9 +143,9 @@ class Node:
                         self._read(link, events)
 
     def catch_up(self) -> None:
-        """Deal with all the messages and events that are due, on a caller's thread."""
+        """Handle all arrived messages and ended events now, on the calling thread."""
         self.read_links()
-        self.home.loop.look()
+        self.home.loop.poll_events()
         self.home.loop.note_caller(self._poller_fd)
 
     def serve(self, work: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
@@ -144,10 +156,11 @@ class Node:
             task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
-        """Hang up, wait for copies to end, and stop using the memory."""
+        """Close all links, wait for copies to end, and deregister the memory."""
         if self.lifetime.is_inherited:
             return
-        if self.home.loop.is_own_thread:  # from a callback, which the rest would wait for
+        # A callback has called us. Closing waits for the loop's thread, so it needs another.
+        if self.home.loop.is_own_thread:
             threading.Thread(target=self.close, name="kvferry-close").start()
             return
         with self._starting:
@@ -211,7 +224,7 @@ class Node:
             if link.socket is not None:
                 del self._by_fd[link.socket.fileno()]
             link.dispose()
-            self._tenant.lost(link, link.lost or "")
+            self._handler.lost(link, link.lost or "")
         for backend in self.backends.values():
             backend.lost(link)
 
@@ -236,7 +249,7 @@ class Node:
                 link = self._new_link()
                 with self._lock:
                     self._attach(link, sock)
-                    self._tenant.opened(link)
+                    self._handler.opened(link)
             else:
                 await serve_streams(home, sock)
         except (RefusedError, FrameError) as error:
@@ -256,7 +269,7 @@ class Node:
                     self.home.loop.soon(link.answered, -call, message, fds)
                 else:
                     close_fds(fds)
-                    self._heard(link, message, call)
+                    self._dispatch(link, message, call)
                 if link.lost is not None:
                     break
         except FrameError as error:
@@ -269,13 +282,13 @@ class Node:
             logger.exception("a message could not be handled")
             link.close(f"its message could not be handled: {error!r}")
 
-    def _heard(self, link: LinkSocket, message: Any, call: int) -> None:
+    def _dispatch(self, link: LinkSocket, message: Any, call: int) -> None:
         if call or isinstance(message, Request):
             self.home.loop.soon(self.serve, self._answer, link, message, call)
         elif type(message) is Refused:
             link.close(f"the peer hung up: {message.reason}")
         else:
-            self._tenant.heard(link, message)
+            self._handler.heard(link, message)
 
     async def _answer(self, link: LinkSocket, request: object, call: int) -> None:
         try:
@@ -298,17 +311,17 @@ class Node:
         if not isinstance(request, Notify):
             raise TransferError(f"{type(request).__name__} is not a request")
         with self._lock:
-            self._tenant.heard(link, request)
+            self._handler.heard(link, request)
         return Ok(), ()
 
 
 def warn_if_dropped(owner: object, node: Node) -> None:
-    """The node's threads outlive an owner that is dropped unclosed, and keep its memory."""
-    kind = type(owner).__name__
+    """Warn if `owner` is garbage collected while its node, with its threads, is still open."""
+    message = f"the {node.lifetime.name} was dropped without close()"
 
     def warn() -> None:
         if node.lifetime.is_open:
-            warnings.warn(f"a {kind} was dropped without close()", ResourceWarning, stacklevel=1)
+            warnings.warn(message, ResourceWarning, stacklevel=1)
 
     weakref.finalize(owner, warn).atexit = False
 
@@ -318,16 +331,16 @@ _open_nodes: weakref.WeakSet[Node] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """The interpreter is about to free memory that a worker may still be copying."""
+    """Close every node at exit, before the interpreter frees memory that a worker is copying."""
     for node in list(_open_nodes):
         node.close()
 
 
-def _disown_all() -> None:
-    """A child that kept its parent's sockets open would hide the parent's death from peers."""
+def _close_inherited_sockets() -> None:
+    """In a forked child, close the sockets, which would hide the parent's death from peers."""
     for node in list(_open_nodes):
         node._close_sockets()
     _open_nodes.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_close_inherited_sockets)

@@ -1,4 +1,4 @@
-"""How ranges of GPU addresses are backed by physical chunks."""
+"""Describes how ranges of GPU addresses are divided into physical chunks."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
@@ -11,15 +11,22 @@ from msgspec.structs import force_setattr
 from kvferry.memory.arguments import as_int
 from kvferry.memory.backing import Backing, allocations_in, merge_adjacent
 from kvferry.transport.cutting import NO_EDGES, Table, cut_pairs
-from kvferry.transport.descs import MemoryDescs, MemoryType, require_descs, survey
+from kvferry.transport.descs import MemoryDescs, MemoryType, check_pairs, require_descs
 
 
 class VramRegionInfo(Struct, frozen=True, order=True):
-    """A range with a chunk edge at every `base + k * chunk_size`, or none if that size is 0."""
+    """A range of GPU addresses that is backed by physical chunks of one size.
+
+    Raises `ValueError` if a number is negative, or if the range does not fit in 64 bits.
+    """
 
     base: int
+    """The first address. It need not be a multiple of `chunk_size`."""
     total_len: int
+    """The length of the range in bytes."""
     chunk_size: int
+    """The size of each chunk in bytes, so that a chunk starts at every `base + k * chunk_size`. It
+    is 0 for a single allocation, such as one from `cudaMalloc`."""
 
     def __post_init__(self) -> None:
         for field in self.__struct_fields__:
@@ -31,11 +38,15 @@ class VramRegionInfo(Struct, frozen=True, order=True):
 
     @property
     def end(self) -> int:
+        """The address just past the range."""
         return self.base + self.total_len
 
 
 class VramRegionMap:
-    """An immutable set of regions that do not overlap. It iterates in order of base."""
+    """An immutable set of `VramRegionInfo`s: the chunks of one process's GPU memory.
+
+    It supports `len`, and iterates in order of `base`. Raises `ValueError` if two regions overlap.
+    """
 
     __slots__ = ("_regions", "table")
 
@@ -48,12 +59,16 @@ class VramRegionMap:
                 raise ValueError(f"{before} overlaps {after}")
         columns = [(region.base, region.end, region.chunk_size) for region in self._regions]
         self.table = np.array(columns, np.uint64).reshape(-1, 3).T.copy()
-        """Three rows: bases, ends and chunk sizes."""
+        """Internal: the regions as an array of shape (3, N): bases, ends and chunk sizes."""
         self.table.flags.writeable = False
 
     @classmethod
     def detect(cls, descs: MemoryDescs) -> Self:
-        """Ask the CUDA driver how the ranges are backed. Host memory has no regions."""
+        """Ask the CUDA driver which chunks back some of this process's memory.
+
+        The regions cover whole chunks, so they may reach beyond `descs`. Host memory gives an empty
+        map. Raises `ValueError` if a range is not mapped.
+        """
         require_descs(descs)
         ranges = descs if descs.type is MemoryType.VRAM else ()
         found = (allocations_in(descs.device(index), at, at + size) for at, size, index in ranges)
@@ -61,7 +76,7 @@ class VramRegionMap:
 
     @classmethod
     def of(cls, backings: Iterable[Backing]) -> Self:
-        """Internal: one region for each run of chunks of one size."""
+        """Internal: make one region for each series of adjacent chunks of one size."""
         regions = []
         for backing in backings:
             for size, (first, *rest) in groupby(backing.chunks(), lambda chunk: chunk.size_bytes):
@@ -70,7 +85,7 @@ class VramRegionMap:
         return cls(regions)
 
     def lookup(self, addr: int) -> VramRegionInfo | None:
-        """The region that holds an address."""
+        """The region that contains an address, or None."""
         if 0 <= (addr := as_int(addr, "addr")) < 2**64:
             index = int(self.table[1].searchsorted(np.uint64(addr), "right"))
             if index < len(self) and self._regions[index].base <= addr:
@@ -78,13 +93,17 @@ class VramRegionMap:
         return None
 
     def split(self, descs: MemoryDescs) -> MemoryDescs:
-        """Cut VRAM descriptors at chunk and region edges, keeping their order."""
-        survey(descs, descs)
+        """Cut descriptors so that none crosses the edge of a chunk or a region.
+
+        The order is kept, and empty descriptors are dropped. `DRAM` descriptors are not cut. To cut
+        both sides of a transfer alike, use `VmmDescSplitter`.
+        """
+        check_pairs(descs, descs)
         pieces, _ = cut_pairs(descs.array, descs.array, self.edges_for(descs), NO_EDGES)
         return MemoryDescs(descs.type, pieces)
 
     def edges_for(self, descs: MemoryDescs) -> Table:
-        """Internal: the table to cut a list by. One that is not VRAM brings no edges."""
+        """Internal: the regions at whose edges `descs` must be cut. For DRAM there are none."""
         return self.table if descs.type is MemoryType.VRAM else NO_EDGES
 
     def __iter__(self) -> Iterator[VramRegionInfo]:

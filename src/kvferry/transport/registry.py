@@ -1,4 +1,4 @@
-"""The memory that an agent has registered, kept in step with the pools under it."""
+"""The memory that a node has registered, kept up to date as the pools behind it are resized."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -19,34 +19,39 @@ class _Entry(Struct, frozen=True):
     extent: Extent
     pool: Pool | None = None
     allocations: tuple[Backing, ...] = ()
-    """What the driver found under GPU memory that is not a pool of ours, chunk by chunk."""
+    """For GPU memory outside our pools, the chunks that the driver reported at registration."""
     is_writable: bool = True
 
 
 class Registry:
-    """Registering any part of a pool, mapped or not, follows that pool as it grows and shrinks."""
+    """Keeps the registered ranges, and publishes a new `Geometry` whenever they change.
+
+    A range in a pool may include addresses that have no memory yet. The geometry has only the part
+    that does, and follows the pool as it grows and shrinks.
+    """
 
     def __init__(self) -> None:
         self.geometry = Geometry()
         self.pools: set[Pool] = set()
         self._watchers: list[Callable[[Geometry], None]] = []
         self._entries: list[_Entry] = []
-        self._changing = threading.RLock()
+        self._update_lock = threading.RLock()
         self._users: list[int] = []
-        """For each use under way, the generation that it was checked against."""
-        self.unchanging = threading.Lock()
-        """While it is held the geometry stays as it is, and so does the memory."""
-        self._users_left = threading.Condition(self.unchanging)
+        """For each `using` block in progress, the generation that its span was checked against."""
+        self.geometry_lock = threading.Lock()
+        """While this lock is held the geometry cannot change, so no registered chunk is unmapped.
+        """
+        self._users_left = threading.Condition(self.geometry_lock)
 
     def watch(self, watcher: Callable[[Geometry], None]) -> None:
-        """Call it with the geometry now, and with each new one."""
-        with self._changing:
+        """Call `watcher` with the current geometry, and later with each new one."""
+        with self._update_lock:
             watcher(self.geometry)
             self._watchers.append(watcher)
 
     def add(self, descs: MemoryDescs) -> None:
         entries = [_make_entry(extent) for extent in _extents(descs)]
-        with self._changing:
+        with self._update_lock:
             before = self._entries
             try:
                 self._replace(before + entries)
@@ -55,7 +60,7 @@ class Registry:
                 raise
 
     def remove(self, descs: MemoryDescs) -> None:
-        with self._changing:
+        with self._update_lock:
             entries = self._entries.copy()
             for extent in _extents(descs):
                 entry = next((entry for entry in entries if entry.extent == extent), None)
@@ -66,17 +71,20 @@ class Registry:
             self._replace(entries)
 
     def clear(self) -> None:
-        with self._changing:
+        with self._update_lock:
             self._replace([])
 
     def check_allocated(self, device: Device, span: Span, side: str, is_written: bool) -> None:
-        """Refuse a span whose memory is no pool, and has been freed or cannot be written."""
+        """Raise if the span touches non-pool memory that is freed, or read-only for a write."""
         for extent, problem in self.hazards(is_written, span.hull):
             if extent.device == device and touches(span, extent.start, extent.end):
                 raise TransferError(f"{side} memory at {extent.start:#x} {problem}")
 
     def hazards(self, is_written: bool, hull: Hull | None = None) -> Iterator[tuple[Extent, str]]:
-        """The registered ranges, within a hull, that would crash a kernel, and why."""
+        """Yield each registered range that would crash a copy, with the reason.
+
+        With a `hull`, only the ranges that overlap it are examined.
+        """
         for entry in self._entries:
             extent = entry.extent
             if entry.pool is None and (
@@ -89,8 +97,11 @@ class Registry:
 
     @contextmanager
     def using(self, device: Device, span: Span | None, side: str = "local") -> Iterator[None]:
-        """Check a span, and keep its memory from being taken away. Never wait on a peer inside."""
-        with self.unchanging:
+        """Check a span, and delay any shrinking or deregistration until the block ends.
+
+        Never wait on a peer inside the block, because a resize may be waiting for it.
+        """
+        with self.geometry_lock:
             geometry = self.geometry
             self._users.append(geometry.generation)
         try:
@@ -98,7 +109,7 @@ class Registry:
                 geometry.check(device, span, side)
             yield
         finally:
-            with self.unchanging:
+            with self.geometry_lock:
                 self._users.remove(geometry.generation)
                 if geometry is not self.geometry:
                     self._users_left.notify_all()
@@ -113,7 +124,8 @@ class Registry:
         self._publish()
 
     def _publish(self) -> None:
-        with self._changing:
+        """Make a new geometry. If memory is going away, wait for the users of older ones first."""
+        with self._update_lock:
             before, after = self.geometry, self._snapshot(self.geometry.generation + 1)
             has_shrunk = _merged((*before.extents, *after.extents)) != after.extents
             with self._users_left:

@@ -1,10 +1,11 @@
 """Moves a span through a socket.
 
-Host pieces go straight between their memory and the socket. Rows and GPU memory go through two
-staging slots, so that a kernel fills or empties one while the other is on the wire.
+Host pieces go straight between their memory and the socket. Rows and GPU memory go through a
+staging slot. A GPU has two slots, so that a kernel fills or empties one while the other is on the
+wire.
 
-The work is a generator, which yields whenever it could give up its thread. Workers advance it a
-turn at a time, and between turns the loop waits until the socket is ready.
+The copy is a generator, which yields wherever it can be paused. A worker advances it for one time
+slice. Between slices the loop waits for the socket, so a slow peer does not occupy a worker.
 """
 
 import asyncio
@@ -26,11 +27,12 @@ from kvferry.transport.backend import Home
 from kvferry.transport.handshake import LinkError, progress_within
 
 _Steps: TypeAlias = Generator[bool, None, None]
-"""Yields whether the socket would block. It yields only while bytes are still due."""
+"""A copy in progress. It yields before each socket call, with True if the last one would have
+blocked."""
 _Slot: TypeAlias = NDArray[np.uint8]
 
-_TURN_S, _LONE_TURN_S = 0.01, 0.1
-"""A stream keeps a worker this long if other work waits for one, and this long if none does."""
+_SLICE_S, _IDLE_SLICE_S = 0.01, 0.1
+"""How long a stream keeps a worker: when other jobs are waiting for one, and when none is."""
 
 
 class SpanStream:
@@ -47,9 +49,10 @@ class SpanStream:
         self._checksum = 0
 
     async def move(self, span: Span | None, shape: Span, part_bytes: int) -> int:
-        """Returns the checksum. With no span, rows of that shape are received but not kept.
+        """Send or receive a span, and return its checksum.
 
-        Both sides must be given the same `part_bytes`.
+        If `span` is None, rows of the given `shape` are received only to compute their checksum.
+        Both sides must use the same `part_bytes`.
         """
         if isinstance(span, Pieces) and not self._device.is_cuda:
             steps = self._direct(span)
@@ -59,17 +62,19 @@ class SpanStream:
             while await self._home.loop.socket_work(self._advance, steps):
                 await self._until_ready()
         except BaseException:
-            await self._home.loop.socket_work(steps.close)  # it waits for the kernels it queued
+            # Closing the generator waits for its queued kernels, so it must run on a worker.
+            await self._home.loop.socket_work(steps.close)
             raise
         return self._checksum
 
     def _advance(self, steps: _Steps) -> bool:
-        """Work for one turn. Returns whether any is left."""
+        """Advance the copy for one time slice. Returns whether any work is left."""
         loop, poller, started = self._home.loop, select.poll(), time.monotonic()
         poller.register(self._socket, select.POLLOUT if self._is_sending else select.POLLIN)
         for would_block in steps:
-            # Within its turn a worker waits for the socket, which is cheaper than asking the loop.
-            while time.monotonic() - started < (_TURN_S if loop.is_backed_up else _LONE_TURN_S):
+            # During its slice the worker waits for the socket, which is cheaper than going back to
+            # the loop.
+            while time.monotonic() - started < (_SLICE_S if loop.is_backed_up else _IDLE_SLICE_S):
                 if not would_block or poller.poll(2):
                     break
             else:
@@ -114,6 +119,7 @@ class SpanStream:
             yield from self._pump_slot(slot)
 
     def _pump_slot(self, slot: _Slot) -> _Steps:
+        """Send the whole slot, or fill it from the socket."""
         call = self._socket.send if self._is_sending else self._socket.recv_into
         return _pump(len(slot), lambda done: call(slot.data[done:]))
 
@@ -136,7 +142,10 @@ class SpanStream:
 
 
 def _pump(size_bytes: int, move_some: Callable[[int], int]) -> _Steps:
-    """`move_some` takes the number of bytes that have moved, and returns how many more it moves."""
+    """Call `move_some` until `size_bytes` have moved.
+
+    `move_some` takes the number of bytes moved so far, and returns how many more it has moved.
+    """
     done, would_block = 0, False
     while done < size_bytes:
         yield would_block

@@ -1,4 +1,7 @@
-"""The transport that needs nothing installed: the memory's owner streams it through a socket."""
+"""The `tcp` transport, in which the memory's owner sends or receives the bytes on a socket.
+
+It needs nothing installed. `local` also falls back to these streams for memory that it cannot map.
+"""
 
 import os
 import socket
@@ -9,7 +12,7 @@ from msgspec.structs import replace
 
 from kvferry.errors import KVFerryError
 from kvferry.transport import frames, handshake, messages
-from kvferry.transport.backend import Backend, Home, Peer, together
+from kvferry.transport.backend import Backend, Home, Peer, run_concurrently
 from kvferry.transport.frames import FrameError
 from kvferry.transport.geometry import TransferError
 from kvferry.transport.handshake import LinkError, Place, Purpose, progress_within
@@ -26,7 +29,10 @@ _MIN_STRIPE_BYTES = 16 << 20
 
 
 class StreamPeer(Peer):
-    """One connection moves what one core can, so a large copy is striped over several."""
+    """Copies through stream connections.
+
+    One connection moves only as much as one core can, so a large copy is striped over several.
+    """
 
     def __init__(self, backend: Backend, link: LinkSocket, place: Place) -> None:
         super().__init__(backend, link, place)
@@ -35,11 +41,15 @@ class StreamPeer(Peer):
     async def _copy(self, write: bool, copy: Copy) -> int:
         size_bytes, num_cores = copy.remote.size_bytes, len(os.sched_getaffinity(0))
         count = max(min(size_bytes // _MIN_STRIPE_BYTES, num_cores, MAX_SOCKET_WORKERS), 1)
-        if count > 1:  # else one stripe's refusal could come after the others' bytes
+        # Check the whole copy first. Otherwise the owner could refuse one stripe after the others
+        # had already moved their bytes.
+        if count > 1:
             await self.refresh()
             self.geometry.check(copy.remote_device, copy.remote, "remote")
         parts = list(copy.parts(min(-(-size_bytes // count), messages.MAX_SPAN_BYTES)))
-        return await together([self._stream(write, parts[at::count]) for at in range(count)])
+        return await run_concurrently(
+            [self._stream(write, parts[at::count]) for at in range(count)]
+        )
 
     async def _drop(self) -> None:
         while self._idle_streams:
@@ -77,12 +87,12 @@ class TcpBackend(Backend):
 
 
 async def serve_streams(home: Home, sock: socket.socket) -> None:
-    """The owner's side of a stream connection, until the peer hangs up."""
+    """Serve the owner's side of a stream connection, until the peer disconnects."""
     while True:
         try:
             request = expect(await _receive(sock, home.timeout_s, is_due=False), Stream)
             span = messages.decode_span(request.span)
-            home.admit(request.device, span, "remote", request.write)
+            home.check_access(request.device, span, "remote", request.write)
         except TransferError as error:
             await _send(home, sock, Refused(str(error)))
             continue
@@ -93,7 +103,8 @@ async def serve_streams(home: Home, sock: socket.socket) -> None:
         stream = SpanStream(sock, home, request.device, "remote", is_sending=not request.write)
         try:
             await stream.move(span, span, request.part_bytes)
-        except KVFerryError as error:  # a refusal now would be taken for data
+        except KVFerryError as error:
+            # The peer would read a `Refused` as data now, so drop the connection instead.
             raise LinkError(str(error)) from error
         if request.write:
             await _send(home, sock, Ok())
@@ -105,7 +116,10 @@ async def _send(home: Home, sock: socket.socket, message: object) -> None:
 
 
 async def _receive(sock: socket.socket, timeout_s: float, is_due: bool = True) -> Any:
-    """Read one frame and no byte more. If none is due, there is no deadline for it to begin."""
+    """Read exactly one frame, and none of the data after it.
+
+    Unless the frame `is_due`, the connection may stay idle for any time before it begins.
+    """
     async with progress_within(timeout_s if is_due else None):
         length, _, _ = frames.read_header(await handshake.read(sock, frames.HEADER.size))
     try:

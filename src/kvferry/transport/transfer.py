@@ -19,22 +19,31 @@ from kvferry.memory.arguments import wrong_type
 from kvferry.memory.checksum import Sums
 from kvferry.memory.lifetime import Lifetime
 from kvferry.memory.spans import Pieces, Rows, Span
-from kvferry.transport.descs import MemoryDescs, survey
+from kvferry.transport.descs import MemoryDescs, check_pairs
 from kvferry.transport.messages import MAX_PIECES
 
 CANCELLED = "the transfer was cancelled"
 
 
 class TransferOp(enum.Enum):
+    """The direction of a transfer."""
+
     READ = "READ"
-    """From the remote memory into the local."""
+    """Copy from the remote memory to the local memory."""
     WRITE = "WRITE"
+    """Copy from the local memory to the remote memory."""
 
 
 class TransferState(enum.Enum):
+    """The result of `TransferStatus.wait`."""
+
     IN_PROGRESS = "IN_PROGRESS"
+    """The wait timed out. The transfer may still be reading or writing memory."""
     SUCCESS = "SUCCESS"
+    """All the bytes have arrived."""
     FAILURE = "FAILURE"
+    """The transfer failed or was cancelled, and may have moved some bytes. `TransferStatus.error`
+    says why."""
 
 
 class Copy(Struct, frozen=True, eq=False):
@@ -42,18 +51,18 @@ class Copy(Struct, frozen=True, eq=False):
 
     local_device: Device
     local: Span | None
-    """None to read rows only for their checksum."""
+    """None if the remote rows are only read to compute their checksum."""
     remote_device: Device
     remote: Span
 
     def parts(self, max_bytes: int) -> Iterator["Copy"]:
-        """Copies of bounded size, each of which also fits in one message."""
+        """Cut into copies of at most `max_bytes`, with few enough pieces to fit in one message."""
         ours = itertools.repeat(None) if self.local is None else _parts(self.local, max_bytes)
         for local, remote in zip(ours, _parts(self.remote, max_bytes), strict=False):
             yield Copy(self.local_device, local, self.remote_device, remote)
 
     def snapshot(self) -> "Copy":
-        """The same copy, proof against a caller who refills its descriptor arrays meanwhile."""
+        """A deep copy, which stays valid if the caller refills its descriptor arrays."""
         return Copy(
             self.local_device, deepcopy(self.local), self.remote_device, deepcopy(self.remote)
         )
@@ -70,16 +79,26 @@ def _parts(span: Span, max_bytes: int) -> Iterator[Span]:
 
 
 class TransferRequest(Struct, frozen=True):
+    """A transfer to pass to `TransferAgent.submit_transfer_requests`.
+
+    Descriptor `i` of `local` is paired with descriptor `i` of `remote`, and must have its length.
+    """
+
     op: TransferOp
+    """Whether to read from the peer or write to it."""
     local: MemoryDescs
+    """Ranges in the submitting agent's registered memory."""
     remote: MemoryDescs
+    """Ranges in the peer's registered memory, at the peer's own addresses."""
     remote_name: str
+    """The name that the peer was given in `load_remote_agent`."""
     notification: bytes | None = None
-    """Reaches the remote agent's `get_notifications` once all the bytes have landed."""
+    """Up to 64 KiB that the peer gets from `get_notifications`, after all the bytes have arrived.
+    """
 
     def plan(self) -> list[Copy]:
         """Internal: one copy for each pair of devices."""
-        local_hull, remote_hull, is_one_device_each = survey(self.local, self.remote)
+        local_hull, remote_hull, is_one_device_each = check_pairs(self.local, self.remote)
         if not len(self.local):
             return []
         local, remote = self.local.pieces(local_hull), self.remote.pieces(remote_hull)
@@ -103,42 +122,52 @@ class TransferRequest(Struct, frozen=True):
 
 
 class TransferStatus:
-    """Once a transfer has ended, in success or failure, it no longer touches local memory.
+    """The handle of a submitted transfer, which `submit_transfer_requests` returns.
 
-    A wait that times out, or a cancel, proves nothing of the kind.
+    Once `wait` has returned `SUCCESS` or `FAILURE`, the transfer no longer touches local memory.
+    Until then it may, even after a `cancel` or a wait that timed out.
     """
 
     def __init__(self) -> None:
         self.error: str | None = None
-        """Why it failed."""
+        """Why the transfer failed, or None if it has not."""
         self.is_cancelled = False
+        """Whether `cancel` has been called."""
         self._sums: Sequence[Sums] = ()
         self._outcome: Future[None] = Future()
-        """Done once nothing more will be issued. The transfer ends when the kernels have."""
+        """Done once no more work will be started. The kernels in `_sums` may still be running then.
+        """
         self._interrupt: Callable[[], object] | None = None
         self._lock = threading.Lock()
         self._lifetime = Lifetime("transfer")
 
     def wait(self, timeout_s: float | None = None) -> TransferState:
-        """Wait for the end, or with a timeout of 0 just look. IN_PROGRESS means time ran out."""
+        """Wait for the transfer to end, and return its state.
+
+        Returns `IN_PROGRESS` if `timeout_s` passes first. A timeout of 0 only checks, and None
+        waits without a limit.
+        """
         started, timeout_s = time.monotonic(), as_seconds(timeout_s)
         if timeout_s >= threading.TIMEOUT_MAX:
             timeout_s = None
         try:
-            # A forked child has no thread that could end it.
+            # A forked child has no thread that could finish the transfer, so it must not wait.
             self._outcome.result(0 if self._lifetime.is_inherited else timeout_s)
         except TimeoutError:
             self._lifetime.check_process()
             return TransferState.IN_PROGRESS
         for sums in self._sums:
             if timeout_s is None:
-                sums.event.synchronize()  # unlike polling, this leaves the GIL alone
+                sums.event.synchronize()  # unlike polling, this does not compete for the GIL
             elif not poll_until(sums.event.query, started, timeout_s):
                 return TransferState.IN_PROGRESS
         return TransferState.SUCCESS if self.error is None else TransferState.FAILURE
 
     def cancel(self) -> None:
-        """End as soon as that can be done for certain. A transfer may still succeed."""
+        """Ask the transfer to stop as soon as it safely can. It may still succeed.
+
+        This does not wait. Call `wait` before you reuse the memory.
+        """
         self._lifetime.check_process()
         with self._lock:
             self.is_cancelled, interrupt = True, self._interrupt
@@ -148,14 +177,14 @@ class TransferStatus:
             interrupt()
 
     def begin(self, interrupt: Callable[[], object]) -> bool:
-        """Internal: start the transfer, unless it was cancelled while it waited its turn."""
+        """Internal: register how to interrupt the transfer. Returns False if already cancelled."""
         with self._lock:
             if not self.is_cancelled:
                 self._interrupt = interrupt
             return not self.is_cancelled
 
     def finish(self, sums: Sequence[Sums] = (), error: str | None = None) -> None:
-        """Internal: nothing more will be issued, and the transfer ends when these kernels do."""
+        """Internal: no more work will be started. The transfer ends when these kernels do."""
         with self._lock:
             if not self._outcome.done():
                 self._sums, self.error, self._interrupt = sums, error, None
@@ -163,7 +192,7 @@ class TransferStatus:
 
 
 def as_seconds(timeout_s: float | None) -> float:
-    """A caller's timeout, of which None means no limit."""
+    """Check a caller's timeout, and convert it to a float. None becomes infinity."""
     with suppress(TypeError, ValueError, RuntimeError):  # torch raises the last two
         if timeout_s is None or not math.isnan(timeout_s):
             return math.inf if timeout_s is None else float(timeout_s)
@@ -171,7 +200,10 @@ def as_seconds(timeout_s: float | None) -> float:
 
 
 def poll_until(is_done: Callable[[], bool], started: float, timeout_s: float | None) -> bool:
-    """Poll at a fiftieth of the time waited so far, which adds as much to the wait at most."""
+    """Poll until `is_done()`, or return False once `timeout_s` has passed since `started`.
+
+    Each pause is a fiftieth of the time waited so far, so pausing adds at most 2% to the wait.
+    """
     while not is_done():
         waited = time.monotonic() - started
         if timeout_s is not None and waited >= timeout_s:

@@ -1,7 +1,7 @@
-"""A few pages that an owner writes and the peers on its host read.
+"""The board: a small array in shared memory, which an owner writes and its peers on the host read.
 
-They tell a reader that its mappings are current, and that the owner still holds a hand-off's pages.
-So a copy needs nothing from the owner's threads, however busy they are.
+It tells a reader whether its mappings are current, and whether the owner still holds a hand-off's
+pages. So a copy needs no reply from the owner's threads, however busy they are.
 """
 
 import itertools
@@ -11,12 +11,12 @@ import os
 from kvferry.memory import host
 
 _NUM_WORDS = 8192
-"""The first is the generation of the owner's geometry. Each other is a lease, or 0."""
+"""Word 0 is the generation of the owner's geometry. Every other word is a lease id, or 0."""
 _SIZE_BYTES = 8 * _NUM_WORDS
 
 
 class BoardView:
-    """A peer's board. It is unmapped when the last reference to it goes."""
+    """A peer's board, mapped for reading. It is unmapped when this object is garbage collected."""
 
     def __init__(self, fd: int, access: int = mmap.ACCESS_READ) -> None:
         self._words = memoryview(mmap.mmap(fd, _SIZE_BYTES, access=access)).cast("q")
@@ -26,11 +26,15 @@ class BoardView:
         return self._words[0]
 
     def shows(self, lease: int) -> bool:
+        """Whether the lease is still in force."""
         return lease > _NUM_WORDS and self._words[lease % _NUM_WORDS] == lease
 
 
 class Board(BoardView):
-    """A lease is a number that is never used twice, and that says which word shows it."""
+    """The owner's side of the board.
+
+    A lease id is never reused, and is stored in word `lease % _NUM_WORDS` while it is in force.
+    """
 
     def __init__(self) -> None:
         self.fd = host.memory_file("kvferry-board")
@@ -43,7 +47,7 @@ class Board(BoardView):
         self._words[0] = generation
 
     def show_lease(self) -> int:
-        """A new lease, or 0 if the board is full."""
+        """Put a new lease on the board and return its id, or 0 if the board is full."""
         if not self._free:
             return 0
         word = self._free.pop()
@@ -55,5 +59,6 @@ class Board(BoardView):
         self._free.append(lease % _NUM_WORDS)
 
     def close(self) -> None:
-        self._words = memoryview(bytearray(_SIZE_BYTES)).cast("q")  # for latecomers to write to
+        # Other threads may still write to the board, so give them a private array.
+        self._words = memoryview(bytearray(_SIZE_BYTES)).cast("q")
         os.close(self.fd)

@@ -1,4 +1,4 @@
-"""The copying side of `local`: it maps a peer's memory, and follows it as it changes."""
+"""The importing side of `local`: it maps a peer's memory, follows its changes, and copies."""
 
 import os
 import threading
@@ -30,27 +30,32 @@ if TYPE_CHECKING:
     from kvferry.memory.cuda_route import RouteCopier, RouteCopiers
 
 _MIN_CROSS_MEMORY_BYTES = 2048
-"""The kernel pins each remote piece on its own, so smaller ones are faster through the socket."""
+"""`process_vm_readv` has a fixed cost for each remote piece, so smaller pieces are faster through a
+socket."""
 _MAPPED_AT_ONCE_BYTES = 1 << 30
-"""Faulting host memory in keeps a worker busy, which other peers' copies may be waiting for."""
+"""The most to map in one job. Faulting host memory in occupies a worker, which other peers' copies
+may be waiting for."""
 
 
 class LocalPeer(StreamPeer):
-    """Each copy takes the first way that works: a mapping, the system's calls, the socket."""
+    """Copies by the first way that works: a mapping, `process_vm_readv`, or a stream connection."""
 
     def __init__(self, backend: Backend, link: LinkSocket, place: Place) -> None:
         super().__init__(backend, link, place)
         self._mappings: dict[Device, dict[int, Mapping]] = {}
-        """For the kernels of each of our devices, by the peer's base address."""
+        """By our device whose kernels use the mapping, and then by the peer's base address."""
         self._tables: dict[tuple[Device, Device], AddressTable] = {}
-        """By our device and the peer's, for the mappings that have caught up with the geometry."""
+        """Translates the peer's addresses to our mappings, by our device and the peer's. A pair of
+        devices has an entry only while its mappings are up to date with the geometry."""
         self._prepared: tuple[Geometry, RouteCopiers] | None = None
-        """With the geometry of our own memory that they were made for."""
+        """The prepared copiers, with the geometry of our own memory that they are valid for."""
         self._launching = threading.Lock()
-        """Held by a caller's thread while it launches, so that nothing is unmapped under it."""
+        """Held by a caller's thread while it launches a copy, so that nothing is unmapped
+        meanwhile."""
         self._board: BoardView | None = None
         self._pid = 0
         self._cross_memory_error: str | None = None
+        """Why `process_vm_readv` does not work with this peer, or None if it does."""
 
     def launch(self, op: TransferOp, plan: Sequence[Copy]) -> list[Sums] | None:
         with self._launching:
@@ -75,9 +80,12 @@ class LocalPeer(StreamPeer):
             return sums
 
     def launch_stretches(self, plan: Sequence[Stretch], theirs: Device) -> "list[RouteCopier]":
-        """As `launch`, for a transceiver. Returns the copiers that it has launched, if any."""
+        """Like `launch`, but for a hand-off's pages on the peer's device `theirs`.
+
+        Returns the copiers that are running, or an empty list if nothing was launched.
+        """
         home = self._home
-        with self._launching, home.registry.unchanging:
+        with self._launching, home.registry.geometry_lock:
             if self.lost is not None or self._is_stale() or not home.device.is_cuda:
                 return []
             if self._prepared is None or self._prepared[0] is not home.registry.geometry:
@@ -89,16 +97,16 @@ class LocalPeer(StreamPeer):
             return self._prepared[1].launch(plan)
 
     def has_lease(self, lease: int) -> bool:
-        """On any thread: whether shared memory shows that the peer still holds a lease."""
+        """On any thread: whether the peer's board shows that a lease is still in force."""
         board = self._board
         return board is not None and board.shows(lease) and not self._is_stale()
 
     async def _copy(self, write: bool, copy: Copy) -> int:
         self.geometry.check(copy.remote_device, copy.remote, "remote")
         if (device := self._kernel_device(copy)) is not None:
-            await self._catch_up(self.geometry, device, copy.remote_device)
+            await self._map_missing(self.geometry, device, copy.remote_device)
             if (found := self._translate(copy, device)) is not None:
-                return await self._home.run(self._copy_mapped, write, copy, device, *found)
+                return await self._home.run_kernel(self._copy_mapped, write, copy, device, *found)
         if copy.local_device == copy.remote_device == HOST:
             pieces = copy.local and as_pieces(copy.local, copy.remote, _MIN_CROSS_MEMORY_BYTES)
             if pieces and self._cross_memory_error is None:
@@ -108,7 +116,7 @@ class LocalPeer(StreamPeer):
         return await super()._copy(write, copy)
 
     def _translate(self, copy: Copy, device: Device) -> tuple[Span, int] | None:
-        """The remote side at our addresses, if all of it is mapped for a device's kernels."""
+        """The copy's remote span and a shift to our addresses, or None unless it is all mapped."""
         table = self._tables.get((device, copy.remote_device))
         found = None if table is None else table.translate(copy.remote)
         return None if isinstance(found, int) else found
@@ -128,7 +136,10 @@ class LocalPeer(StreamPeer):
             return self._home.copier(HOST).checksum(local)
 
     def _kernel_device(self, copy: Copy) -> Device | None:
-        """The device of ours whose kernels can reach the local side, and hope to map the remote."""
+        """The device whose kernels could do the copy through a mapping, if there is one.
+
+        A GPU can copy for local host memory only if that memory is pinned.
+        """
         if copy.local_device.is_cuda or not copy.remote_device.is_cuda:
             return copy.local_device
         if copy.local is None or (device := cuda.device_in_use(copy.remote_device.index)) is None:
@@ -147,7 +158,7 @@ class LocalPeer(StreamPeer):
 
     async def _adopt(self, geometry: Geometry, backend: bytes) -> None:
         if self._board is None:
-            await self._get_acquainted()
+            await self._import_board()
         # Host memory outside pools has no region, and cannot be mapped.
         starts = (extent.start for extent in geometry.extents if extent.device == HOST)
         if self._cross_memory_error is not None and not all(map(geometry.regions.lookup, starts)):
@@ -161,7 +172,7 @@ class LocalPeer(StreamPeer):
         theirs = {backing.device for backing in geometry.backings}
         likely = {(our, their) for our in ours for their in theirs if our.kind == their.kind}
         for device, remote_device in likely | used:
-            await self._catch_up(geometry, device, remote_device)
+            await self._map_missing(geometry, device, remote_device)
 
     async def _drop(self) -> None:
         await super()._drop()
@@ -169,7 +180,8 @@ class LocalPeer(StreamPeer):
         self._board = None
         self.link.send(Adopted(()))  # the link may go on, for another transport
 
-    async def _get_acquainted(self) -> None:
+    async def _import_board(self) -> None:
+        """Map the peer's board, and test whether `process_vm_readv` works by reading one byte."""
         async with self.link.asking(ExportBoard(), Ok) as (reply, fds):
             if len(fds) != 1 or self.link.socket is None:
                 raise FrameError(f"the peer's board came with {len(fds)} file descriptors")
@@ -194,7 +206,8 @@ class LocalPeer(StreamPeer):
             for base in [base for base in mappings if not mappings[base].keep(backings.get(base))]:
                 del mappings[base]
 
-    async def _catch_up(self, geometry: Geometry, device: Device, remote_device: Device) -> None:
+    async def _map_missing(self, geometry: Geometry, device: Device, remote_device: Device) -> None:
+        """Map the peer's chunks on `remote_device` for our `device`, and build their table."""
         if (device, remote_device) in self._tables:
             return
         mappings, ranges = self._mappings.setdefault(device, {}), []
@@ -207,7 +220,9 @@ class LocalPeer(StreamPeer):
             except LinkError:
                 raise
             except (KVFerryError, OSError, OverflowError, ValueError) as error:
-                if not self._is_stale(geometry):  # else the chunk has just gone, and news follows
+                # If the geometry is stale, the chunk has simply left its pool, and a `Changed` will
+                # follow.
+                if not self._is_stale(geometry):
                     self._note_detour(f"cannot map its memory on {device}: {error}")
             for extent in geometry.extents:
                 start, end = max(extent.start, base), min(extent.end, base + mapping.size_bytes)
@@ -218,7 +233,8 @@ class LocalPeer(StreamPeer):
     async def _extend(self, mapping: Mapping, backing: Backing) -> None:
         work, missing = self._home.loop.work, mapping.missing(backing)
         if backing.kind == "allocation" and self._pid == os.getpid():
-            await work(mapping.extend, missing, (), None)  # CUDA opens no handle of its own process
+            # CUDA cannot open an IPC handle in the process that made it, so use the address itself.
+            await work(mapping.extend, missing, (), None)
             return
         count = max(min(_MAPPED_AT_ONCE_BYTES // backing.chunk_sizes[0], MAX_FDS), 1)
         for first in range(0, len(missing), count):

@@ -1,4 +1,4 @@
-"""The owner's side of `local`: it hands out its memory, and tracks who still maps it."""
+"""The owner's side of `local`: it exports its memory, and tracks which peers still map it."""
 
 import os
 import threading
@@ -14,7 +14,11 @@ from kvferry.transport.messages import Adopted, Export, ExportBoard, Ok, Request
 
 
 class LocalBackend(Backend):
-    """Loans are counted on a worker, because a pool's lock is held for the whole of a resize."""
+    """Exports chunks to peers on this host, and records in each pool which chunks they may map.
+
+    The records are updated on a worker, because that needs the pool's lock, which is held for the
+    whole of a resize.
+    """
 
     name = "local"
     peer_type = LocalPeer
@@ -22,9 +26,9 @@ class LocalBackend(Backend):
     def __init__(self, home: Home) -> None:
         super().__init__(home)
         self.board = Board()
-        self._loans: dict[tuple[LinkSocket, Pool], set[int]] = {}
-        """The ids of the chunks that a peer may have mapped."""
-        self._loans_lock = threading.Lock()
+        self._exports: dict[tuple[LinkSocket, Pool], set[int]] = {}
+        """For each link and pool, the ids of the chunks that the peer may have mapped."""
+        self._exports_lock = threading.Lock()
 
     def changed(self, geometry: Geometry, backend: bytes = b"") -> None:
         super().changed(geometry, backend)
@@ -38,15 +42,16 @@ class LocalBackend(Backend):
         if isinstance(request, Export):
             return await self.home.loop.work(self._export, link, request)
         if isinstance(request, Adopted):
-            await self.home.loop.work(self._settle, link, request.chunk_ids)
+            await self.home.loop.work(self._trim_exports, link, request.chunk_ids)
             return Ok(), ()
         if isinstance(request, ExportBoard):
-            return Ok(address=id(self)), [os.dup(self.board.fd)]  # any address that can be read
+            # The peer tests `process_vm_readv` on this address. Any readable one will do.
+            return Ok(address=id(self)), [os.dup(self.board.fd)]
         return await super().answer(link, request)
 
     def lost(self, link: LinkSocket) -> None:
-        if link in self._followers:
-            self.home.loop.start(self.home.loop.work(self._settle, link, ()))
+        if link in self._subscribers:
+            self.home.loop.start(self.home.loop.work(self._trim_exports, link, ()))
         super().lost(link)
 
     def close(self) -> None:
@@ -56,7 +61,7 @@ class LocalBackend(Backend):
         registry, ids = self.home.registry, request.chunk_ids
         for pool in registry.pools:
             if pool.base == request.base and pool.chunk_ids:
-                self._lend(link, pool, ids)
+                self._add_exports(link, pool, ids)
                 return Ok(), _export_each(pool.export, ids)
         for backing in registry.geometry.backings:
             addresses = [chunk.address for chunk in backing.chunks() if chunk.id in ids]
@@ -67,23 +72,23 @@ class LocalBackend(Backend):
                     return Ok(handle=cuda.make_ipc_handle(backing.base)), ()
         raise TransferError(f"address {request.base:#x} is outside registered memory")
 
-    def _lend(self, link: LinkSocket, pool: Pool, chunk_ids: Iterable[int]) -> None:
-        """From now on the peer may map these chunks, beside those that it had."""
-        with self._loans_lock:
-            if link.lost is not None or link not in self._followers:
+    def _add_exports(self, link: LinkSocket, pool: Pool, chunk_ids: Iterable[int]) -> None:
+        """Record that the peer may map these chunks, as well as those that it already has."""
+        with self._exports_lock:
+            if link.lost is not None or link not in self._subscribers:
                 raise TransferError(link.lost or "it has not asked for the geometry")
-            lent = self._loans.setdefault((link, pool), set())
-            lent.update(set(chunk_ids).intersection(pool.chunk_ids))
-            pool.record_exports(link, lent)
+            exported = self._exports.setdefault((link, pool), set())
+            exported.update(set(chunk_ids).intersection(pool.chunk_ids))
+            pool.record_exports(link, exported)
 
-    def _settle(self, link: LinkSocket, kept: tuple[int, ...]) -> None:
-        """The peer maps only these chunks now."""
-        with self._loans_lock:
-            for (borrower, pool), lent in list(self._loans.items()):
-                if borrower is link:
-                    lent.intersection_update(kept)
-                    pool.record_exports(link, lent)
-            self._loans = {key: lent for key, lent in self._loans.items() if lent}
+    def _trim_exports(self, link: LinkSocket, kept: tuple[int, ...]) -> None:
+        """Record that the peer has unmapped all chunks except those in `kept`."""
+        with self._exports_lock:
+            for (importer, pool), exported in list(self._exports.items()):
+                if importer is link:
+                    exported.intersection_update(kept)
+                    pool.record_exports(link, exported)
+            self._exports = {key: exported for key, exported in self._exports.items() if exported}
 
 
 def _export_each(export: Callable[[int], int], chunks: Iterable[int]) -> list[int]:

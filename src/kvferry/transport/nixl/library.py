@@ -29,7 +29,7 @@ _starting = threading.Lock()
 
 
 def import_bindings() -> Any:
-    """NIXL's compiled module. Its Python wrapper would set the progress thread spinning."""
+    """Import NIXL's compiled module. Its Python wrapper would make the progress thread spin."""
     problems = []
     for package in ("nixl_cu13", "nixl_cu12", "nixl"):
         try:
@@ -43,15 +43,17 @@ def import_bindings() -> Any:
 
 @cache
 def host_id() -> bytes:
+    """An id that is equal for all processes on one running kernel, even across containers."""
     return Path("/proc/sys/kernel/random/boot_id").read_bytes()
 
 
 class Metadata(Struct, frozen=True):
-    """The backend's part of a geometry."""
+    """What a peer needs in order to reach our NIXL agent. It travels in `Described.backend`."""
 
     agent: str
     host_id: bytes
     blob: bytes
+    """NIXL's own metadata, which lists the registered memory."""
 
 
 class _Remote:
@@ -60,14 +62,14 @@ class _Remote:
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
         self.blob = b""
-        """What NIXL has loaded."""
+        """The metadata that NIXL has loaded for this agent, or empty if none."""
         self.has_failed = False
         self.users: set[object] = set()
         self.moving: set[asyncio.Task[None]] = set()
 
 
 class Nixl:
-    """One NIXL agent on UCX. Its errors come out as `TransferError`."""
+    """One NIXL agent on UCX. NIXL's errors are raised as `TransferError`."""
 
     def __init__(self, home: Home) -> None:
         # The registration cache would keep a chunk's memory after its pool has given it up.
@@ -94,7 +96,7 @@ class Nixl:
         self._remotes: dict[str, _Remote] = {}
 
     def register(self, geometry: Geometry) -> Metadata:
-        """Make NIXL's registrations those of the geometry, one for each chunk."""
+        """Update NIXL's registrations to match the geometry, with one for each chunk."""
         wanted = set()
         for extent in geometry.extents:
             whole = MemoryDescs.on(extent.device, [(extent.start, extent.end - extent.start)]).array
@@ -116,9 +118,10 @@ class Nixl:
 
     @asynccontextmanager
     async def connected(self, metadata: Metadata, user: object) -> AsyncIterator[None]:
-        """Have a remote agent loaded as described, to ourselves, and with nothing in flight.
+        """Get exclusive use of a remote agent, with this metadata loaded and nothing in flight.
 
-        NIXL forgets the transfers of an agent that is reloaded, without stopping them.
+        Earlier transfers must end first, because reloading an agent makes NIXL forget its transfers
+        without stopping them.
         """
         remote = self._remotes.setdefault(metadata.agent, _Remote())
         remote.users.add(user)
@@ -132,6 +135,7 @@ class Nixl:
             yield
 
     async def disconnect(self, agent: str, user: object) -> None:
+        """Remove one user of a remote agent, and unload the agent if that was the last."""
         if remote := self._remotes.get(agent):
             async with remote.lock:
                 await asyncio.gather(*remote.moving, return_exceptions=True)
@@ -148,7 +152,7 @@ class Nixl:
         loop, state, nixl = self._home.loop, self._remotes[agent], self._agent
 
         def post() -> tuple[int, bool]:
-            """Start it, and see a short one through: polling is what drives some of UCX's paths."""
+            """Start the transfer, and poll it briefly, because some UCX paths advance only then."""
             lists = [self._api.nixlXferDList(self._segment(d), rows) for d, rows in (local, remote)]
             operation = self._api.NIXL_WRITE if write else self._api.NIXL_READ
             with _errors("start a transfer"), cuda.context_for(local[0]):
@@ -159,7 +163,7 @@ class Nixl:
             return handle, poll_until(query, time.monotonic(), _SHORT_TRANSFER_S)
 
         def has_ended(handle: int, call: Callable[[int], object]) -> bool:
-            """A transfer is released at its end and no sooner, as that would not stop it."""
+            """Post or poll. Release the handle only at the end, as that would not stop the copy."""
             is_moving = False
             try:
                 with _errors("move the bytes"), cuda.context_for(local[0]):
@@ -176,9 +180,8 @@ class Nixl:
                 while not (is_done or has_ended(handle, nixl.getXferStatus)):
                     await asyncio.sleep(_POLL_S)
             except TransferError:
-                state.has_failed = (
-                    True  # NIXL may have dropped the peer, so the next use reloads it
-                )
+                # NIXL may have dropped the peer, so the next use reloads it.
+                state.has_failed = True
                 raise
 
         task = loop.start(run())
@@ -208,7 +211,10 @@ class Nixl:
 
 @contextmanager
 def _environment(defaults: dict[str, str]) -> Iterator[None]:
-    """UCX reads its settings as it starts. They must not reach its other users, or our children."""
+    """Set default environment variables while UCX starts, which is when it reads them.
+
+    They are removed afterwards, so that they affect neither UCX's other users nor child processes.
+    """
     with _starting:
         unset = {name: value for name, value in defaults.items() if name not in os.environ}
         os.environ.update(unset)

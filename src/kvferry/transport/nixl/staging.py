@@ -1,4 +1,4 @@
-"""Plain buffers that NIXL moves at full speed, whatever the pieces gathered into them were like."""
+"""Staging slots: contiguous buffers that NIXL moves at full speed, however small the pieces."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,18 +10,23 @@ from kvferry.transport.geometry import TransferError
 
 NUM_SLOTS = 8
 _GAP_BYTES = 4096
-"""Left unregistered at both ends, so that a transfer which overruns a neighbour is refused."""
+"""Unregistered space at both ends of the buffer, so that a transfer which overruns adjacent
+registered memory is refused."""
 
 
 def slot_bytes(device: Device) -> int:
-    """Each part costs two round trips, and two processes on one GPU must also take turns for it."""
+    """The size of a slot.
+
+    Slots are large because each part costs two round trips, and because two processes on one GPU
+    also pay for a context switch.
+    """
     return 64 << 20 if device.is_cuda else 16 << 20
 
 
 class StagingSlots:
-    """One registered buffer on each device that needs one, of a fixed size however many peers.
+    """`NUM_SLOTS` slots on each device, allocated and registered when they are first needed.
 
-    A slot is taken for one part of a transfer, so any number of peers take turns on them.
+    A slot is reserved for only one part of a transfer, so any number of peers can share the slots.
     """
 
     def __init__(self, home: Home) -> None:
@@ -36,6 +41,7 @@ class StagingSlots:
                 await self._home.loop.work(self._make, device)
 
     async def take(self, device: Device, timeout_s: float) -> int:
+        """Reserve a slot and return its address, waiting up to `timeout_s` for a free one."""
         await self.prepare(device)
         try:
             async with asyncio.timeout(timeout_s):
@@ -47,7 +53,7 @@ class StagingSlots:
         self._free[device].put_nowait(slot)
 
     def close(self) -> None:
-        """Free the buffers, but not one that a stalled transfer may yet land in."""
+        """Free the buffers, except one that a stalled transfer may still write to."""
         for device, free in self._free.items():
             if free.qsize() == NUM_SLOTS:
                 self._releases[device]()

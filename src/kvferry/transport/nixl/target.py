@@ -27,22 +27,24 @@ class NixlBackend(Backend):
     def __init__(self, home: Home) -> None:
         super().__init__(home)
         self.nixl = Nixl(home)
-        # Apart, so that two peers that read from each other cannot take all of both their slots.
-        self.own_slots, self._lent_slots = StagingSlots(home), StagingSlots(home)
-        self._loans: dict[tuple[LinkSocket, int], tuple[Device, asyncio.Task[int]]] = {}
-        """Each task gives its loan's slot, once that has been taken and filled."""
+        # Our own copies and our peers' use separate slots. With one set, two nodes that read from
+        # each other could each take all their own slots, and then wait for the other's.
+        self.own_slots, self._peer_slots = StagingSlots(home), StagingSlots(home)
+        self._reservations: dict[tuple[LinkSocket, int], tuple[Device, asyncio.Task[int]]] = {}
+        """The slots that peers have reserved, by link and reservation id. Each task returns the
+        slot's address once the slot has been taken and filled."""
 
     def changed(self, geometry: Geometry, backend: bytes = b"") -> None:
         super().changed(geometry, msgspec.msgpack.encode(self.nixl.register(geometry)))
 
     async def answer(self, link: LinkSocket, request: Request) -> Answer:
         if isinstance(request, Borrow):
-            return Ok(address=await self._lend(link, request)), ()
+            return Ok(address=await self._reserve(link, request)), ()
         if isinstance(request, Return):
-            await self._take_back(link, request.loan, request.span)
+            await self._release(link, request.loan, request.span)
             return Ok(), ()
         if isinstance(request, Describe) and request.staging_device is not None:
-            await self._lent_slots.prepare(request.staging_device)
+            await self._peer_slots.prepare(request.staging_device)
         reply, _ = await super().answer(link, request)
         if isinstance(reply, Described):
             for extent, problem in self.home.registry.hazards(self.home.is_writable):
@@ -51,62 +53,67 @@ class NixlBackend(Backend):
 
     def lost(self, link: LinkSocket) -> None:
         super().lost(link)
-        for key in self._loans:
+        for key in self._reservations:
             if key[0] is link:
-                self.home.loop.spawn(self._recall, *key)
+                self.home.loop.spawn(self._reclaim, *key)
 
     def close(self) -> None:
         self.own_slots.close()
-        self._lent_slots.close()
+        self._peer_slots.close()
         self.nixl.close()
 
-    async def _lend(self, link: LinkSocket, request: Borrow) -> int:
+    async def _reserve(self, link: LinkSocket, request: Borrow) -> int:
+        """Reserve a slot for a peer, fill it if the peer is reading, and return its address."""
         home, key = self.home, (link, request.loan)
-        if key in self._loans or link.lost is not None:
-            raise TransferError(f"loan {request.loan} cannot be made twice")
-        if request.span is None and not home.is_writable:
-            raise TransferError("a transceiver's memory can only be read")
+        if key in self._reservations or link.lost is not None:
+            raise TransferError(f"staging reservation {request.loan} cannot be made twice")
+        if request.span is None:
+            home.check_writable()
         wire = request.span
         span = None if wire is None else self._read_span(request.device, wire, is_written=False)
         filling = home.loop.start(self._fill(request.device, span))
-        self._loans[key] = request.device, filling
+        self._reservations[key] = request.device, filling
         slot = await filling
-        # A late reader discards what it read, since its `Return` fails. A late writer's bytes
-        # could land in the next borrower's part, so a writer's slot is never taken back.
+        # A reader's slot is reclaimed after the timeout. That is safe because the reader's `Return`
+        # then fails, and it discards what it read. A writer's slot has no timeout, because its late
+        # bytes could overwrite the data of the slot's next user.
         if span is not None:
-            recall = partial(home.loop.spawn, self._recall, *key)
-            asyncio.get_running_loop().call_later(home.timeout_s, recall)
+            reclaim = partial(home.loop.spawn, self._reclaim, *key)
+            asyncio.get_running_loop().call_later(home.timeout_s, reclaim)
         return slot
 
     async def _fill(self, device: Device, span: Span | None) -> int:
-        slot = await self._lent_slots.take(device, self.home.timeout_s / 2)
+        slot = await self._peer_slots.take(device, self.home.timeout_s / 2)
         try:
             if span is not None:
-                await self.home.run(self.home.gather, device, span, slot, "remote")
+                await self.home.run_kernel(self.home.gather, device, span, slot, "remote")
         except BaseException:
-            self._lent_slots.give_back(device, slot)
+            self._peer_slots.give_back(device, slot)
             raise
         return slot
 
-    async def _take_back(self, link: LinkSocket, loan: int, wire: WireSpan | None) -> None:
-        if (link, loan) not in self._loans:
+    async def _release(self, link: LinkSocket, reservation: int, wire: WireSpan | None) -> None:
+        """End a reservation. For a write, first scatter the slot into the span `wire`."""
+        if (link, reservation) not in self._reservations:
             raise TransferError(f"the staging slot was taken back after {self.home.timeout_s:g} s")
-        device, filling = self._loans.pop((link, loan))
+        device, filling = self._reservations.pop((link, reservation))
         slot = await filling
         try:
             if wire is not None:
                 span = self._read_span(device, wire, is_written=True)
-                await self.home.run(self.home.scatter, device, span, span.packed(slot), "remote")
+                await self.home.run_kernel(
+                    self.home.scatter, device, span, span.packed(slot), "remote"
+                )
         finally:
-            self._lent_slots.give_back(device, slot)
+            self._peer_slots.give_back(device, slot)
 
-    async def _recall(self, link: LinkSocket, loan: int) -> None:
-        with suppress(KVFerryError):  # it has been returned meanwhile, or never got a slot
-            await self._take_back(link, loan, None)
+    async def _reclaim(self, link: LinkSocket, reservation: int) -> None:
+        with suppress(KVFerryError):  # the slot was released meanwhile, or was never taken
+            await self._release(link, reservation, None)
 
     def _read_span(self, device: Device, wire: WireSpan, is_written: bool) -> Span:
         span, size = messages.decode_span(wire), slot_bytes(device)
         if span.size_bytes > size:
             raise TransferError(f"a part of {span.size_bytes} bytes is over the slot's {size}")
-        self.home.admit(device, span, "remote", is_written)
+        self.home.check_access(device, span, "remote", is_written)
         return span
