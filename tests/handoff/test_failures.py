@@ -359,7 +359,7 @@ def test_between_hosts_auto_times_nixl_and_tcp(rank, monkeypatch):
     def fail(*_):
         raise OSError("no shared memory")
 
-    monkeypatch.setattr("kvferry.transport.local.lender.Board", fail)
+    monkeypatch.setattr("kvferry.transport.local.exporter.Board", fail)
     source, receiver = rank(), rank()
     link = receiver.tx.meet(source.endpoint())
     assert all(words in link.reason for words in ("no shared memory", "nixl copied", "tcp copied"))
@@ -408,7 +408,7 @@ def test_a_link_says_when_a_peers_own_tensors_must_go_through_a_socket(rank, mon
     def forbidden(*args, **kwargs):
         raise TransferError("not permitted")
 
-    monkeypatch.setattr("kvferry.transport.local.borrower.copy_across", forbidden)
+    monkeypatch.setattr("kvferry.transport.local.importer.copy_across", forbidden)
     pooled, plain, receiver = rank(), rank(storage="head-major"), rank()
     assert "socket" not in receiver.tx.meet(pooled.endpoint()).reason
     assert "socket, as not permitted" in receiver.tx.meet(plain.endpoint()).reason

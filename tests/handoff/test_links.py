@@ -162,7 +162,7 @@ def test_auto_passes_over_local_when_that_would_go_through_a_socket(rank, monkey
     def forbidden(*args, **kwargs):
         raise TransferError("not permitted")
 
-    monkeypatch.setattr("kvferry.transport.local.borrower.copy_across", forbidden)
+    monkeypatch.setattr("kvferry.transport.local.importer.copy_across", forbidden)
     monkeypatch.setattr("kvferry.handoff.network.BACKENDS", WITHOUT_NIXL)
     source, receiver = rank(storage="head-major"), rank()
     link = receiver.meet(source.endpoint())

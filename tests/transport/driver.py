@@ -329,10 +329,10 @@ class _CopyPieces:
         self._driver = driver
 
     def __getitem__(self, grid):
-        def launch(table, lanes, *_, **__):
+        def launch(table, per_piece, *_, **__):
             self._driver.use_runtime()
             self._driver.launches += 1
-            entries = host.host_array(table, 24 * grid[0] // lanes).view(np.int64)
+            entries = host.host_array(table, 24 * grid[0] // per_piece).view(np.int64)
             for piece in entries.reshape(-1, 3).tolist():
                 self._driver.copy(*piece)
             return self

@@ -129,7 +129,7 @@ def test_any_ranges_are_copied_exactly_or_refused_with_nothing_touched(two, op, 
     assert all(map(np.array_equal, two.buffers, expected))
 
 
-def verbs(two):
+def public_calls(two):
     """Each public call, with arguments that work."""
     ours, desc = two.ours, two.theirs.get_local_agent_desc()
     local, remote = descs((two.here, 64)), descs((two.there, 64))
@@ -190,23 +190,23 @@ def verbs(two):
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 @settings(examples, max_examples=60)
 @given(ODD_VALUES)
-def test_any_argument_of_any_verb_works_or_is_refused(two, odd):
-    for verb, *arguments in verbs(two):
+def test_any_argument_of_any_call_works_or_is_refused(two, odd):
+    for call, *arguments in public_calls(two):
         for at in range(len(arguments)):
             with suppress(*REFUSALS):
-                verb(*arguments[:at], odd, *arguments[at + 1 :])
+                call(*arguments[:at], odd, *arguments[at + 1 :])
     assert two.still_works()
 
 
-def test_the_verbs_work_as_they_are_listed(two):
-    for verb, *arguments in verbs(two):
-        verb(*arguments)
+def test_the_calls_work_as_they_are_listed(two):
+    for call, *arguments in public_calls(two):
+        call(*arguments)
 
 
 @each_backend
 @settings(examples, max_examples=25)
 @given(st.lists(st.sampled_from("rdlitwcs"), max_size=12), st.integers(0, 1))
-def test_verbs_in_any_order_end_and_success_means_the_right_bytes(backend, steps, closed):
+def test_calls_in_any_order_end_and_success_means_the_right_bytes(backend, steps, closed):
     with ExitStack() as stack:
         two, statuses = Two(backend, stack), []
         whole, pool = descs((two.there, SIZE)), next(iter(two.owners[1].memory.values()))[1]

@@ -27,8 +27,8 @@ from kvferry.transport.backend import Home, Peer
 from kvferry.transport.factory import BACKENDS
 from kvferry.transport.handshake import Place
 from kvferry.transport.link import LinkSocket
-from kvferry.transport.local.borrower import LocalPeer
-from kvferry.transport.local.lender import LocalBackend
+from kvferry.transport.local.exporter import LocalBackend
+from kvferry.transport.local.importer import LocalPeer
 from kvferry.transport.loop import Pending
 from kvferry.transport.messages import OnLink
 from kvferry.transport.node import Node

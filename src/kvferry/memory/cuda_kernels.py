@@ -76,8 +76,7 @@ class CudaKernels:
         queue, to = self._queue, src if dst is None else dst
         num_planes, num_runs = len(src.planes), len(src.runs)
         # A single checksum accumulates in the table's first entry. That entry is uploaded as zero,
-        # which saves a launch to clear it. Checksums by token run are written after the table's
-        # end.
+        # which saves a launch to clear it. Checksums by token run are written after the table.
         size = 1 + 3 * num_planes + 4 * num_runs
         num_sums = num_planes * num_runs if by_run else 1
         with queue.context:

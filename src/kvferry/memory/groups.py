@@ -48,8 +48,7 @@ class Buffer(Struct, frozen=True, kw_only=True):
     """The index, in the whole model, of this rank's first head. It differs between ranks that shard
     the buffer, and is equal on ranks that replicate it."""
     num_rows: int = 1
-    """In a state group, each head is a matrix of `num_rows` by `head_dim`. Elsewhere it must be 1.
-    """
+    """In a state group, each head is a matrix of `num_rows` by `head_dim`. Otherwise it is 1."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.role, str) or not self.role.isidentifier():

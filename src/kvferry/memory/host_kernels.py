@@ -161,7 +161,7 @@ def _stream_line(builder: Any, dst: Any, src: Any) -> None:
 
 
 @_instructions(types.void())
-def _fence(builder: Any) -> None:
+def _memory_barrier(builder: Any) -> None:
     """Make the non-temporal stores of `_stream_line` visible to other cores."""
     builder.fence("seq_cst")
 
@@ -188,7 +188,7 @@ def _copy_bytes(
         for offset in range(head, tail, _LINE_BYTES):
             _stream_line(to + offset, source + offset)
         _memcpy(to + tail, source + tail, length - tail)
-    _fence()
+    _memory_barrier()
 
 
 @compiled

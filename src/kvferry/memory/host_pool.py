@@ -46,8 +46,7 @@ class HostPool(Pool):
         with self._lock:
             super().record_exports(importer, chunk_ids)
             if self._lifetime.is_open:
-                # A peer that read through an outdated mapping may have faulted freed chunks back
-                # in.
+                # A peer that read through an outdated mapping may have refilled freed chunks.
                 self._punch(self.num_chunks)
 
     def _grow(self, chunks: range) -> None:

@@ -265,8 +265,7 @@ class KVMemory(Struct, frozen=True):
 
         - `layers` has an entry for each layer: `(k, v)`, `(latent,)`, a dict of tensors by role, or
           None for a layer without attention. Each tensor is indexed `[page, head, token, dim]`. Any
-          strides will do if `dim` is contiguous, so pass a token-major tensor as a `transpose`
-          view.
+          strides will do if `dim` is contiguous, so transpose a token-major tensor.
         - `first_layer` is the index in the whole model of `layers[0]`, for pipeline parallelism.
         - `first_head` is the index in the whole model of this rank's first head, for tensor
           parallelism. If it differs between buffers, give a dict with an entry for every role, or a

@@ -24,8 +24,7 @@ class Mapping:
         self._writable = writable
         self._chunks: list[Chunk] = []
         self._cleanups: list[ExitStack] = []
-        """For each chunk, the calls that unmap it. The first chunk's also free the address range.
-        """
+        """The calls that unmap each chunk. Those of the first also free the address range."""
 
     def missing(self, backing: Backing) -> list[Chunk]:
         """The backing's chunks that are not mapped yet."""
@@ -34,8 +33,7 @@ class Mapping:
     def extend(self, chunks: Sequence[Chunk], fds: Sequence[int], handle: bytes | None) -> None:
         """Map the next chunks, each from its file descriptor.
 
-        A `cudaMalloc` allocation has an IPC `handle` instead, or None if it belongs to this
-        process.
+        A `cudaMalloc` allocation has an IPC `handle` instead, or None if it is our own.
         """
         if self._backing.kind != "allocation" and len(fds) != len(chunks):
             raise ValueError(f"{len(chunks)} chunks came with {len(fds)} file descriptors")

@@ -34,10 +34,10 @@ class PageSums:
             runs = Runs(runs.first_tokens[self._fresh], runs.num_tokens[self._fresh])
         self.rows = grid.rows(slice(None), runs, pages)
 
-    def fill(self, taken: Words | None) -> None:
+    def fill(self, computed: Words | None) -> None:
         """Combine the new checksums of `rows` (None if it is empty) with the saved ones."""
         num_planes = len(self.rows.planes)
-        sums = np.empty((0, num_planes), np.uint32) if taken is None else taken
+        sums = np.empty((0, num_planes), np.uint32) if computed is None else computed
         if any(self._saved):
             blank = bytes(4 * num_planes)
             joined = bytearray().join([saved or blank for saved in self._saved])

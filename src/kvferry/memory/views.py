@@ -20,8 +20,7 @@ def byte_tensor(device: Device, address: int, size_bytes: int, owner: object) ->
         buffer = (ctypes.c_uint8 * size_bytes).from_address(address)
         vars(buffer)["owner"] = owner
         return torch.frombuffer(buffer, dtype=torch.uint8)
-    # Torch refuses an array that is marked read-only, so the flag is False even for read-only
-    # memory.
+    # Torch refuses an array that is marked read-only, so the read-only flag is always False.
     interface = {"version": 3, "shape": (size_bytes,), "typestr": "|u1", "data": (address, False)}
     view = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
     return torch.as_tensor(view, device=str(device))

@@ -36,8 +36,7 @@ class Card(Struct, frozen=True):
     """How to reach an agent. This is the blob inside its `AgentDesc`."""
 
     version: Literal[1]
-    """The version of this struct's format. The handshake checks the protocol's version separately.
-    """
+    """The version of this struct's format. The protocol has its own, which the handshake checks."""
     backend: Name
     life: Annotated[bytes, Meta(min_length=16, max_length=16)]
     """The agent's random id, which is different after a restart."""

@@ -6,7 +6,7 @@ from kvferry.transport.address import Address
 from kvferry.transport.agent import TransferAgent
 from kvferry.transport.backend import Backend, Home
 from kvferry.transport.key import use_key
-from kvferry.transport.local.lender import LocalBackend
+from kvferry.transport.local.exporter import LocalBackend
 from kvferry.transport.nixl.target import NixlBackend
 from kvferry.transport.tcp import TcpBackend
 

@@ -39,8 +39,7 @@ class Registry:
         self._users: list[int] = []
         """For each `using` block in progress, the generation that its span was checked against."""
         self.geometry_lock = threading.Lock()
-        """While this lock is held the geometry cannot change, so no registered chunk is unmapped.
-        """
+        """While this is held the geometry cannot change, so no registered chunk is unmapped."""
         self._users_left = threading.Condition(self.geometry_lock)
 
     def watch(self, watcher: Callable[[Geometry], None]) -> None:

@@ -72,8 +72,7 @@ class SpanStream:
         loop, poller, started = self._home.loop, select.poll(), time.monotonic()
         poller.register(self._socket, select.POLLOUT if self._is_sending else select.POLLIN)
         for would_block in steps:
-            # During its slice the worker waits for the socket, which is cheaper than going back to
-            # the loop.
+            # Within a slice, waiting for the socket here is cheaper than going back to the loop.
             while time.monotonic() - started < (_SLICE_S if loop.is_backed_up else _IDLE_SLICE_S):
                 if not would_block or poller.poll(2):
                     break

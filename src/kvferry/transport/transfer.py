@@ -93,8 +93,7 @@ class TransferRequest(Struct, frozen=True):
     remote_name: str
     """The name that the peer was given in `load_remote_agent`."""
     notification: bytes | None = None
-    """Up to 64 KiB that the peer gets from `get_notifications`, after all the bytes have arrived.
-    """
+    """Up to 64 KiB that the peer gets from `get_notifications`, once all the bytes have arrived."""
 
     def plan(self) -> list[Copy]:
         """Internal: one copy for each pair of devices."""
@@ -135,8 +134,7 @@ class TransferStatus:
         """Whether `cancel` has been called."""
         self._sums: Sequence[Sums] = ()
         self._outcome: Future[None] = Future()
-        """Done once no more work will be started. The kernels in `_sums` may still be running then.
-        """
+        """Done once no more work will be started. The kernels in `_sums` may still be running."""
         self._interrupt: Callable[[], object] | None = None
         self._lock = threading.Lock()
         self._lifetime = Lifetime("transfer")

@@ -9,7 +9,7 @@ from kvferry.transport.backend import Answer, Backend, Home
 from kvferry.transport.geometry import Geometry, TransferError
 from kvferry.transport.link import LinkSocket, close_fds
 from kvferry.transport.local.board import Board
-from kvferry.transport.local.borrower import LocalPeer
+from kvferry.transport.local.importer import LocalPeer
 from kvferry.transport.messages import Adopted, Export, ExportBoard, Ok, Request
 
 
