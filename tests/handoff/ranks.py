@@ -175,12 +175,12 @@ class Rank:
 
     def is_granted(self, handoff, or_ended=False):
         """Whether every source has summed and granted all that it owes."""
-        with self.tx._ledger:
+        with self.tx._tracker:
             if (intake := self.tx._receiver._intakes.get(handoff)) is None:
                 return or_ended
             total, has_sums = intake.ticket.num_tokens, self.tx._profile.checksum
             return all(
-                leg.granted == total and (leg.page_sums or not has_sums) for leg in intake.legs
+                leg.granted == total and (leg.page_checksums or not has_sums) for leg in intake.legs
             )
 
     def cancel(self, handoff):

@@ -40,7 +40,7 @@ def test_the_sums_of_a_long_host_prompt_delay_no_short_one(rank, monkeypatch):
             resumed.wait(PATIENCE_S)
         return run_sums(copier, rows)
 
-    monkeypatch.setattr("kvferry.handoff.network._HOST_SUM_BYTES", 1 << 16)
+    monkeypatch.setattr("kvferry.handoff.network._HOST_CHECKSUM_BYTES", 1 << 16)
     monkeypatch.setattr(Copier, "run_sums", stall_in_the_second_part)
     try:
         long = receiver.fetch(source.offer(640)[0], 640)
@@ -86,7 +86,7 @@ STALLS = {
 
 
 def test_a_hand_off_that_stalls_names_the_side_that_is_late(rank, monkeypatch):
-    monkeypatch.setattr("kvferry.handoff.source.PREFILL_PATIENCE", 1)
+    monkeypatch.setattr("kvferry.handoff.source.PREFILL_TIMEOUT_LEASES", 1)
     source, receiver, half = rank(lease_s=1.5), rank(timeout_s=1.5), rank(rank=0, num_ranks=2)
     for each in (receiver, half):
         each.meet(source.endpoint())
@@ -121,7 +121,7 @@ def test_a_peer_that_goes_away_is_named(rank, side, blow):
         words = f"the {side} is shutting down"
     elif blow == "hangs up":
         gone.hang_up()
-    with gone.tx._ledger if blow == "falls silent" else nullcontext():
+    with gone.tx._tracker if blow == "falls silent" else nullcontext():
         assert words in survivor.outcome(intake if side == "source" else offer).detail
 
 
@@ -146,7 +146,7 @@ def test_a_process_that_was_itself_stopped_blames_no_peer(rank, impatient):
     intakes = [receiver.expect(source.offer(16)[0], 16) for source, receiver in sides]
     unclaimed = impatient.offer(16)[0]
     # The peer is silent from before the stop until after it, so no message comes to the rescue.
-    with patient.tx._ledger:
+    with patient.tx._tracker:
         time.sleep(0.6)
         impatient.signal(signal.SIGSTOP)
         time.sleep(2)

@@ -151,7 +151,7 @@ def test_pages_taken_back_in_mid_copy_are_never_committed_even_unchecked(
         source.cancel(offer)
         source.write(source.sequences[offer][0], 40, seed=1)
     assert not receiver.poll()
-    next(iter(source.tx._source._readers)).send(late[0])
+    next(iter(source.tx._source._receivers)).send(late[0])
     assert receiver.outcome(intake).cause is Cause.CANCELLED
 
 
@@ -397,7 +397,7 @@ def test_a_closed_transceiver_fails_new_hand_offs_at_once(rank):
 
 def test_leases_still_expire_after_on_progress_has_raised(rank, caplog):
     source = rank(lease_s=0.1)
-    source.tx._ledger._on_progress = lambda: 1 / 0
+    source.tx._tracker._on_progress = lambda: 1 / 0
     for _ in range(2):
         offer = source.offer(20)[1]
         eventually(lambda offer=offer: offer in source.poll().released)

@@ -128,7 +128,7 @@ def test_a_damaged_message_on_a_link(rank, monkeypatch, kind, rounds):
                 source.publish(offer, 40, payload=Payload(1, (2,)))
             intake = receiver.expect(ticket, 40, seed % 4)
             if kind == "Checksums":  # they travel apart only if the claim is there first
-                eventually(lambda offer=offer: source.tx._source._by_handoff[offer].pins)
+                eventually(lambda offer=offer: source.tx._source._by_handoff[offer].claims)
                 source.publish(offer, 40)
             if kind in ("Abort", "Withdraw", "Decline"):
                 eventually(lambda intake=intake: receiver.is_granted(intake, or_ended=True))
@@ -190,9 +190,11 @@ def test_a_damaged_standing_with_a_good_signature(rank, monkeypatch):
     hand_off(sources, receivers, 40)
     ours, theirs = (Endpoint.parse(each.endpoint()) for each in sources)
     # A damaged sender could be any address, so answers go only to this test's own ranks.
-    tell = sources[0].tx._network.tell
+    tell = sources[0].tx._network.send_standing
     monkeypatch.setattr(
-        sources[0].tx._network, "tell", lambda to, standing: to == theirs and tell(to, standing)
+        sources[0].tx._network,
+        "send_standing",
+        lambda to, standing: to == theirs and tell(to, standing),
     )
     ranks, outcomes = frozenset([1]), set()
     with socket.socket(type=socket.SOCK_DGRAM) as udp:

@@ -104,7 +104,7 @@ def test_received_kv_is_not_overwritten_before_poll_has_reported_it(pair):
     tickets, offers = zip(*(source.offer(16, seed) for seed in (0, 1)), strict=True)
     first, second = receiver.fetch(tickets[0], 16), receiver.expect(tickets[1], 16, 1)
     source.outcome(offers[0])
-    eventually(lambda: receiver.tx._ledger.progress.received)
+    eventually(lambda: receiver.tx._tracker.progress.received)
     with pytest.raises(ValueError, match="not released"):
         receiver.tx.receive(second, receiver.sequences[first][0])
     assert is_received(receiver, first)

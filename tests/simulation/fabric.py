@@ -109,10 +109,10 @@ class Network:
             return
         self._just_lost.discard(stream)
         decoded = _STANDINGS.decode(msgspec.msgpack.encode(standing))
-        receiver.turn_after(self.delay_s(), receiver.events.told, decoded)
+        receiver.turn_after(self.delay_s(), receiver.events.heard_standing, decoded)
         if self.happens(0.1):
             self.counts["doubled_datagrams"] += 1
-            receiver.turn_after(self.rng.uniform(0, 1), receiver.events.told, decoded)
+            receiver.turn_after(self.rng.uniform(0, 1), receiver.events.heard_standing, decoded)
 
 
 class SimulatedFabric:
@@ -145,7 +145,7 @@ class SimulatedFabric:
         self.network.dialled.append(end := End.dial(self, self.network.fabrics[endpoint]))
         return end
 
-    def tell(self, endpoint, standing):
+    def send_standing(self, endpoint, standing):
         self.network.carry(self, self.network.fabrics[endpoint], standing)
 
     def choose_transport(self, connection, peer, chosen):
@@ -167,7 +167,7 @@ class SimulatedFabric:
         self.turn_after(event.ends_at - self.process.clock.now + self.network.delay_s(), look)
         return waiting.clear
 
-    def take_sums(self, rows, ended):
+    def compute_checksums(self, rows, ended):
         def finish():
             ended([self.network.copier.run_sums(each).wait() for each in rows])
 

@@ -181,15 +181,15 @@ class Node:
 
 def leftovers(core, fabric):
     """The kinds of state that a transceiver holds. None may outlast its hand-offs."""
-    source, receiver, pages = core._source, core._receiver, core._ledger.pages
+    source, receiver, pages = core._source, core._receiver, core._tracker.pages
     peers = receiver.sources.by_connection.values()
-    known = (*source._readers, *receiver.sources.by_connection)
+    known = (*source._receivers, *receiver.sources.by_connection)
     held = {
         "offers": source._offers or source._by_handoff,
-        "pins": any(reader.pins for reader in source._readers.values()),
+        "claims": any(peer.claims for peer in source._receivers.values()),
         "intakes": receiver._intakes,
         "legs": any(peer.legs or peer.waiting for peer in peers),
-        "copies": receiver._flights,
+        "copies": receiver._running,
         "leases": fabric.leases,
         "pages": pages._reads or pages._writes,
         "closed links": not all(connection.is_open for connection in known),

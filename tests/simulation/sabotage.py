@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from kvferry.cache import KVCacheManager
 from kvferry.cache.sealed import SealedPages
 from kvferry.cache.snapshots import Snapshots
-from kvferry.handoff import Cause, source, sources
+from kvferry.handoff import Cause, source, source_links
 from kvferry.handoff.messages import Commit, Done
 from kvferry.handoff.offer import Offer
 from kvferry.handoff.receiver import Receiver
@@ -23,10 +23,10 @@ def break_lease_checking(patch):
     def end_in_silence(self, offer, failure):
         is_expired = failure and failure.cause is Cause.LEASE_EXPIRED
         if is_expired and offer.published == offer.num_tokens:
-            for pin in [pin for pin in offer.pins if pin.num_granted == len(offer.chunks)]:
-                self._fabric.leases.discard(pin.lease)
-                offer.pins.remove(pin)
-                del pin.reader.pins[pin.claim]
+            for claim in [each for each in offer.claims if each.num_granted == len(offer.chunks)]:
+                self._fabric.leases.discard(claim.lease)
+                offer.claims.remove(claim)
+                del claim.receiver.claims[claim.id]
         end(self, offer, failure)
 
     def confirm_anyone(self, connection, message):
@@ -56,7 +56,7 @@ def break_quarantine(patch):
     def release_at_once(self, intake):
         if not vars(intake).get("is_released"):
             intake.is_released = True
-            self._ledger.release(intake.handoff)
+            self._tracker.release(intake.handoff)
 
     patch.setattr(Receiver, "_release", release_at_once)
 
@@ -99,7 +99,7 @@ def ignore_other_receivers(patch):
 
     def is_complete_here(self):
         local = copy(self)
-        if self.pins:
+        if self.claims:
             local.done = set(range(self.num_receivers))
         return is_complete(local)
 
@@ -130,25 +130,25 @@ def fail_when_prepared(patch):
 
 def keep_failures_from_siblings(patch):
     """A source rank tells the others of a failure only when they ask."""
-    tell = Source._tell
+    tell = Source._send_to_siblings
 
     def tell_good_news(self, offer, standing):
         if standing.failure is None:
             tell(self, offer, standing)
 
-    patch.setattr(Source, "_tell", tell_good_news)
+    patch.setattr(Source, "_send_to_siblings", tell_good_news)
 
 
 def keep_every_link(patch):
     """A receiver keeps the links that it dialled only to learn a layout."""
-    get = sources.Sources.get
+    get = source_links.SourceLinks.get
 
     def get_and_keep(self, endpoint):
         found = get(self, endpoint)
         found.is_kept = True
         return found
 
-    patch.setattr(sources.Sources, "get", get_and_keep)
+    patch.setattr(source_links.SourceLinks, "get", get_and_keep)
 
 
 def keep_state_of_failed_steps(patch):
@@ -197,7 +197,7 @@ def keep_sums_of_state(patch):
 
 def swap_source_ranks(patch):
     """A receiver takes each of two tensor-parallel ranks to hold the other's heads."""
-    find_routes = sources.find_routes
+    find_routes = source_links.find_routes
 
     def find_swapped(ours, theirs, rank):
         swapped = [[copy(grid) for grid in grids] for grids in theirs]
@@ -206,4 +206,4 @@ def swap_source_ranks(patch):
                 grid.keys, grid.ids = other.keys, other.ids
         return find_routes(ours, swapped, rank)
 
-    patch.setattr(sources, "find_routes", find_swapped)
+    patch.setattr(source_links, "find_routes", find_swapped)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from kvferry.engine import saves
-from kvferry.store import KVStore, finder, names, staging, store, tally
+from kvferry.store import KVStore, finder, names, staging, stats, store
 
 _TIMEOUT_S = 0.5
 
@@ -17,8 +17,8 @@ def scaled_down():
     """So that a prompt of 40 tokens is several objects, and an object several pieces."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(names, "CHUNK_TOKENS", 12))
-        stack.enter_context(mock.patch.object(staging, "_HOST_PIECE_BYTES", 1024))
-        stack.enter_context(mock.patch.object(tally.Tally, "_report_soon"))
+        stack.enter_context(mock.patch.object(staging, "_HOST_BUFFER_BYTES", 1024))
+        stack.enter_context(mock.patch.object(stats.Counters, "_report_soon"))
         for module in (names, finder, store, saves):
             stack.enter_context(mock.patch.object(module, "FOLDER_TOKENS", 3))
         yield

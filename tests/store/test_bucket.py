@@ -187,7 +187,7 @@ def test_objects_are_remembered_until_one_is_seen_to_be_gone(medium, location, m
     elif sign == "delete":
         medium.delete("a/x")
     else:
-        monkeypatch.setattr(medium._known, "_expires_at_s", time.monotonic())
+        monkeypatch.setattr(medium._seen, "_expires_at_s", time.monotonic())
     assert not medium.touch("b/y", 0)
 
 

@@ -14,7 +14,7 @@ import torch
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt
 from kvferry.memory import KVMemory
-from kvferry.store import Hit, KVStore, directory, tally
+from kvferry.store import Hit, KVStore, directory, stats
 from tests.remote import eventually
 from tests.store.ranks import FULL_ATTENTION, objects, prompt
 
@@ -228,9 +228,9 @@ def test_a_load_that_has_ended_writes_nothing_more(rank, monkeypatch, ending):
 
 def test_reports_do_not_pile_up_threads_while_the_medium_hangs(monkeypatch):
     calls, resume = [], threading.Event()
-    monkeypatch.setattr(tally, "_REPORT_DELAY_S", 0.001)
+    monkeypatch.setattr(stats, "_REPORT_DELAY_S", 0.001)
     medium = SimpleNamespace(write=lambda *args: calls.append(args) or resume.wait(60))
-    counters = tally.Tally(medium, "model")
+    counters = stats.Counters(medium, "model")
     for _ in range(20):
         counters.add(hits=1)
         resume.wait(0.01)

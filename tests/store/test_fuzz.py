@@ -18,7 +18,7 @@ from kvferry.memory import KVMemory
 from kvferry.store import Hit, KVStore, inspection
 from kvferry.store.directory import Directory
 from kvferry.store.names import Name
-from kvferry.store.tally import Report, StoreStats
+from kvferry.store.stats import Report, StoreStats
 from tests.fuzz import damaged
 from tests.remote import eventually
 from tests.store import specification as spec

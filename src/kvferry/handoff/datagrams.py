@@ -1,4 +1,4 @@
-"""Signed datagrams between the ranks of one source, which share no planes and so have no link."""
+"""Signed datagrams between the ranks of one source, which exchange no KV and so have no link."""
 
 import asyncio
 import hmac
@@ -24,11 +24,14 @@ _SIGNATURE_BYTES = 32
 
 
 class Datagrams:
-    """They go by a Unix socket within a host, and between hosts by UDP to the hand-off port."""
+    """Sends and receives `Standing`s: by a Unix socket within a host, and by UDP between hosts.
 
-    def __init__(self, node: Node, port: int, told: Callable[[Standing], None]) -> None:
+    UDP uses the same port number as the transceiver's links.
+    """
+
+    def __init__(self, node: Node, port: int, on_standing: Callable[[Standing], None]) -> None:
         self._node = node
-        self._told = told
+        self._on_standing = on_standing
         self._addresses: dict[Endpoint, Any] = {}
         host = node.home.address.host
         self._unix = self._listen(socket.AF_UNIX, _unix_name(node.life))
@@ -43,7 +46,8 @@ class Datagrams:
             self._node.home.loop.spawn(self._send_by_udp, to, data)
 
     async def _send_by_udp(self, to: Endpoint, data: bytes) -> None:
-        with suppress(OSError, ValueError, KeyError):  # a rank that hears nothing says so itself
+        # A failure needs no report here: the sibling's lease expires, and it names the silent rank.
+        with suppress(OSError, ValueError, KeyError):
             if to not in self._addresses:
                 loop = self._node.home.loop
                 found = await handshake.resolve(loop, to.host, to.port, socket.SOCK_DGRAM)
@@ -56,7 +60,7 @@ class Datagrams:
         try:
             sock.bind(address)
         except OSError as error:  # the other socket may be all that these ranks need
-            logger.warning("cannot take datagrams from other ranks at %r: %s", address, error)
+            logger.warning("cannot receive datagrams from other ranks at %r: %s", address, error)
         else:
             self._node.home.loop.soon(self._node.serve, self._serve, sock)
         return sock
@@ -68,8 +72,8 @@ class Datagrams:
                 signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
                 expected = sign(self._node.home.key, "standing", self._node.life + body)
                 if hmac.compare_digest(signature, expected):
-                    self._told(frames.decode(_DECODER, body))
-            await asyncio.sleep(0)  # a flood must not keep the loop from its links
+                    self._on_standing(frames.decode(_DECODER, body))
+            await asyncio.sleep(0)  # yield, so that a flood of datagrams cannot starve the links
 
 
 def _unix_name(life: bytes) -> str:

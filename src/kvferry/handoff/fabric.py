@@ -1,7 +1,8 @@
-"""All that the hand-off's logic asks of the world: a clock, links, and work on memory.
+"""The interface between the hand-off's protocol and the outside: a clock, links and copy kernels.
 
-No call here blocks, and none calls back before it returns. Results come later, from any thread,
-as callbacks and events that are made with the `lock` given to `start` held.
+`Network` is the real implementation, and the tests have a simulated one. No method blocks, and none
+calls back before it returns. Results arrive later, on any thread, as callbacks and `Events`. The
+fabric holds the `lock` that was given to `start` while it delivers them.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,10 +18,11 @@ from kvferry.memory.route import Stretch
 from kvferry.memory.spans import Rows
 
 Stop: TypeAlias = Callable[[], object]
+"""Cancels a wait, or asks a copy to stop."""
 
 
 class Connection(Protocol):
-    """Our end of a link. It may be used at once: messages wait until it is up."""
+    """Our end of a link. It may be used at once, since messages are queued until the link is up."""
 
     def send(self, message: OnLink) -> None: ...
 
@@ -28,6 +30,8 @@ class Connection(Protocol):
 
 
 class Events(Protocol):
+    """What the fabric tells the protocol, other than the results of its own requests."""
+
     def opened(self, connection: Connection) -> None:
         """A peer has dialled us."""
 
@@ -35,38 +39,38 @@ class Events(Protocol):
 
     def lost(self, connection: Connection, reason: str) -> None: ...
 
-    def told(self, standing: Standing) -> None: ...
+    def heard_standing(self, standing: Standing) -> None: ...
 
     def tick(self) -> None:
-        """Comes many times a lease."""
+        """Called many times per lease, so that the protocol can check its deadlines."""
 
 
 class Fabric(Protocol):
-    def start(
-        self, lock: AbstractContextManager[Any], events: Events
-    ) -> tuple[Endpoint, Probe]: ...
+    def start(self, lock: AbstractContextManager[Any], events: Events) -> tuple[Endpoint, Probe]:
+        """Begin to accept peers. Returns our endpoint, and the probe that they may read."""
 
     def now(self) -> float:
-        """Seconds on a clock that never steps. No peer ever sees its readings."""
+        """Seconds on a monotonic clock. Its readings are never sent to a peer."""
 
     def catch_up(self) -> None:
-        """Deliver on this thread what has happened already. Call it without the lock."""
+        """Deliver pending events and callbacks on this thread. Call it without the lock."""
 
     def dial(self, endpoint: Endpoint) -> Connection: ...
 
-    def tell(self, endpoint: Endpoint, standing: Standing) -> None:
-        """Send a datagram, which may be lost."""
+    def send_standing(self, endpoint: Endpoint, standing: Standing) -> None:
+        """Send a datagram to another source rank. It may be lost."""
 
     def choose_transport(
         self, connection: Any, peer: Profile, chosen: Callable[[Link | Failure], None]
     ) -> None: ...
 
-    def watch(self, event: Event, ended: Callable[[Exception | None], None]) -> Stop: ...
+    def watch(self, event: Event, ended: Callable[[Exception | None], None]) -> Stop:
+        """Call `ended` when the event has ended, with the error if querying it raised."""
 
-    def take_sums(
+    def compute_checksums(
         self, rows: Sequence[Rows], ended: Callable[[list[Words] | Exception], None]
     ) -> None:
-        """Take `Copier.run_sums` of each."""
+        """Call `ended` with `Copier.run_sums` of each of `rows`, or with the error."""
 
     def copy(
         self,
@@ -75,28 +79,33 @@ class Fabric(Protocol):
         plan: Sequence[Stretch],
         ended: Callable[[int | Exception], None],
     ) -> Stop:
-        """Read a plan. Returns a function that asks it to stop.
+        """Copy the tokens in `plan` from the peer, whose KV is on the device `theirs`.
 
-        `ended` gets the checksum or the error, exactly once, even if the link is lost, and only
-        when nothing can write to the local side any more.
+        `ended` is called exactly once, with the checksum or the error, even if the link is lost. By
+        then nothing can write to our pages any more. The function that is returned only asks the
+        copy to stop early.
         """
 
     def prepare_to_copy(self) -> None:
-        """A hint that a grant is on its way, and that its copy will follow at once."""
+        """Hint that a grant is on its way and a copy will follow, so the GPU can be woken."""
 
     def show_lease(self) -> int:
-        """Put a new number where the peers on this host can read it. Returns 0 if we cannot."""
+        """Put a new number in memory that peers on this host can read. Returns it, or 0 if none."""
 
-    def end_lease(self, lease: int) -> None: ...
+    def end_lease(self, lease: int) -> None:
+        """Remove a number that `show_lease` returned from shared memory."""
 
     def has_lease(self, connection: Any, lease: int) -> bool:
-        """Whether the peer can be seen to show that number still."""
+        """Whether we can read the peer's shared memory, and it still shows this number."""
 
 
 def when_ended(
     fabric: Fabric, event: Event | None, ended: Callable[[Exception | None], None]
 ) -> Stop | None:
-    """Call `ended` now if the event has ended. If not, return a function that gives up on it."""
+    """Call `ended` once the event has ended, which may be before this returns.
+
+    If it has to wait, this returns a function that cancels the wait.
+    """
     error = None
     try:
         if event is not None and not event.query():

@@ -1,4 +1,4 @@
-"""One hand-off at its receiver: what it is owed by each source rank, and what has landed."""
+"""A receiver's state. An `Intake` is one hand-off, with a `Leg` for each `SourceRank` it reads."""
 
 import enum
 from collections import deque
@@ -19,92 +19,105 @@ from kvferry.memory.spans import Ints
 
 
 class State(enum.Enum):
-    """In this order, except that any state can end at once in a failure."""
+    """An intake goes through these in order, except that a failure leads straight to `ENDED`."""
 
     MEETING = enum.auto()
-    """Waits for every source rank's layout, to know which of them have our planes."""
+    """Waits for every source rank's layout, to learn which of them have our planes."""
     CLAIMED = enum.auto()
-    """Waits for pages from the engine, for their event, and for a transport to each source."""
+    """Waits for `receive`, for its `after` event, and for a transport to each source."""
     COPYING = enum.auto()
+    """Waits for grants, and for their copies."""
     CONFIRMING = enum.auto()
-    """All has landed and is verified. Waits for `Commit` from each source."""
+    """Everything is copied and verified. Waits for `Commit` from each source."""
     ENDED = enum.auto()
 
 
 @dataclass(eq=False)
 class SourceRank:
-    """The other end of a link as the receiver sees it, and the hand-offs that depend on it."""
+    """A source rank at the other end of a link, and the hand-offs that depend on it."""
 
     endpoint: Endpoint
     connection: Connection
     profile: Profile | None = None
     grids: Sequence[Grid] = ()
     mismatch: Failure | None = None
+    """Why we cannot receive from this rank, if its model or layout does not fit ours."""
     is_kept: bool = False
-    """If not, the link is closed as soon as nothing waits on it."""
+    """Whether the link stays open when idle. One dialled only to learn a layout is closed."""
     is_choosing: bool = False
+    """Whether the choice of a transport has begun. `link` is its result."""
     link: Link | None = None
     meetings: list[Future[Link]] = field(default_factory=list)
+    """The callers of `Transceiver.meet` that wait for `link`."""
     best_bytes_per_s: float = 0.0
-    """The link's trial copy is too short to show what a GPU can do."""
+    """The fastest copy so far, which sizes slices. The trial copy is too short to measure a GPU."""
     legs: "dict[int, Leg]" = field(default_factory=dict)
     waiting: "deque[Leg]" = field(default_factory=deque)
-    """Legs with something to copy. They take turns, so a long prompt delays no short one."""
+    """Legs with something to copy. They go round-robin, so a long prompt delays no short one."""
     renewed_at: float = 0.0
-    answer_due_since: float | None = None
+    unanswered_since: float | None = None
+    """When we first sent a profile or a `Renew` after which this rank has sent nothing."""
 
 
 @dataclass(eq=False)
 class Intake:
+    """One hand-off at one receiving rank, from `expect` until it ends."""
+
     handoff: HandoffId
     ticket: Ticket
     legs: "list[Leg]" = field(default_factory=list)
     state: State = State.MEETING
     pages: list[Ints] | None = None
+    """Our pages for each grid. None until the engine calls `receive`."""
     start: int = 0
     stop_waiting: Stop | None = None
+    """Cancels the wait for the `after` event."""
     is_writable: bool = False
-    """Whether the engine has given its pages, and their event has ended."""
+    """Whether the engine has called `receive`, and its `after` event has ended."""
     has_grant: bool = False
-    asked_at: float = 0.0
+    receive_called_at: float = 0.0
     started_at: float = 0.0
     payload: Payload | None = None
 
 
 @dataclass(eq=False)
 class Leg:
-    """The part of a hand-off that one source rank gives."""
+    """The part of a hand-off that comes from one source rank."""
 
     intake: Intake
     source: SourceRank
     routes: Sequence[Route] = ()
     granted: int | None = None
+    """How many tokens the source has granted. None before its first grant."""
     lease: int = 0
+    """The number that the source shows in shared memory while it keeps the pages, or 0."""
     unplanned: list[tuple[Route, int, int, Ints]] = field(default_factory=list)
-    """From each grant, for each route: its first token, its end, and the source's pages."""
+    """Grants not yet turned into copies, as (route, first token, end, the source's pages)."""
     copies: deque[Stretch] = field(default_factory=deque)
     is_copying: bool = False
     size_bytes: int = 0
-    page_sums: list[memoryview] = field(default_factory=list)
+    page_checksums: list[memoryview] = field(default_factory=list)
+    """For each grant and route, the source's checksum of each page."""
     num_skipped: list[int] = field(default_factory=list)
-    """For each grant and route: the source's sums, and how many of them precede what we read."""
-    owed_checksum: int = 0
-    num_owed: int = 0
-    """How many of `page_sums` are in `owed_checksum`."""
-    landed_checksum: int = 0
+    """For each grant and route, how many of those pages we do not read, as we have their tokens."""
+    expected_checksum: int = 0
+    num_added: int = 0
+    """How many entries of `page_checksums` have been added to `expected_checksum`."""
+    copied_checksum: int = 0
     is_committed: bool = False
 
-    def has_landed(self, checksum: bool) -> bool:
+    def is_copied(self, checksum: bool) -> bool:
+        """Whether every token is copied and, if `checksum` is on, the source's checksums are in."""
         if self.unplanned or self.copies or self.is_copying:
             return False
-        has_sums = not checksum or self.num_owed == len(self.num_skipped)
-        return has_sums and self.granted == self.intake.ticket.num_tokens
+        has_checksums = not checksum or self.num_added == len(self.num_skipped)
+        return has_checksums and self.granted == self.intake.ticket.num_tokens
 
     def accept(self, message: Grant | Checksums) -> None:
-        """Pages are found by the position of their tokens, and all must be there."""
+        """Record a grant or its checksums. Raises `HandoffError` if a grant lacks any page."""
         start, total = self.granted or 0, self.intake.ticket.num_tokens
         try:
-            self.page_sums += [memoryview(each).cast("I") for each in message.sums]
+            self.page_checksums += [memoryview(each).cast("I") for each in message.sums]
             if isinstance(message, Checksums):
                 return
             if not self.routes or not start <= message.end <= total:
@@ -136,7 +149,8 @@ class Leg:
                     self.copies.append(Stretch(route, part[first : first + step], ours, *theirs))
             self.num_skipped.append(0 if parts else len(pages) + 1)
             if parts and checksum and start < intake.start:
-                # Sums are of whole pages. We read the rest of the first page, and only sum it.
+                # The source's checksums cover whole pages, but our first token may lie inside one.
+                # Read the start of that page too, for its checksum alone, and write it nowhere.
                 edges = Runs.of(route.ours.needed(total, start, end), route.theirs).first_tokens
                 self.num_skipped[-1] = first = int(edges.searchsorted(parts[0].start, "right")) - 1
                 if head := range(edges[first], parts[0].start):
@@ -144,7 +158,7 @@ class Leg:
         self.unplanned.clear()
 
     def next_slice(self, slice_bytes: int) -> tuple[list[Stretch], int]:
-        """The next copies, and their size."""
+        """Remove about `slice_bytes` of copies from the queue, and return them with their size."""
         plan: list[Stretch] = []
         size_bytes = 0
         while self.copies:
@@ -155,16 +169,19 @@ class Leg:
             size_bytes += more
         return plan, size_bytes
 
-    def add_up(self) -> None:
-        """Add the source's sums for what is planned. Call it while the copy runs."""
-        while self.num_owed < min(len(self.page_sums), len(self.num_skipped)):
-            self.owed_checksum += sum(
-                self.page_sums[self.num_owed][self.num_skipped[self.num_owed] :]
+    def add_source_checksums(self) -> None:
+        """Add up the source's checksums of the planned pages.
+
+        This is called while the copy runs, so that little is left to do when it ends.
+        """
+        while self.num_added < min(len(self.page_checksums), len(self.num_skipped)):
+            self.expected_checksum += sum(
+                self.page_checksums[self.num_added][self.num_skipped[self.num_added] :]
             )
-            self.num_owed += 1
+            self.num_added += 1
 
     def verify(self) -> None:
-        if (self.owed_checksum - self.landed_checksum) & MASK:
+        if (self.expected_checksum - self.copied_checksum) & MASK:
             detail = f"the checksum of the KV from {self._place} does not agree"
             raise HandoffError(Cause.CORRUPT, detail)
 
@@ -174,4 +191,5 @@ class Leg:
 
 
 def _first_page(route: Route, start: int) -> int:
+    """The index, within the sequence, of the source's page that holds token `start`."""
     return 0 if route.theirs.is_state else start // route.theirs.rows_per_page

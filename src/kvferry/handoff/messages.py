@@ -1,4 +1,8 @@
-"""The hand-off's messages. `claim` is the receiver's own id for a hand-off."""
+"""The messages between transceivers. In all of them, `claim` is the receiver's hand-off id.
+
+The names of these classes and their fields are part of the protocol: changing one needs a new
+`PROTOCOL_VERSION`.
+"""
 
 from typing import Annotated, TypeAlias
 
@@ -16,7 +20,7 @@ NumRanks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 
 
 class Probe(Struct, frozen=True, array_like=True):
-    """Memory with a known checksum, which a peer reads to try a transport."""
+    """A range of memory with a known checksum, which a peer reads to test a transport."""
 
     address: Count
     row_bytes: Annotated[int, Meta(gt=0, le=MAX_ROW_BYTES, multiple_of=4)]
@@ -24,7 +28,7 @@ class Probe(Struct, frozen=True, array_like=True):
 
 
 class Profile(Message, frozen=True):
-    """Who a transceiver is, and how its KV lies. Both ends of a link send it first."""
+    """A transceiver's identity, settings and page layouts. Both ends of a link send it first."""
 
     model_id: str
     rank: Rank
@@ -38,41 +42,45 @@ class Profile(Message, frozen=True):
 
 
 class Claim(Message, frozen=True):
-    """Pins a ticket to this receiving rank. From now on `Renew` extends its lease."""
+    """A receiving rank asks for a ticket's KV. From now on, its `Renew`s extend the lease."""
 
     claim: Count
     ticket: Id
     prompt_digest: bytes
-    """Two tickets that were made from one label have one id, even if their prompts differ."""
+    """Compared by the source, since tickets made from one label share an id whatever the prompt."""
     planes: tuple[tuple[Count, bytes], ...]
-    """Some of the source's grids, each with the indices of the planes wanted, as i64."""
+    """The source's grids to read from, each with the indices of the planes wanted, as int64."""
     is_partial: bool
-    """Whether this rank leaves out some source ranks, which then hear of it from the others."""
+    """Whether this rank skips some source ranks, which must then hear of it from their siblings."""
 
 
 class Grant(Message, frozen=True):
-    """Tokens from the last grant's end up to `end` may be copied. Lists follow the claim's."""
+    """The source lets the receiver copy the tokens from the previous grant's end up to `end`.
+
+    `pages` and `sums` have one entry for each grid in `Claim.planes`, in the same order.
+    """
 
     claim: Count
     end: Count
     pages: tuple[bytearray, ...]
-    """The pages that hold those tokens, as i64."""
+    """The source's pages that hold those tokens, as int64."""
     sums: tuple[bytes, ...]
-    """The checksum of the claimed planes in each of those pages that decode attends to, as u32."""
+    """The checksum of the claimed planes in each of those pages that decode attends to, as uint32.
+    Empty if checksums are off, or will follow in `Checksums`."""
     payload: Payload | None
     lease: Count
-    """Unless 0, the source shows this number in shared memory while it holds the ticket."""
+    """The number that the source shows in shared memory while it keeps the pages, or 0."""
 
 
 class Checksums(Message, frozen=True):
-    """The sums of a grant that went without them, so that they were taken during its copy."""
+    """The `sums` of the oldest grant that was sent before they had been computed."""
 
     claim: Count
     sums: tuple[bytes, ...]
 
 
 class Done(Message, frozen=True):
-    """This rank has all that it wanted, from every source rank, and the checksums agree."""
+    """A receiving rank has copied all that it needs from every source, and the checksums agree."""
 
     claim: Count
     start: Count
@@ -81,7 +89,7 @@ class Done(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
-    """Every receiving rank was done while the ticket was still held."""
+    """The source confirms that it kept the pages until every receiving rank was done."""
 
     claim: Count
     payload: Payload | None
@@ -102,7 +110,7 @@ class Withdraw(Message, frozen=True):
 
 
 class Decline(Message, frozen=True):
-    """Nobody will fetch this ticket. It needs no claim."""
+    """Nobody will fetch this ticket. The sender need not have claimed it."""
 
     ticket: Id
     failure: Failure
@@ -113,7 +121,7 @@ class Renew(Message, frozen=True):
 
 
 class Renewed(Message, frozen=True):
-    pass
+    """The answer to `Renew`, which shows the receiver that the source is alive."""
 
 
 class Linked(Message, frozen=True):
@@ -123,9 +131,9 @@ class Linked(Message, frozen=True):
 
 
 class Standing(Message, frozen=True):
-    """What one source rank knows of a ticket. It goes to the others in a datagram.
+    """What one source rank knows of a ticket, sent to the other source ranks in a datagram.
 
-    Each repeats all that came before, so it does not matter if some are lost, late or doubled.
+    Each one repeats everything in the earlier ones, so they may be lost, late or duplicated.
     """
 
     ticket: Id
@@ -134,7 +142,7 @@ class Standing(Message, frozen=True):
     claimed: frozenset[Rank] = frozenset()
     done: frozenset[Rank] = frozenset()
     is_prepared: bool = False
-    """The sender held the ticket until every receiver was done, and will no longer fail it."""
+    """The sender kept its pages until every receiver was done, and promises not to fail now."""
     payload: Payload | None = None
     failure: Failure | None = None
     has_ended: bool = False

@@ -1,4 +1,4 @@
-"""The real fabric: a transport node, the copy kernels and the system's clock."""
+"""The real fabric, built on a transport node, the copy kernels and the system's clock."""
 
 import asyncio
 import logging
@@ -39,8 +39,8 @@ logger = logging.getLogger(__name__)
 DECODER = msgspec.msgpack.Decoder(OnLink | messages.OnLink)
 
 _TICK_S = 0.05
-_HOST_SUM_BYTES = 64 << 20
-"""Host sums are taken in parts of this size, so that a long prompt's delay no short one's."""
+_HOST_CHECKSUM_BYTES = 64 << 20
+"""On the host, checksums are computed this much at a time, so a long prompt delays no short one."""
 
 
 class Network:
@@ -59,18 +59,18 @@ class Network:
             raise ValueError(f"unknown transport {transport!r}: use auto, {', '.join(BACKENDS)}")
         self._memory = memory
         self._transports = list(BACKENDS) if transport == "auto" else [transport]
-        self._settings = key, timeout_s, address
+        self._key, self._timeout_s, self._address = key, timeout_s, address
         self._has_siblings = has_siblings
         self._datagrams: Datagrams | None = None
 
     def start(self, lock: AbstractContextManager[Any], events: Events) -> tuple[Endpoint, Probe]:
         self._lock, self._events = lock, events
-        memory, names, address = self._memory, self._transports, self._settings[2]
+        memory, names, address = self._memory, self._transports, self._address
         with ExitStack() as stack:
             pool = stack.enter_context(
                 make_pool(memory.device, trial.PROBE_BYTES, trial.PROBE_BYTES)
             )
-            home = Home(*self._settings, memory.device, is_writable=False)
+            home = Home(self._key, self._timeout_s, address, memory.device, is_writable=False)
             self.node = node = Node(home, {n: BACKENDS[n] for n in names}, DECODER, events, lock)
             stack.callback(node.close)
             self._loop = home.loop
@@ -81,15 +81,23 @@ class Network:
             port = node.listen_on_port(address.port)
             if address.data_port and "tcp" in names:
                 home.stream_port = node.listen_on_port(address.data_port)
-            # A transport that was asked for by name must start now. Others say why not when tried.
+            # A transport that was asked for by name must start now, or the constructor fails. With
+            # "auto", one that cannot start is skipped later, and the link's `reason` says why.
             with suppress(*(KVFerryError, OSError) if len(names) > 1 else ()):
                 if node.backend(names[0]).name == "local":
                     node.listen_on_host()
             if self._has_siblings:
-                self._datagrams = Datagrams(node, port, partial(self._deliver, events.told))
+                self._datagrams = Datagrams(
+                    node, port, partial(self._deliver, events.heard_standing)
+                )
             self._loop.soon(node.serve, self._tick)
             self.close = stack.pop_all().close
         return Endpoint(address.reachable_host, port, node.life), probe
+
+    @property
+    def is_own_thread(self) -> bool:
+        """Whether the caller is on the network's thread, which must never block."""
+        return self._loop.is_own_thread
 
     def now(self) -> float:
         return self._loop.now()
@@ -100,7 +108,7 @@ class Network:
     def dial(self, endpoint: Endpoint) -> LinkSocket:
         return self.node.dial(Place(endpoint.life, endpoint.host, endpoint.port))
 
-    def tell(self, endpoint: Endpoint, standing: Standing) -> None:
+    def send_standing(self, endpoint: Endpoint, standing: Standing) -> None:
         if self._datagrams is not None:
             self._datagrams.send(endpoint, standing)
 
@@ -117,7 +125,7 @@ class Network:
             else:
                 logger.info("KV from %s comes by %s: %s", place, result.transport, result.reason)
             with self._lock:
-                if connection.lost is None:  # else its loss is what the receiver hears of
+                if connection.lost is None:  # otherwise the receiver gets the `lost` event
                     chosen(result)
 
         self._loop.soon(self.node.serve, choose)
@@ -125,19 +133,19 @@ class Network:
     def watch(self, event: Pending, ended: Callable[[Exception | None], None]) -> Stop:
         return self._loop.watch(event, partial(self._deliver, ended))
 
-    def take_sums(
+    def compute_checksums(
         self, rows: Sequence[Rows], ended: Callable[[list[Words] | Exception], None]
     ) -> None:
         if not self._memory.device.is_cuda:
-            self._loop.spawn(self._sum_on_workers, rows, ended)
+            self._loop.spawn(self._checksum_on_workers, rows, ended)
             return
         launched: list[Sums] = []
         try:
-            launched.extend(map(self._launch_sums, rows))
+            launched.extend(map(self._launch_checksums, rows))
             result: list[Words] | Exception = [sums.values for sums in launched]
         except Exception as error:
             result = error
-        # Kernels run in order, so the last one's end is the end of all.
+        # Kernels on one stream run in order, so it is enough to wait for the last.
         self.watch((launched or [Sums.of(0)])[-1].event, lambda error: ended(error or result))
 
     def copy(
@@ -148,6 +156,8 @@ class Network:
         ended: Callable[[int | Exception], None],
     ) -> Stop:
         peer, ours, tasks = self._peer(connection), self._memory.device, []
+        # If the peer's memory is mapped here, launch the kernel from the caller's own thread. Any
+        # other copy runs on the network's thread.
         try:
             if isinstance(peer, LocalPeer) and (copiers := peer.launch_stretches(plan, theirs)):
                 self.watch(copiers[-1], lambda e: ended(e or sum([c.checksum for c in copiers])))
@@ -199,28 +209,28 @@ class Network:
             self.node.read_links()
             self._deliver(self._events.tick)
 
-    def _launch_sums(self, rows: Rows) -> Sums:
+    def _launch_checksums(self, rows: Rows) -> Sums:
         home, device = self.node.home, self._memory.device
         with home.registry.using(device, rows, "published"):
             return home.copier(device).run_sums(rows)
 
-    async def _sum_on_workers(
+    async def _checksum_on_workers(
         self, all_rows: Sequence[Rows], ended: Callable[[list[Words] | Exception], None]
     ) -> None:
-        def sum_part(rows: Rows, runs: slice) -> Words:
+        def checksum_part(rows: Rows, runs: slice) -> Words:
             self._memory.check()
             fields = {
                 name: getattr(rows, name)[runs] for name in ("runs", "num_tokens", "first_tokens")
             }
-            return self._launch_sums(replace(rows, **fields)).wait()
+            return self._launch_checksums(replace(rows, **fields)).wait()
 
         sums = []
         try:
             for rows in all_rows:
-                step = max(len(rows.runs) * _HOST_SUM_BYTES // rows.size_bytes, 1)
+                step = max(len(rows.runs) * _HOST_CHECKSUM_BYTES // rows.size_bytes, 1)
                 parts = (slice(first, first + step) for first in range(0, len(rows.runs), step))
                 sums.append(
-                    np.concatenate([await self._loop.work(sum_part, rows, p) for p in parts])
+                    np.concatenate([await self._loop.work(checksum_part, rows, p) for p in parts])
                 )
         except Exception as error:
             self._deliver(ended, error)

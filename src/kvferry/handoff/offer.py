@@ -1,9 +1,9 @@
-"""One ticket at one source rank: who has claimed it, and what the other source ranks say of it."""
+"""A source rank's state for one ticket: what is published, who has claimed it, and who is done."""
 
 from dataclasses import dataclass, field
 
 from kvferry.handoff.fabric import Connection, Stop
-from kvferry.handoff.messages import Checksums, Done, Grant, Profile, Standing
+from kvferry.handoff.messages import Checksums, Claim, Done, Grant, Profile, Standing
 from kvferry.handoff.outcome import HandoffId, Link, Payload, Receipt
 from kvferry.handoff.ticket import Endpoint
 from kvferry.memory.page_sums import PageSums
@@ -11,119 +11,151 @@ from kvferry.memory.spans import Ints
 
 
 @dataclass(eq=False)
-class Chunk:
+class PrefillChunk:
     """The tokens that one `publish` adds."""
 
     start: int
     end: int
     pages: list[bytearray]
-    """For each grid, as a `Grant` has them."""
+    """For each grid, the pages of these tokens, packed as a `Grant` carries them."""
     published_at: float
     stop_waiting: Stop | None = None
+    """Cancels the wait for the `after` event."""
     is_written: bool = False
-    sums: list[PageSums] | None = None
-    """For each grid, once they are taken. It is empty if the checksum is off."""
+    checksums: list[PageSums] | None = None
+    """One entry for each grid. None until they are computed, and empty if checksums are off."""
 
 
 @dataclass(eq=False)
-class Reader:
-    """A receiving rank, at the other end of a link."""
+class ReceiverRank:
+    """A receiving rank at the other end of a link, as the source sees it."""
 
     connection: Connection
     profile: Profile
-    pins: "dict[int, Pin]" = field(default_factory=dict)
+    claims: "dict[int, OpenClaim]" = field(default_factory=dict)
     link: Link | None = None
     planes: dict[object, list[tuple[int, Ints]]] = field(default_factory=dict)
-    """Those of its latest claim, by their form in the message. Most claims name the same."""
+    """Caches the decoded planes of its latest claim, since most claims ask for the same ones."""
 
 
 @dataclass(eq=False)
-class Pin:
-    """One receiving rank's claim."""
+class OpenClaim:
+    """One receiving rank's claim on an offer, from its `Claim` until `Commit` or `Abort`."""
 
-    claim: int
-    reader: Reader
+    id: int
+    """The receiver's id for the hand-off."""
+    receiver: ReceiverRank
     offer: "Offer"
     planes: list[tuple[int, Ints]]
+    """The grids that the receiver reads from, each with the indices of the planes that it wants."""
     renewed_at: float
     lease: int
+    """The number shown in shared memory while the claim is open, or 0 if none is shown."""
     num_granted: int = 0
-    num_summed: int = 0
-    """How many of the offer's chunks it has had the pages of, and the sums."""
+    """For how many prefill chunks the receiver has been sent the pages."""
+    num_checksums_sent: int = 0
+    """For how many prefill chunks it has been sent the checksums."""
     done: Done | None = None
 
     def send_news(self) -> None:
-        """Send what the receiver has not had yet, in the order of the chunks."""
-        chunks, send = self.offer.chunks, self.reader.connection.send
-        while self.num_summed < self.num_granted and (sums := self._next_sums()):
-            send(Checksums(self.claim, sums))
+        """Send the grants and checksums that are ready, in the order of the prefill chunks."""
+        chunks, send = self.offer.chunks, self.receiver.connection.send
+        while self.num_checksums_sent < self.num_granted and (checksums := self._next_checksums()):
+            send(Checksums(self.id, checksums))
         while self.num_granted < len(chunks) and (chunk := chunks[self.num_granted]).is_written:
             pages = tuple([chunk.pages[grid] for grid, _ in self.planes])
-            sums = self._next_sums() if self.num_summed == self.num_granted else ()
-            send(Grant(self.claim, chunk.end, pages, sums, self.offer.payload, self.lease))
+            checksums = (
+                self._next_checksums() if self.num_checksums_sent == self.num_granted else ()
+            )
+            send(Grant(self.id, chunk.end, pages, checksums, self.offer.payload, self.lease))
             self.num_granted += 1
 
-    def _next_sums(self) -> tuple[bytes, ...]:
-        if not (sums := self.offer.chunks[self.num_summed].sums):
+    def _next_checksums(self) -> tuple[bytes, ...]:
+        if not (checksums := self.offer.chunks[self.num_checksums_sent].checksums):
             return ()
-        self.num_summed += 1
-        return tuple([sums[grid].of_planes(planes) for grid, planes in self.planes])
+        self.num_checksums_sent += 1
+        return tuple([checksums[grid].of_planes(planes) for grid, planes in self.planes])
 
 
 @dataclass(eq=False)
 class Offer:
+    """One ticket at one source rank."""
+
     ticket_id: bytes
     claimed_at: float
-    """When it was offered or last claimed. The ranks that have yet to claim have a lease more."""
+    """When the ticket was offered or last claimed. Other ranks have one lease from then to claim.
+    """
     handoff: HandoffId | None = None
-    """None while a claim has outrun the engine's own `offer`."""
+    """None until the engine calls `offer`, which a claim may precede."""
     prompt_digest: bytes | None = None
     """From the engine's `offer` or from a claim, whichever came first."""
     num_tokens: int = 0
     pages: list[Ints] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: list[PrefillChunk] = field(default_factory=list)
     payload: Payload | None = None
-    num_summing: int = 0
-    pins: list[Pin] = field(default_factory=list)
+    num_checksumming: int = 0
+    """How many prefill chunks are being checksummed. The pages cannot be released until none is."""
+    claims: list[OpenClaim] = field(default_factory=list)
     has_ended: bool = False
 
     num_receivers: int | None = None
     claimed: set[int] = field(default_factory=set)
     done: set[int] = field(default_factory=set)
-    """Receiving ranks, whether we or another source rank heard it from them."""
+    """The receiving ranks that have claimed and that are done, as heard here or by a sibling."""
 
     siblings: tuple[Endpoint, ...] = ()
     """The other source ranks."""
-    is_conferring: bool = False
-    """Whether some receiver leaves out a source rank, so that none of them knows all by itself."""
+    is_two_phase: bool = False
+    """Whether some receiver skips a source rank, so that the source ranks must agree to commit."""
     heard_at: dict[Endpoint, float] = field(default_factory=dict)
-    told_at: float = float("-inf")
+    """When each sibling's latest `Standing` arrived."""
+    standing_sent_at: float = float("-inf")
     prepared: set[Endpoint] = field(default_factory=set)
+    """The siblings that are prepared."""
     is_prepared: bool = False
+    """Whether this rank has seen the offer complete, and so has promised not to fail it."""
 
     @property
     def published(self) -> int:
+        """How many tokens have been published."""
         return self.chunks[-1].end if self.chunks else 0
 
     @property
     def is_complete(self) -> bool:
-        """Whether all is published here, and every receiving rank is done."""
+        """Whether this rank has published every token, and every receiving rank is done."""
         return (
             len(self.done) == self.num_receivers
             and bool(self.chunks)
             and self.published == self.num_tokens
-            and all(chunk.sums is not None for chunk in self.chunks)
-            and all(pin.done for pin in self.pins)
+            and all(chunk.checksums is not None for chunk in self.chunks)
+            and all(claim.done for claim in self.claims)
         )
+
+    def has_other_receiver(self, rank: int, num_ranks: int) -> bool:
+        """Whether a claim from this rank would conflict with the claims so far."""
+        return (
+            self.num_receivers not in (None, num_ranks)
+            or any(claim.receiver.profile.rank == rank for claim in self.claims)
+            or rank in self.done
+        )
+
+    def add_claim(self, claim: OpenClaim, message: Claim, now: float) -> None:
+        profile = claim.receiver.profile
+        self.claims.append(claim)
+        self.claimed.add(profile.rank)
+        self.prompt_digest = message.prompt_digest
+        self.num_receivers, self.claimed_at = profile.num_ranks, now
+        self.is_two_phase |= message.is_partial
 
     def standing(self, sender: Endpoint) -> Standing:
         ranks = self.num_receivers, frozenset(self.claimed), frozenset(self.done)
         return Standing(self.ticket_id, sender, *ranks, self.is_prepared, self.payload)
 
     def merge(self, standing: Standing, now: float) -> None:
+        """Add what a sibling knows to what this rank knows."""
         if not standing.claimed <= self.claimed:
             self.claimed_at = now
-        self.is_conferring, self.heard_at[standing.sender] = True, now
+        self.is_two_phase, self.heard_at[standing.sender] = True, now
         self.num_receivers = self.num_receivers or standing.num_receivers
         self.claimed |= standing.claimed
         self.done |= standing.done
@@ -131,12 +163,12 @@ class Offer:
         if standing.is_prepared:
             self.prepared.add(standing.sender)
 
-    def who_is_late(self, now: float, lease_s: float) -> str | None:
-        """The party that has let the lease run out, if one has."""
-        for pin in () if self.is_prepared else self.pins:
-            if now - pin.renewed_at > lease_s:
-                return f"the receiver at {pin.reader.profile.endpoint.place} did not renew it"
-        for sibling in self.siblings if self.is_conferring else ():
+    def lease_expiry_reason(self, now: float, lease_s: float) -> str | None:
+        """Say who has let the lease run out, or return None if it still holds."""
+        for claim in () if self.is_prepared else self.claims:
+            if now - claim.renewed_at > lease_s:
+                return f"the receiver at {claim.receiver.profile.endpoint.place} did not renew it"
+        for sibling in self.siblings if self.is_two_phase else ():
             heard_at = self.heard_at.get(sibling, self.claimed_at)
             if sibling not in self.prepared and now - heard_at > lease_s:
                 return f"no datagram came from the source rank at {sibling.place}"
@@ -148,11 +180,11 @@ class Offer:
         return None
 
     def receipt(self) -> Receipt:
-        """Of what this rank sent, which is nothing if the receivers took its planes from others."""
-        done = [pin.done for pin in self.pins if pin.done]
+        """What this rank sent: nothing, if the receivers read its planes from other ranks."""
+        done = [claim.done for claim in self.claims if claim.done]
         return Receipt(
             num_tokens=max([0, *(self.num_tokens - each.start for each in done)]),
             size_bytes=sum(each.size_bytes for each in done),
             seconds=max([0.0, *(each.seconds for each in done)]),
-            transport=next((p.reader.link.transport for p in self.pins if p.reader.link), ""),
+            transport=next((p.receiver.link.transport for p in self.claims if p.receiver.link), ""),
         )

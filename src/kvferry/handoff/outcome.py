@@ -1,4 +1,4 @@
-"""How hand-offs end."""
+"""What a transceiver reports to its engine: receipts, failures, payloads and links."""
 
 import enum
 from typing import Annotated, NewType
@@ -10,33 +10,48 @@ from kvferry.errors import KVFerryError
 from kvferry.memory.arguments import as_int_array, set_int, wrong_type
 
 HandoffId = NewType("HandoffId", int)
-"""Names one side of one hand-off within a transceiver, which mints it."""
+"""The integer that `offer` or `expect` returns, and by which `poll` reports a hand-off.
+
+It has meaning only to the transceiver that returned it. The other side has an id of its own.
+"""
 
 
 class Cause(enum.StrEnum):
+    """Why a hand-off failed."""
+
     CANCELLED = "cancelled"
-    """By either side, on any rank, or declined."""
+    """A rank on either side cancelled, the ticket was declined, or the receiver was closed."""
     BAD_TICKET = "bad_ticket"
-    """Forged, damaged, for another prompt, or used already."""
+    """The ticket is forged, damaged, for another prompt, or has been used already."""
     MISMATCH = "mismatch"
-    """The peers' models or layouts cannot be reconciled."""
+    """The two sides have different models, or layouts that cannot be converted."""
     LEASE_EXPIRED = "lease_expired"
+    """The source waited `lease_s` for a receiver to claim or renew the ticket, and gave up."""
     PEER_LOST = "peer_lost"
+    """The peer could not be reached, died or restarted, or the source was closed."""
     TIMEOUT = "timeout"
+    """The source, a copy or an `after` event made no progress in time."""
     COPY_FAILED = "copy_failed"
+    """The transport reported an error, or one side's pages could not be accessed."""
     CORRUPT = "corrupt"
-    """What arrived is not exactly what was asked for and sent."""
+    """A checksum differs, or the peer sent a message that breaks the protocol."""
 
 
 class Failure(Struct, frozen=True):
+    """Why a hand-off failed. `str(failure)` is a line for a log."""
+
     cause: Cause
+    """The kind of failure, for code to act on and to count."""
     detail: str
+    """What happened and on which side, for people. The wording may change between releases."""
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.detail}"
 
 
 class HandoffError(KVFerryError):
+    """Carries a `Failure` up to the code that ends the hand-off with it."""
+
     def __init__(self, cause: Cause, detail: str) -> None:
         super().__init__(detail)
         self.failure = Failure(cause, detail)
@@ -45,16 +60,23 @@ class HandoffError(KVFerryError):
 MAX_DRAFT_TOKENS = 1024
 MAX_DATA_BYTES = 4 << 20
 MAX_SHARED_DATA_BYTES = 32 << 10
-"""The ranks of a source pass a payload to each other in one datagram."""
+"""The limit for a source with several ranks, which pass the payload on in one datagram."""
 
 
 class Payload(Struct, frozen=True):
-    """Rides along with the KV, so that the receiver need not run the prompt's last token."""
+    """Results of prefill that travel with the KV, so that decode need not run the last token again.
+
+    The source passes one to `publish`, and the receiver finds it in its `Receipt`. Raises
+    `ValueError` if a field is over its limit.
+    """
 
     first_token: int | None = None
+    """The first token of the answer, if the source has sampled it."""
     draft_tokens: Annotated[tuple[int, ...], Meta(max_length=MAX_DRAFT_TOKENS)] = ()
+    """Up to 1,024 tokens that were drafted for speculative decoding."""
     data: bytes = b""
-    """Anything else that the engine needs, such as the last hidden state."""
+    """Anything else that the engine needs, such as the last hidden state. The limit is 4 MiB, or 32
+    KiB if the source has several ranks."""
 
     def __post_init__(self) -> None:
         if self.first_token is not None:
@@ -72,36 +94,48 @@ class Payload(Struct, frozen=True):
 
 
 class Receipt(Struct, frozen=True):
+    """One rank's record of a hand-off that succeeded."""
+
     num_tokens: int
-    """Those that the receiver lacked."""
+    """How many tokens were copied: the prompt's length less the receiver's `start`."""
     size_bytes: int
+    """How many bytes of KV and state this rank received or sent."""
     seconds: float
-    """From when the first KV was both written and asked for, until the source confirmed."""
+    """How long the transfer took, from when `receive` had been called and the first KV was ready.
+    It ends with the source's confirmation at the receiver, and with the last copy at the source."""
     transport: str
+    """The transport's name. A receiver that used several joins their names with `+`."""
     payload: Payload | None = None
+    """At the receiver, the payload that the source published, if any. At the source, None."""
 
 
 class Progress(Struct):
-    """What has happened since the last poll.
+    """What has happened since the last `poll`. It is false if nothing has.
 
-    Each hand-off appears once in `received`, `sent` or `failed`, and once in `released`, in the
-    same poll or a later one. Until then a copy may be touching its pages, and they must be kept.
+    Each hand-off appears once in `received`, `sent` or `failed`. It also appears once in
+    `released`, in the same poll or a later one.
     """
 
     received: dict[HandoffId, Receipt] = {}
+    """The hand-offs whose KV has arrived here and is verified, so that the engine can use it."""
     sent: dict[HandoffId, Receipt] = {}
+    """The hand-offs from this source that every receiving rank has completed."""
     failed: dict[HandoffId, Failure] = {}
+    """The hand-offs that failed. At a receiver, the pages being received into may hold anything."""
     released: list[HandoffId] = []
+    """The hand-offs whose pages the engine may now free or overwrite. Until a hand-off is listed
+    here, a copy may still be reading or writing them."""
 
     def __bool__(self) -> bool:
         return bool(self.received or self.sent or self.failed or self.released)
 
 
 class Link(Struct, frozen=True):
-    """How KV travels between two transceivers."""
+    """The transport that two transceivers have chosen for their KV."""
 
     transport: str
+    """`"local"`, `"nixl"` or `"tcp"`."""
     reason: str
-    """Why this transport, and not a faster one."""
+    """Why this transport was chosen, and why any faster one could not be used."""
     bytes_per_s: float
-    """Of a trial copy, a few megabytes long."""
+    """The speed of a trial copy of a few megabytes. Long copies on a GPU are faster."""

@@ -1,9 +1,10 @@
-"""The receiver's side of the protocol. It drives: it claims, copies and verifies.
+"""The receiver's side of the protocol: it claims a ticket, copies the KV and verifies it.
 
     expect: Claim ─► Grant ─► receive: copy … ─► Done ─► confirmed by each source: received
       └─ cancel, Abort, a lost or silent source, a bad copy ─► Withdraw from all: failed
 
-A failure is reported at once, but its pages are released only when its last copy has ended.
+A failure is reported at once, but a copy that has started may go on writing. So the pages are
+*quarantined*: they are released only when the hand-off's last copy has ended.
 """
 
 from collections.abc import Sequence
@@ -15,11 +16,11 @@ from kvferry.errors import KVFerryError
 from kvferry.handoff import messages
 from kvferry.handoff.fabric import Connection, Fabric, Stop, when_ended
 from kvferry.handoff.intake import Intake, Leg, SourceRank, State
-from kvferry.handoff.ledger import Ledger, Side
 from kvferry.handoff.messages import Abort, Checksums, Claim, Done, Grant, Profile, ToReceiver
-from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Receipt
-from kvferry.handoff.sources import Sources
+from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Receipt
+from kvferry.handoff.source_links import SourceLinks
 from kvferry.handoff.ticket import Endpoint, Ticket, model_digest
+from kvferry.handoff.tracker import Side, Tracker
 from kvferry.memory import Event, KVMemory
 from kvferry.memory.arguments import warn
 from kvferry.memory.grid import Grid, NoSuchPageError, whole_pages
@@ -31,7 +32,9 @@ _MIN_SLICE_BYTES = 4 << 20
 _MAX_SLICE_BYTES = 2 << 30
 
 
-class _Flight(Struct):
+class _RunningCopy(Struct):
+    """The slice that is being copied from one source rank."""
+
     leg: Leg
     started_at: float
     size_bytes: int
@@ -39,36 +42,32 @@ class _Flight(Struct):
 
 
 class Receiver:
+    """The hand-offs that one rank is receiving. Every method is called with the tracker's lock."""
+
     def __init__(
         self,
         profile: Profile,
         memory: KVMemory,
         grids: Sequence[Grid],
         fabric: Fabric,
-        ledger: Ledger,
+        tracker: Tracker,
         timeout_s: float,
     ) -> None:
-        self.sources = Sources(profile, grids, fabric, timeout_s, self._source_changed)
+        self.sources = SourceLinks(profile, grids, fabric, timeout_s, self._source_changed)
         self._model_digest = model_digest(profile.model_id)
         self._memory = memory
         self._start_unit = whole_pages(grids)
         self._fabric = fabric
-        self._ledger = ledger
+        self._tracker = tracker
         self._checksum = profile.checksum
         self._timeout_s = timeout_s
         self._intakes: dict[HandoffId, Intake] = {}
-        # One copy at a time for each source, across reconnections: a stalled source can keep one
-        # hand-off's pages in quarantine, and no more.
-        self._flights: dict[Endpoint, _Flight] = {}
-
-    @property
-    def links(self) -> list[Link]:
-        return [
-            each.link for each in self.sources.by_endpoint.values() if each.link and each.is_kept
-        ]
+        # Only one copy runs for each source, even if its link is lost and dialled again. So a
+        # stalled source can keep at most one hand-off's pages in quarantine.
+        self._running: dict[Endpoint, _RunningCopy] = {}
 
     def expect(self, ticket: Ticket) -> HandoffId:
-        intake = Intake(self._ledger.mint(Side.RECEIVER), ticket)
+        intake = Intake(self._tracker.new_id(Side.RECEIVER), ticket)
         self._intakes[intake.handoff] = intake
         for endpoint in self.sources.routes.get(ticket.sources) or ticket.sources:
             source = self.sources.get(endpoint)
@@ -82,39 +81,31 @@ class Receiver:
         self, handoff: HandoffId, pages: list[Ints], start: int, after: Event | None
     ) -> None:
         if (intake := self._intakes.get(handoff)) is None:
-            if (
-                handoff in self._ledger.recently_received
-                or handoff in self._ledger.progress.received
-            ):
+            if self._tracker.was_received(handoff):
                 warn("this hand-off has been received already, so nothing more is copied")
-            return  # or else it has failed, which the engine may not have heard yet
+            return  # the hand-off has ended, though the engine may not have polled that yet
         if intake.pages is not None:
             raise ValueError("this hand-off is being received already")
         total, unit = intake.ticket.num_tokens, self._start_unit
         if not 0 <= start <= total or (start < total and start % unit):
             raise ValueError(f"start must be a multiple of {unit} from 0 to {total}, not {start}")
         try:
-            self._ledger.pages.take(handoff, pages, total, range(start, total), is_written=True)
+            self._tracker.pages.take(handoff, pages, total, range(start, total), is_written=True)
         except NoSuchPageError as error:
             self._fail(intake, Failure(Cause.COPY_FAILED, f"at the receiver, {error}"))
             return
         intake.pages, intake.start = pages, start
-        intake.asked_at = intake.started_at = self._fabric.now()
+        intake.receive_called_at = intake.started_at = self._fabric.now()
         intake.stop_waiting = when_ended(self._fabric, after, partial(self._writable, intake))
 
     def cancel(self, handoff: HandoffId, failure: Failure) -> None:
         if intake := self._intakes.get(handoff):
             self._fail(intake, failure)
 
-    def close(self) -> None:
-        failure = Failure(Cause.CANCELLED, "the receiver is shutting down")
-        for source in list(self.sources.by_connection.values()):
-            self.sources.drop(source, failure)
-
     def heard(self, connection: Connection, message: ToReceiver) -> None:
         if (source := self.sources.by_connection.get(connection)) is None:
             return
-        source.answer_due_since = None
+        source.unanswered_since = None
         if isinstance(message, messages.Renewed) or not (leg := source.legs.get(message.claim)):
             return
         intake = leg.intake
@@ -124,7 +115,7 @@ class Receiver:
             elif isinstance(message, Checksums):
                 leg.accept(message)
             elif isinstance(message, Grant):
-                if not intake.has_grant:  # until now the KV was being computed
+                if not intake.has_grant:  # the wait for prefill is not part of the transfer's time
                     intake.has_grant, intake.started_at = True, self._fabric.now()
                 leg.accept(message)
             elif intake.state is State.CONFIRMING:
@@ -135,26 +126,23 @@ class Receiver:
             self._fail(intake, error.failure)
         self._advance(intake)
 
-    def lost(self, connection: Connection, reason: str) -> None:
-        if source := self.sources.by_connection.get(connection):
-            detail = f"the source at {source.endpoint.place} was lost: {reason}"
-            self.sources.drop(source, Failure(Cause.PEER_LOST, detail))
-
     def tick(self) -> None:
+        """Fail the hand-offs whose copy or `after` event has exceeded the timeout."""
         self.sources.tick()
         too_early = self._fabric.now() - self._timeout_s
-        for endpoint, flight in list(self._flights.items()):
-            if flight.started_at < too_early:
+        for endpoint, copy in list(self._running.items()):
+            if copy.started_at < too_early:
                 detail = f"a copy from the source at {endpoint.place} has stalled"
                 source = self.sources.by_endpoint.get(endpoint)
-                for leg in (flight.leg, *(source.waiting if source else ())):
+                for leg in (copy.leg, *(source.waiting if source else ())):
                     self._fail(leg.intake, Failure(Cause.TIMEOUT, detail))
         for intake in list(self._intakes.values()):
-            if intake.stop_waiting is not None and intake.asked_at < too_early:
+            if intake.stop_waiting is not None and intake.receive_called_at < too_early:
                 detail = f"the receiver's own `after` event has not ended in {self._timeout_s:g} s"
                 self._fail(intake, Failure(Cause.TIMEOUT, detail))
 
     def _source_changed(self, source: SourceRank, failure: Failure | None) -> None:
+        """Advance the hand-offs that wait for a source, or fail them if the source is lost."""
         for leg in list(source.legs.values()):
             if failure is None:
                 self._advance(leg.intake)
@@ -162,6 +150,7 @@ class Receiver:
                 self._fail(leg.intake, failure)
 
     def _writable(self, intake: Intake, error: Exception | None) -> None:
+        """Called when the `after` event of `receive` ends."""
         intake.stop_waiting, intake.is_writable = None, error is None
         if error is not None:
             detail = f"the receiver's own `after` event raised: {error}"
@@ -169,7 +158,7 @@ class Receiver:
         self._advance(intake)
 
     def _advance(self, intake: Intake) -> None:
-        """Every forward transition of a hand-off."""
+        """Move a hand-off through as many states as it can go. All progress goes through here."""
         try:
             if intake.state is State.MEETING:
                 known = self.sources.routes.get(intake.ticket.sources)
@@ -182,14 +171,14 @@ class Receiver:
                     self._fabric.prepare_to_copy()
             if intake.state is State.COPYING:
                 self._memory.check()
-                has_landed = True
+                is_copied = True
                 for leg in intake.legs:
                     if leg.unplanned:
                         self._plan(leg)
                 for leg in intake.legs:
-                    leg.add_up()
-                    has_landed &= leg.has_landed(self._checksum)
-                if has_landed:
+                    leg.add_source_checksums()
+                    is_copied &= leg.is_copied(self._checksum)
+                if is_copied:
                     self._finish(intake)
             if intake.state is State.CONFIRMING:
                 self._report_if_committed(intake)
@@ -199,7 +188,7 @@ class Receiver:
             self._fail(intake, Failure(Cause.COPY_FAILED, f"at the receiver, {error}"))
 
     def _claim(self, intake: Intake, routes: dict[Endpoint, list[Route]]) -> None:
-        """Ask the source ranks that have our planes for them, and let go of the others."""
+        """Send a claim to each source rank that has planes for us, and drop the other legs."""
         ticket = intake.ticket
         if ticket.model_digest != self._model_digest:
             raise HandoffError(Cause.MISMATCH, "the receiver's model_id differs from the ticket's")
@@ -217,18 +206,21 @@ class Receiver:
         intake.legs, intake.state = [leg for leg in intake.legs if leg.routes], State.CLAIMED
 
     def _plan(self, leg: Leg) -> None:
+        """Turn a leg's new grants into copies, and queue the leg at its source."""
         is_idle = not leg.copies and not leg.is_copying
         leg.plan(self._slice_bytes(leg.source), self._checksum)
         if is_idle and leg.copies:
             leg.source.waiting.append(leg)
-            self._fly(leg.source.endpoint)
+            self._start_next_copy(leg.source.endpoint)
 
     def _finish(self, intake: Intake) -> None:
+        """Verify the checksums of a fully copied hand-off, and send `Done` to each source."""
         for leg in intake.legs if self._checksum else ():
             leg.verify()
         seconds = self._fabric.now() - intake.started_at
         for leg in intake.legs:
-            # The last byte has been read, so a lease that still shows was held throughout.
+            # If the lease is still in shared memory after the last byte was read, the source kept
+            # the pages throughout the copy. That is as good as its `Commit`.
             leg.is_committed = self._fabric.has_lease(leg.source.connection, leg.lease)
             leg.source.connection.send(Done(intake.handoff, intake.start, leg.size_bytes, seconds))
         intake.state = State.CONFIRMING
@@ -240,49 +232,56 @@ class Receiver:
                 return
             size_bytes += leg.size_bytes
             transports.add(leg.source.link.transport)
-        self._ledger.progress.received[intake.handoff] = Receipt(
+        receipt = Receipt(
             num_tokens=intake.ticket.num_tokens - intake.start,
             size_bytes=size_bytes,
             seconds=self._fabric.now() - intake.started_at,
             transport="+".join(sorted(transports)),
             payload=intake.payload,
         )
+        self._tracker.report_received(intake.handoff, receipt)
         self._end(intake)
 
     def _slice_bytes(self, source: SourceRank) -> int:
-        """A slice is the unit of progress, and of fairness between hand-offs."""
+        """How much to copy from a source at once: what it can deliver in about `_SLICE_S`.
+
+        Copies are cut into slices so that hand-offs from one source can alternate, and so that the
+        timeout catches a stalled copy but not a long one.
+        """
         size = int(source.best_bytes_per_s * min(_SLICE_S, self._timeout_s / 10))
         return max(_MIN_SLICE_BYTES, min(size, _MAX_SLICE_BYTES))
 
-    def _fly(self, endpoint: Endpoint) -> None:
+    def _start_next_copy(self, endpoint: Endpoint) -> None:
+        """Copy one slice of the first waiting leg, unless a copy from this source is running."""
         source = self.sources.by_endpoint.get(endpoint)
-        if source is None or not source.waiting or endpoint in self._flights:
+        if source is None or not source.waiting or endpoint in self._running:
             return
         assert source.profile is not None
         leg, theirs = source.waiting.popleft(), source.profile.device
         leg.is_copying = True
         plan, size_bytes = leg.next_slice(self._slice_bytes(source))
-        stop = self._fabric.copy(source.connection, theirs, plan, partial(self._landed, leg))
-        self._flights[endpoint] = _Flight(leg, self._fabric.now(), size_bytes, stop)
+        stop = self._fabric.copy(source.connection, theirs, plan, partial(self._copy_ended, leg))
+        self._running[endpoint] = _RunningCopy(leg, self._fabric.now(), size_bytes, stop)
 
-    def _landed(self, leg: Leg, result: int | Exception) -> None:
+    def _copy_ended(self, leg: Leg, result: int | Exception) -> None:
+        """Called with the checksum of a slice that was copied, or with the copy's error."""
         intake, source = leg.intake, leg.source
-        flight = self._flights.pop(source.endpoint)
+        copy = self._running.pop(source.endpoint)
         leg.is_copying = False
         if intake.state is State.ENDED:
             self._release(intake)
         elif isinstance(result, Exception):
-            is_ours = str(result).startswith("local ")  # which is what transports call our memory
+            is_ours = str(result).startswith("local ")  # how a transport names our own memory
             way = "into the receiver" if is_ours else f"from the source at {source.endpoint.place}"
             self._fail(intake, Failure(Cause.COPY_FAILED, f"a copy {way} failed: {result}"))
         else:
-            leg.landed_checksum += result
-            if (seconds := self._fabric.now() - flight.started_at) > 0:
-                source.best_bytes_per_s = max(source.best_bytes_per_s, flight.size_bytes / seconds)
+            leg.copied_checksum += result
+            if (seconds := self._fabric.now() - copy.started_at) > 0:
+                source.best_bytes_per_s = max(source.best_bytes_per_s, copy.size_bytes / seconds)
             if leg.copies:
                 source.waiting.append(leg)
             self._advance(intake)
-        self._fly(source.endpoint)
+        self._start_next_copy(source.endpoint)
 
     def _fail(self, intake: Intake, failure: Failure, is_known_to_a_source: bool = False) -> None:
         if intake.state is State.ENDED:
@@ -292,15 +291,16 @@ class Receiver:
         for leg in intake.legs:
             leg.source.connection.send(decline if intake.state is State.MEETING else withdraw)
             if leg.is_copying:
-                self._flights[leg.source.endpoint].stop()
+                self._running[leg.source.endpoint].stop()
             elif leg in leg.source.waiting:
                 leg.source.waiting.remove(leg)
-        # Source ranks tell each other of a failure, but one that is dead or stalled cannot.
+        # Source ranks normally pass a failure on to their siblings. A dead or stalled one cannot,
+        # so we also tell the source ranks that we do not read from.
         if failure.cause in (Cause.PEER_LOST, Cause.TIMEOUT) and not is_known_to_a_source:
             linked = {leg.source.endpoint for leg in intake.legs}
             for endpoint in (each for each in intake.ticket.sources if each not in linked):
-                self.sources.get(endpoint).connection.send(decline)
-        self._ledger.progress.failed[intake.handoff] = failure
+                self.sources.send(endpoint, decline)
+        self._tracker.report_failed(intake.handoff, failure)
         self._end(intake)
 
     def _end(self, intake: Intake) -> None:
@@ -313,5 +313,6 @@ class Receiver:
         self._release(intake)
 
     def _release(self, intake: Intake) -> None:
+        """Release the pages of a hand-off that has ended, once no copy is writing to them."""
         if not [leg for leg in intake.legs if leg.is_copying]:
-            self._ledger.release(intake.handoff)
+            self._tracker.release(intake.handoff)

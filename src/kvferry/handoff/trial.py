@@ -1,4 +1,8 @@
-"""Chooses the transport for a link, by reading the peer's probe through each."""
+"""Chooses a link's transport by a trial copy.
+
+Every transceiver keeps a *probe*: some random bytes with a known checksum. A receiver reads the
+source's probe through each transport in turn, which shows both that it works and how fast it is.
+"""
 
 import time
 from collections.abc import Sequence
@@ -24,7 +28,7 @@ _PROBE_RUN_TOKENS = 16
 
 
 def fill_probe(pool: Pool, copier: Copier, memory: KVMemory) -> Probe:
-    """Also compiles the kernels, which no peer should have to wait for."""
+    """Fill `pool` with our probe. This also compiles the kernels before any peer needs them."""
     pool.resize(1)
     noise = copier.host_buffer(PROBE_BYTES)
     noise.data[:] = np.random.default_rng().bytes(PROBE_BYTES)
@@ -41,7 +45,7 @@ def fill_probe(pool: Pool, copier: Copier, memory: KVMemory) -> Probe:
 
 
 async def choose(node: Node, link: LinkSocket, peer: Profile, names: Sequence[str]) -> Link:
-    """Leave the link connected through only the fastest of the transports named."""
+    """Try the transports in `names`, keep the best one connected, and disconnect the others."""
     place = Place(peer.endpoint.life, peer.endpoint.host, peer.endpoint.port)
     rates: dict[Peer, float] = {}
     notes = []
@@ -52,9 +56,10 @@ async def choose(node: Node, link: LinkSocket, peer: Profile, names: Sequence[st
         except (KVFerryError, OSError) as error:
             notes.append(f"{name} cannot be used: {error}")
             continue
-        if name == "local" and not tried.detours:  # nothing beats one kernel on a mapping
+        if name == "local" and not tried.detours:  # nothing is faster than mapped memory
             break
-    # The probe can always be mapped, so its rate says nothing of KV that must take a detour.
+    # A transport has `detours` if it cannot reach the peer's KV directly and must use a socket. The
+    # probe never needs one, so its rate flatters such a transport, which therefore comes last.
     best = max(rates, key=lambda each: (not each.detours, rates[each]), default=None)
     for name, backend in node.backends.items():
         if best is None or name != best.transport:
@@ -84,7 +89,7 @@ async def _try(node: Node, through: Peer, peer: Profile) -> float:
 
 
 def _probe_rows(address: int, row_bytes: int) -> Rows:
-    """A probe, cut like the pages of a prompt."""
+    """Describe a probe as planes and token runs, so that it is copied the way that KV is."""
     num_tokens = PROBE_BYTES // (_PROBE_PLANES * row_bytes)
     first_tokens = np.arange(0, num_tokens, _PROBE_RUN_TOKENS)
     return Rows(

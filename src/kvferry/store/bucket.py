@@ -23,16 +23,20 @@ _READ_BYTES = 1 << 20
 _MAX_PUT_BYTES = 40 << 20
 """A larger object is sent in parts, so that a writer never holds much more than this."""
 _PART_BYTES, _PARTS_AT_ONCE = 8 << 20, 3
-# These are multiples of `timeout_s`. No request to a worker waits for them, since its job has a
-# deadline of its own. They free the threads of jobs that have been given up.
+# HTTP timeouts, as multiples of `timeout_s`. An engine never waits for them, since each job has a
+# deadline of its own. They only free the threads of jobs that have been given up.
 _SILENCE, _UPLOAD, _DOWNLOAD = 2, 10, 100
 
 _REMEMBER_S = 120.0
 _MAX_REMEMBERED = 32_768
 
 
-class _Known:
-    """The objects that were seen lately. Once one of them is gone, none is taken on trust."""
+class _RecentlySeen:
+    """The objects that are known to exist, so that `touch` needs no request for them.
+
+    Everything is forgotten every `_REMEMBER_S`, and as soon as any of the objects turns out to be
+    gone, since whatever deleted that one has probably deleted others.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -62,14 +66,14 @@ class _Known:
 class _Download:
     """Implements `Reader` for the body of one GET."""
 
-    def __init__(self, size_bytes: int, pieces: Iterator[bytes]) -> None:
-        self.size_bytes, self._pieces = size_bytes, pieces
-        self._piece = memoryview(b"")
+    def __init__(self, size_bytes: int, fragments: Iterator[bytes]) -> None:
+        self.size_bytes, self._fragments = size_bytes, fragments
+        self._fragment = memoryview(b"")
 
     def readinto(self, buffer: memoryview, /) -> int:
-        self._piece = self._piece or memoryview(next(self._pieces, b""))
-        count = min(len(buffer), len(self._piece))
-        buffer[:count], self._piece = self._piece[:count], self._piece[count:]
+        self._fragment = self._fragment or memoryview(next(self._fragments, b""))
+        count = min(len(buffer), len(self._fragment))
+        buffer[:count], self._fragment = self._fragment[:count], self._fragment[count:]
         return count
 
 
@@ -97,12 +101,12 @@ class Bucket:
 
         try:
             self._reads = client(connect_timeout=_SILENCE, read_timeout=_SILENCE, timeout=_DOWNLOAD)
-            # A server says nothing during an upload, so uploads cannot have a read timeout.
+            # A server sends nothing during an upload, so uploads cannot have a read timeout.
             self._writes = client(connect_timeout=_SILENCE, timeout=_UPLOAD)
         except (self._error, ValueError) as error:
             raise KVFerryError(f"cannot use {location!r}: {str(error).splitlines()[0]}") from None
         self._listers = ThreadPoolExecutor(_NUM_LISTERS, "kvferry-store-list")
-        self._known = _Known()
+        self._seen = _RecentlySeen()
 
     def list(self, folders: Sequence[str]) -> list[str]:
         each = map if len(folders) == 1 else self._listers.map
@@ -110,14 +114,14 @@ class Bucket:
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[_Download]:
-        with self._faults(path):
+        with self._translated_errors(path):
             reply = self._reads.get(path)
 
-        def pieces() -> Iterator[bytes]:
-            with self._faults(path):
+        def fragments() -> Iterator[bytes]:
+            with self._translated_errors(path):
                 yield from reply.stream(_READ_BYTES)
 
-        yield _Download(reply.meta["size"], pieces())
+        yield _Download(reply.meta["size"], fragments())
 
     def write(
         self, path: str, size_bytes: int, parts: Iterable[bytes | memoryview], used_at_ns: int
@@ -135,38 +139,38 @@ class Bucket:
             data = bytearray()
             for part in parts:
                 data += part
-            with self._faults():
+            with self._translated_errors():
                 self._writes.put(path, data, use_multipart=False)
         else:
             try:
-                with self._faults():
+                with self._translated_errors():
                     self._writes.put(
                         path, copies(), chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
                     )
             finally:
                 if failures:  # obstore has aborted the upload, and may have changed the error
                     raise failures[0] from None
-        self._known.add(path)
+        self._seen.add(path)
 
     def touch(self, path: str, used_at_ns: int) -> bool:
-        if path not in self._known:
+        if path not in self._seen:
             try:
-                with self._faults(path):
+                with self._translated_errors(path):
                     self._reads.head(path)
             except FileNotFoundError:
                 return False
-            self._known.add(path)
+            self._seen.add(path)
         return True
 
     def delete(self, path: str) -> None:
         try:
-            with contextlib.suppress(FileNotFoundError), self._faults(path):
+            with contextlib.suppress(FileNotFoundError), self._translated_errors(path):
                 self._reads.delete(path)
         finally:
-            self._known.clear()
+            self._seen.clear()
 
     def walk(self) -> Iterator[Entry]:
-        with self._faults():
+        with self._translated_errors():
             for batch in self._reads.list(chunk_size=MAX_LISTED):
                 for each in batch:
                     written_at_ns = int(each["last_modified"].timestamp() * 1e9)
@@ -176,23 +180,23 @@ class Bucket:
         self._listers.shutdown(wait=False, cancel_futures=True)
 
     def _list_folder(self, folder: str) -> Sequence[str]:
-        expected = self._known.within(folder)
-        with self._faults():
+        expected = self._seen.within(folder)
+        with self._translated_errors():
             batch = next(self._reads.list(folder, chunk_size=MAX_LISTED), ())
         paths = [each["path"] for each in batch]
         if len(paths) < MAX_LISTED and not set(expected).issubset(paths):
-            self._known.clear()
+            self._seen.clear()
         return paths
 
     @contextlib.contextmanager
-    def _faults(self, path: str | None = None) -> Iterator[None]:
-        """Turns obstore's errors into ours. Only a request for a `path` can find it missing."""
+    def _translated_errors(self, path: str | None = None) -> Iterator[None]:
+        """Turn obstore's errors into `OSError`, or `FileNotFoundError` if `path` is missing."""
         try:
             yield
         except (self._error, OSError, ValueError) as error:
             if path and isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error):
-                if path in self._known:
-                    self._known.clear()
+                if path in self._seen:
+                    self._seen.clear()
                 raise FileNotFoundError(f"{self._location} has no {path}") from None
             raise OSError(f"{self._location}: {_describe(error)}") from None
 
@@ -224,7 +228,7 @@ _CAUSES = {
 
 
 def _describe(error: Exception) -> str:
-    """The text of S3's errors can quote a key id or a token, so only known parts of it are kept."""
+    """Describe an error in our own words, since S3's text can quote a key id or a token."""
     text = str(error)
     if status := re.search(r"status code: ([0-9]{3})", text):
         code = re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)

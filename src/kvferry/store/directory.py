@@ -1,7 +1,7 @@
 """A store in a directory, which any number of one user's processes may use at once.
 
-An object is written under a temporary name and then renamed. It is not synced: what a power cut
-leaves of it fails its checksum.
+An object is written under a temporary name and then renamed. There is no `fsync`, because an object
+that a power cut leaves incomplete fails its checksum and is only a miss.
 """
 
 import contextlib
@@ -22,11 +22,11 @@ from kvferry.store.medium import MAX_LISTED, ROOT, Entry
 from kvferry.store.quota import UNFINISHED, USAGE_FILE, Quota
 
 _UNREADABLE = errno.EIO, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO
-"""Errors that are the fault of one file, so that writing it again is the cure."""
+"""Errors that concern a single file. They count as damage, since rewriting the file cures them."""
 
 
 class _File(io.FileIO):
-    """Something that is no regular file reads as empty, and a FIFO does not block the reader."""
+    """Implements `Reader`. Anything but a regular file counts as empty, so a FIFO cannot block."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
@@ -45,7 +45,8 @@ class Directory:
         try:
             Path(self._root).parent.mkdir(0o700, parents=True, exist_ok=True)
             Path(self._root).mkdir(0o700, exist_ok=True)
-            # Another user's link could point eviction at any folder of ours.
+            # If another user owned the root, they could make it a symlink to any folder of ours,
+            # and eviction would then delete our files there.
             for owner in {os.stat(self._root).st_uid, os.lstat(self._root).st_uid} - {os.geteuid()}:
                 raise PermissionError(errno.EPERM, f"it belongs to the user with id {owner}")
         except OSError as error:
@@ -121,15 +122,18 @@ class Directory:
             return self._quota.remove_abandoned()
 
     def recount(self) -> None:
-        """Needed after files have been deleted that the quota may never have counted."""
+        """Recompute the bytes in use, after deleting files that the quota never counted."""
         with self._quota.locked():
-            self._quota.search()
+            self._quota.rescan()
 
     def close(self) -> None:
         return
 
     def _begin(self, path: str, size_bytes: int) -> io.BufferedWriter:
-        """A new file that has its full size at once, so that a recount agrees with the quota."""
+        """Reserve quota for a new file, create it and lock it.
+
+        The file gets its full size at once, so that a rescan counts what was reserved.
+        """
         with self._quota.locked(), contextlib.ExitStack() as on_failure:
             if self._is_disk_full(size_bytes):
                 self._quota.evict(size_bytes)
@@ -143,12 +147,13 @@ class Directory:
         return file
 
     def _is_disk_full(self, size_bytes: int) -> bool:
-        """It leaves some room, since files that others are writing do not take their space yet."""
+        """Whether a file would not fit, with a margin for files that others are still writing."""
         disk = os.statvfs(self._root)
         spare_bytes = min(16 * size_bytes, disk.f_blocks * disk.f_frsize // 4)
         return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < size_bytes + spare_bytes
 
     def _make_folders(self, path: str) -> None:
+        """Create the folders of a path, and delete any file that is in the place of one."""
         for folder in Path(path).parents[:-1]:
             if os.path.isfile(self._at(str(folder))):
                 self._quota.remove(str(folder))
@@ -161,7 +166,7 @@ class Directory:
             os.unlink(self._at(path))
         except IsADirectoryError:
             shutil.rmtree(self._at(path))
-        with contextlib.suppress(OSError):  # at the first folder that is not empty
+        with contextlib.suppress(OSError):  # stop at the first folder that is not empty
             for folder in () if path.startswith(UNFINISHED) else Path(path).parents[:-1]:
                 os.rmdir(self._at(str(folder)))
 

@@ -1,69 +1,78 @@
-"""Looks for the longest stored prefix of a prompt. It needs no memory for KV."""
+"""Looks for the longest stored prefix of a prompt, by listing folders. No KV is read."""
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from msgspec import Struct
 
-from kvferry.handoff.ticket import Prompt, read_prompt
+from kvferry.handoff.prompt import Prompt, read_prompt
 from kvferry.memory.arguments import as_int
 from kvferry.memory.lifetime import Lifetime, Unique
 from kvferry.store.jobs import Job
 from kvferry.store.location import open_medium
 from kvferry.store.medium import Medium
-from kvferry.store.names import FOLDER_TOKENS, Kind, Name, Namer, Schema
-from kvferry.store.tally import Miss, StoreStats, Tally
+from kvferry.store.names import FOLDER_TOKENS, Kind, Name, Namer, Schema, list_names
+from kvferry.store.stats import Counters, Miss, StoreStats
 
 DEFAULT_TIMEOUT_S = 2.0
 
 _NUM_THREADS = 8
-_PROBES = 8
-"""Chunks that are asked for at once. A bucket answers them side by side."""
+_CHUNKS_PER_ROUND = 8
+"""How many chunk objects one round of a search looks for. A bucket lists them in parallel."""
 LOOK_BACK_TOKENS = 2048
-"""How far before the last whole chunks a resume object is sought. A listing covers 32 tokens."""
-_REST_S = 5.0
-"""After a timeout or an error, lookups miss at once for this long, and delay no request."""
+"""How far a search goes back for a resume object, from the last whole chunk object that it found.
+Every 32 tokens of that cost one listing."""
+_BACK_OFF_S = 5.0
+"""After a timeout or an error, lookups miss at once for this long, so that they delay no request.
+"""
 
 
 class Hit(Struct, frozen=True):
-    """What `find` found. With several ranks, one of them looks and tells the others."""
+    """A stored prefix that `find` has found. Pass it to `load`.
+
+    With several ranks, one of them calls `find` and sends the hit to the others.
+    """
 
     num_tokens: int
+    """The length of the prefix that can be loaded, counted from the prompt's first token."""
     saved_at: int
-    """The end of the last object, which may hold more tokens than were asked for."""
-
-
-def list_names(medium: Medium, folders: Iterable[str]) -> list[Name]:
-    return [name for path in medium.list(list(folders)) if (name := Name.parse(path))]
+    """Where the prefix's last object ends. This is past `num_tokens` if `max_tokens` cut it short.
+    """
 
 
 class _Search:
+    """One lookup. It runs on a thread of the store."""
+
     def __init__(self, medium: Medium, schema: Schema, namer: Namer) -> None:
         self._medium, self._schema, self._namer = medium, schema, namer
         self._cause = Miss.ABSENT
 
     def run(self, start: int, max_tokens: int) -> Hit | Miss:
-        """Find the last whole chunk, and then the objects that end near it."""
+        """Find the last whole chunk object, and then the longest save that ends near it."""
         size, has_resume = self._schema.chunk_tokens, self._schema.has_resume
-        # Of full attention, an object that holds more than is wanted will do.
+        # With full attention alone, an object that ends past `max_tokens` can be loaded in part.
         spare = 0 if has_resume else -max_tokens % size
         last = min(max_tokens + spare, self._namer.num_tokens)
-        frontier = size * self._count_chunks(start // size, last // size)
+        chunks_end = size * self._count_chunks(start // size, last // size)
         least = max(start + 1, FOLDER_TOKENS)
-        # A chunk is no place to resume from, so the place may lie in the chunks before.
-        first = max(least, frontier - size + 1 if has_resume else frontier + 1)
-        end = self._last_end(first, min(last, frontier + size - 1))
+        # Windows and state need a resume object, and the nearest may lie before `chunks_end`.
+        first = max(least, chunks_end - size + 1 if has_resume else chunks_end + 1)
+        end = self._last_end(first, min(last, chunks_end + size - 1))
         if not end and has_resume:
             end = self._last_end(max(least, first - LOOK_BACK_TOKENS), first - 1)
-        elif not end and frontier > start:
-            end = frontier
+        elif not end and chunks_end > start:
+            end = chunks_end
         return Hit(min(end, max_tokens), end) if end else self._cause
 
     def _last_end(self, first: int, last: int) -> int:
-        """The last place in this range where a prompt was saved, or 0. It lists no whole chunk."""
+        """The last position from `first` to `last` at which a save ended, or 0 if there is none.
+
+        This checks only the objects in the `-ends` folders, and not the whole chunk objects before
+        them.
+        """
         places = range(first - first % FOLDER_TOKENS, last + 1, FOLDER_TOKENS)
         folders = map(self._namer.folder_of_ends, places if first <= last else ())
         listed = list_names(self._medium, folders)
@@ -75,7 +84,12 @@ class _Search:
         return 0
 
     def _count_chunks(self, low: int, high: int) -> int:
-        """Later chunks are evicted first, so those that are stored are taken to be a prefix."""
+        """How many whole chunk objects are stored, given that it is from `low` to `high`.
+
+        A prompt's later objects are evicted first, so the stored ones are assumed to form a prefix,
+        and can be found by bisection. The first round asks only for the next object, which settles
+        most misses.
+        """
         size, counts = self._schema.chunk_tokens, [low + 1]
         while low < high:
             names = [self._namer.name(Kind.CHUNK, count * size) for count in counts]
@@ -85,10 +99,11 @@ class _Search:
                     high = count - 1
                     break
                 low = count
-            counts = sorted(range(high, low, -max(math.ceil((high - low) / _PROBES), 1)))
+            counts = sorted(range(high, low, -max(math.ceil((high - low) / _CHUNKS_PER_ROUND), 1)))
         return low
 
     def _has(self, wanted: Name, listed: list[Name]) -> bool:
+        """Whether all shards of an object are listed. Notes it if only another model has it."""
         if wanted.shards_among(listed):
             return True
         models = {name.model for name in listed if name.prefix == wanted.prefix}
@@ -98,7 +113,7 @@ class _Search:
 
 
 class Finder(Unique):
-    """The part of a `KVStore` that an engine's scheduler can use in a process without the KV."""
+    """The lookup half of `KVStore`, for an engine whose scheduler runs in a process without KV."""
 
     def __init__(
         self,
@@ -115,18 +130,23 @@ class Finder(Unique):
         self._schema, self._timeout_s, self._clock = schema, timeout_s, clock
         self._wake = on_progress or (lambda: None)
         self._medium = open_medium(location, size_bytes, timeout_s)
-        self._tally = Tally(self._medium, schema.model_id)
+        self._counters = Counters(self._medium, schema.model_id)
         self._finders = ThreadPoolExecutor(_NUM_THREADS, "kvferry-store-find")
-        self._rest = -math.inf, Miss.TOO_SLOW
-        """Until when the store is left alone, and why."""
+        self._back_off = -math.inf, Miss.TOO_SLOW
+        """Until when lookups miss at once, and the cause that they are counted under."""
         self._lifetime = Lifetime("store")
 
     def find(
         self, prompt: Prompt, start: int = 0, max_tokens: int | None = None
     ) -> Job[Hit | None]:
-        """Look for more than the prompt's first `start` tokens, which the caller has already.
+        """Start to look for the longest stored prefix of `prompt`.
 
-        By default the last token is left out, as a model must run it.
+        `start` is the number of tokens that the caller has already: only a longer prefix counts.
+        `max_tokens` is the most that it can use. By default that is all but the last token, which a
+        model must run to get logits.
+
+        The job's result is a `Hit` to pass to `load`, or None. For 5 s after the store has timed
+        out or given an error, the result is None at once.
         """
         self._lifetime.check()
         prompt, start = read_prompt(prompt), max(as_int(start, "start"), 0)
@@ -142,34 +162,37 @@ class Finder(Unique):
             except OSError as error:
                 found.append(self._fault(Miss.UNAVAILABLE, f"a lookup failed: {error}"))
             finally:
-                job.cancel()
+                job.finish()
 
         def on_end(was_late: bool) -> Hit | None:
             if was_late and not found:
-                found.append(self._fault(Miss.TOO_SLOW, f"a lookup took {self._timeout_s:g} s"))
+                found.append(
+                    self._fault(Miss.TOO_SLOW, f"a lookup took over {self._timeout_s:g} s")
+                )
             if found and isinstance(found[0], Miss):
-                self._tally.miss(found[0])
+                self._counters.miss(found[0])
             return found[0] if found and isinstance(found[0], Hit) else None
 
-        deadline_s, (rest_until_s, cause) = self._clock() + self._timeout_s, self._rest
+        deadline_s, (back_off_until_s, cause) = self._clock() + self._timeout_s, self._back_off
         job = Job(on_end, self._wake, lambda: self._clock() > deadline_s)
         if most <= start or length < FOLDER_TOKENS:
-            job.cancel()
-        elif self._clock() < rest_until_s:
+            job.finish()
+        elif self._clock() < back_off_until_s:
             found.append(cause)
-            job.cancel()
+            job.finish()
         else:
             self._finders.submit(search)
         return job
 
     def stats(self) -> StoreStats:
-        return self._tally.stats()
+        """Return the counts of this instance's hits, misses and writes so far."""
+        return self._counters.stats()
 
     def close(self) -> None:
         if self._lifetime.is_open:
             self._lifetime.is_closed = True
             self._finders.shutdown(wait=False, cancel_futures=True)
-            self._tally.close(self._timeout_s)
+            self._counters.close(self._timeout_s)
             self._medium.close()
 
     def __enter__(self) -> Self:
@@ -179,7 +202,8 @@ class Finder(Unique):
         self.close()
 
     def _fault(self, cause: Miss, message: str) -> Miss:
-        self._tally.error(message)
+        """Record an error, and stop lookups for a while if the medium is slow or unavailable."""
+        self._counters.error(message)
         if cause in (Miss.TOO_SLOW, Miss.UNAVAILABLE):
-            self._rest = self._clock() + _REST_S, cause
+            self._back_off = self._clock() + _BACK_OFF_S, cause
         return cause

@@ -1,6 +1,6 @@
 """The bytes of an object, version 1. Nothing in them is trusted until it has been checked.
 
-magic | version | header's length | header's CRC-32 | header | rows | checksum of the rows | seal
+    magic | version | header's length | header's CRC-32 | header | rows | rows' checksum | seal
 
 docs/store-format.md describes them in full.
 """
@@ -33,24 +33,26 @@ _Position = Annotated[int, Meta(ge=0, le=1 << 29)]
 
 
 class DamagedError(KVFerryError):
-    """An object is not what its name promises."""
+    """An object failed a check. In the message, "it" is the object, whose path the caller adds."""
 
 
 class Section(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
-    """Planes whose rows are alike. Their rows follow each other, plane after plane."""
+    """A set of planes with the same row size and token ranges, stored one plane after another."""
 
     planes: Annotated[bytes, Meta(min_length=8, max_length=8 * MAX_PLANES)]
     """Each plane's `role << 31 | layer << 15 | head`, as little-endian 64-bit integers."""
     row_bytes: Annotated[int, Meta(ge=4, le=MAX_ROW_BYTES, multiple_of=4)]
     ranges: Annotated[tuple[tuple[_Position, _Position], ...], Meta(min_length=1, max_length=2)]
-    """The tokens that each plane has, or for recurrent state its rows."""
+    """The ranges of tokens that each plane holds, or for recurrent state the range of its rows."""
 
     def __post_init__(self) -> None:
         edges = [edge for span in self.ranges for edge in span]
         if edges != sorted(edges) or any(start == end for start, end in self.ranges):
             raise ValueError("the ranges are empty or out of order")
         if len(self.planes) % 8 or self.plane_bytes > MAX_PLANE_BYTES:
-            raise ValueError(f"a plane takes 8 bytes to name, and holds at most {MAX_PLANE_BYTES}")
+            raise ValueError(
+                f"a plane's id must have 8 bytes, and its rows at most {MAX_PLANE_BYTES}"
+            )
 
     @property
     def ids(self) -> Ints:
@@ -65,7 +67,7 @@ class Section(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
         return sum(end - start for start, end in self.ranges) * self.row_bytes
 
     def offset_of(self, rows: range) -> int | None:
-        """Where these rows start within a plane, if it has them all."""
+        """The byte offset of these rows within a plane, or None unless the section has them all."""
         before = 0
         for start, end in self.ranges:
             if start <= rows.start and rows.stop <= end:
@@ -74,7 +76,7 @@ class Section(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
         return None
 
     def rows(self, planes: slice, address: int) -> Rows:
-        """All that some planes hold, once they have been read to an address."""
+        """Describe all rows of some of the planes, as they lie once read to `address`."""
         ids, (starts, ends) = self.ids[planes], np.array(self.ranges).T.copy()
         return Rows(
             planes=ids,
@@ -89,24 +91,27 @@ class Section(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
 
 class Header(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     path: str
-    """The name that it was written under, so that an object in another's place is refused."""
+    """The name that the object was written under, so that a renamed object is refused."""
     model_id: str
     sections: Annotated[tuple[Section, ...], Meta(max_length=_MAX_SECTIONS)]
 
     def encode(self) -> bytes:
         body = msgspec.msgpack.encode(self)
         if len(body) > _MAX_HEADER_BYTES or len(self.sections) > _MAX_SECTIONS:
-            raise ValueError(f"one rank's heads take over {_MAX_HEADER_BYTES} bytes to describe")
+            raise ValueError(f"this rank has too many planes for a {_MAX_HEADER_BYTES}-byte header")
         return _PREAMBLE.pack(_MAGIC, VERSION, len(body), zlib.crc32(body)) + body
 
     @property
     def seal(self) -> bytes:
-        """An object's last bytes. Without them, another prompt's rows would pass with their sum."""
+        """The object's last bytes, a hash of its path, which tie its end to its header.
+
+        Without the seal, another object's rows and checksum would pass as this one's.
+        """
         return hashlib.sha256(self.path.encode()).digest()[:_SEAL_BYTES]
 
     @property
-    def rest_bytes(self) -> int:
-        """The size of all that follows it."""
+    def following_bytes(self) -> int:
+        """The size of everything after the header."""
         rows_bytes = sum(each.num_planes * each.plane_bytes for each in self.sections)
         return rows_bytes + _TRAILER.size + _SEAL_BYTES
 
@@ -119,7 +124,7 @@ def read_header(reader: Reader, path: str) -> Header:
     if (magic, version) != (_MAGIC, VERSION):
         raise DamagedError(f"it is not a kvferry object of version {VERSION}")
     if length > min(_MAX_HEADER_BYTES, reader.size_bytes):
-        raise DamagedError(f"its header is said to have {length} bytes")
+        raise DamagedError(f"its header has an impossible length of {length} bytes")
     if zlib.crc32(body := _read(reader, length)) != crc:
         raise DamagedError("its header's checksum differs")
     try:
@@ -128,7 +133,7 @@ def read_header(reader: Reader, path: str) -> Header:
         raise DamagedError(f"its header is malformed: {error}") from None
     if header.path != path:
         raise DamagedError("it was written under another name")
-    if reader.size_bytes != (size_bytes := _PREAMBLE.size + length + header.rest_bytes):
+    if reader.size_bytes != (size_bytes := _PREAMBLE.size + length + header.following_bytes):
         raise DamagedError(f"it has {reader.size_bytes} bytes, not {size_bytes}")
     return header
 
@@ -144,7 +149,7 @@ def check_trailer(reader: Reader, total: int) -> None:
 
 def check_seal(reader: Reader, header: Header) -> None:
     if _read(reader, _SEAL_BYTES) != header.seal:
-        raise DamagedError("it ends as another object does")
+        raise DamagedError("its last bytes do not match its name")
 
 
 def read_exactly(reader: Reader, buffer: memoryview) -> None:

@@ -1,4 +1,7 @@
-"""What `kvferry store` does, while workers may be using the store. No read here counts as a use."""
+"""Implements `kvferry store info`, `verify` and `prune`, which may run while workers use the store.
+
+Reading an object here does not count as a use, so it does not change what is evicted next.
+"""
 
 import contextlib
 import heapq
@@ -21,10 +24,10 @@ from kvferry.store.format import DamagedError, read_exactly, read_header
 from kvferry.store.location import open_medium
 from kvferry.store.medium import ROOT, Entry, Medium
 from kvferry.store.names import Name
-from kvferry.store.quota import UNFINISHED, charge
+from kvferry.store.quota import UNFINISHED, charged_bytes
 from kvferry.store.reading import read_rows
-from kvferry.store.staging import Stagings
-from kvferry.store.tally import REPORTS, Miss, Report
+from kvferry.store.staging import StagingBuffers
+from kvferry.store.stats import REPORTS, Miss, Report
 
 REPORT_LIFE_DAYS = 7
 
@@ -41,21 +44,23 @@ class Model(Struct):
     """The objects of one set of weights, with one set of the settings that change KV."""
 
     model_id: str | None = None
-    """None if no header could be read."""
+    """None if none of the objects' headers could be read."""
     objects: int = 0
     size_bytes: int = 0
 
 
 class Info(Struct):
+    """What `kvferry store info` prints. The field names are the keys of its JSON."""
+
     objects: int = 0
     size_bytes: int = 0
     oldest_use_s: float | None = None
     newest_use_s: float | None = None
     models: dict[str, Model] = {}
-    """By the digest that their names begin with."""
+    """Keyed by the digest that the model's object names begin with."""
     foreign_files: int = 0
     reports: int = 0
-    """One for each life of a process that has used the store. The rest are their sums."""
+    """One for each time that a process has used the store. The counts below are their totals."""
     hits: int = 0
     hit_tokens: int = 0
     written_objects: int = 0
@@ -72,7 +77,7 @@ class Problem(Struct, frozen=True):
 
 @contextlib.contextmanager
 def open_existing(location: str) -> Iterator[Medium]:
-    """Makes no store. A fault of the medium inside the block becomes a `KVFerryError`."""
+    """Open a store without creating one. In the block, an `OSError` becomes a `KVFerryError`."""
     absent = KVFerryError(f"there is no store in {location!r}: no worker has written one there")
     root = os.path.join(os.path.expanduser(location), ROOT)
     try:
@@ -142,20 +147,23 @@ def _read_report(medium: Medium, path: str) -> Report:
 
 
 def find_problems(medium: Medium, totals: Counter[str]) -> Iterator[Problem]:
-    """Read every byte. `totals` counts the objects that were read, and the problems by kind."""
-    stagings, entries = Stagings(HOST, _NUM_THREADS, set()), _finished(medium)
+    """Read every file, and yield those that are damaged or are not kvferry's.
+
+    `totals` is updated with the objects and bytes that were read, and with the problems by kind.
+    """
+    buffers, entries = StagingBuffers(HOST, _NUM_THREADS, set()), _finished(medium)
 
     def read(path: str) -> None:
         if _REPORT.fullmatch(path):
             _read_report(medium, path)
             return
-        with stagings.borrowed() as staging, medium.open(path) as reader:
+        with buffers.borrowed() as staging, medium.open(path) as reader:
             header = read_header(reader, path)
             read_rows(reader, header, staging)
 
     def check(entry: Entry) -> Problem | None:
         if not (Name.parse(entry.path) or _REPORT.fullmatch(entry.path)):
-            return Problem(entry.path, "foreign", "kvferry gives no file such a name")
+            return Problem(entry.path, "foreign", "its name is not one that kvferry writes")
         try:
             try:
                 read(entry.path)
@@ -179,7 +187,7 @@ def find_problems(medium: Medium, totals: Counter[str]) -> Iterator[Problem]:
 
 
 def prune(medium: Medium, size_bytes: int | None) -> dict[str, int]:
-    """Returns how many files were deleted, for each reason."""
+    """Delete bad and stale files, and evict down to `size_bytes`. Returns the counts by reason."""
     deleted = dict.fromkeys(("damaged", "foreign", "abandoned", "old_reports", "evicted"), 0)
     for problem in find_problems(medium, Counter()):
         medium.delete(problem.path)
@@ -199,8 +207,11 @@ def prune(medium: Medium, size_bytes: int | None) -> dict[str, int]:
 
 
 def _evict(medium: Medium, size_bytes: int) -> int:
-    """A directory's files are counted as its quota counts them."""
-    cost = charge if isinstance(medium, Directory) else int
+    """Delete the least recently used files down to `size_bytes`, and return how many that was.
+
+    In a directory, sizes are counted as the quota counts them.
+    """
+    cost = charged_bytes if isinstance(medium, Directory) else int
     used_bytes = num_evicted = 0
 
     def counted() -> Iterator[Entry]:
@@ -211,7 +222,7 @@ def _evict(medium: Medium, size_bytes: int) -> int:
             yield entry
 
     def age(entry: Entry) -> tuple[int, int]:
-        """S3's times are whole seconds. Within one, a prompt's end goes before its start."""
+        """S3's times are whole seconds. Break ties so that a prompt's end is evicted first."""
         return entry.used_at_ns, -name.end if (name := Name.parse(entry.path)) else 0
 
     while True:

@@ -1,8 +1,8 @@
-"""Work on the store's threads that its caller can give up on at any moment.
+"""`Job`: work on the store's threads that its caller can give up on at any moment.
 
-A read from a network may hang where nothing can interrupt it. So no read or write of the medium
-involves the caller's pages. Only the short copies between those and a staging buffer do, and a job
-that has ended starts no more of them.
+A read from a network may hang where nothing can interrupt it. So the medium never reads or writes
+the caller's pages directly. Only the short copies to and from a staging buffer touch them, and a
+job that has ended starts no more of those.
 """
 
 import contextlib
@@ -16,16 +16,19 @@ _POLL_S = 0.01
 
 
 class JobEndedError(Exception):
-    """Stops a thread whose job has been cancelled, or has run out of time."""
+    """Raised on a store thread to stop work for a job that has been cancelled or has timed out."""
 
 
 class Job(Generic[_T]):
-    """A lookup, a load or a save. Once it is done, it no longer touches any page."""
+    """A lookup, load or save that runs in the background, as `KVStore` returns it.
+
+    Once a job is done, it no longer touches any page. Any thread may call its methods.
+    """
 
     def __init__(
         self, on_end: Callable[[bool], _T], wake: Callable[[], object], is_late: Callable[[], bool]
     ) -> None:
-        """Internal. `on_end` gives the result, and is told whether the deadline ended the job."""
+        """Internal: `on_end(was_late)` computes the result, and `wake` is called after that."""
         self._on_end, self._wake, self._is_late = on_end, wake, is_late
         self._changed = threading.Condition()
         self._num_copies = 0
@@ -33,30 +36,46 @@ class Job(Generic[_T]):
         self._result: list[_T] = []
 
     def done(self) -> bool:
-        """Whether it has ended. The deadline is checked here, so call this until it is true."""
+        """Whether the job has ended. An engine calls this once per step, until it is true.
+
+        The job's deadline is checked only here and in `result`. If it has passed, this ends the job
+        as `cancel` does.
+        """
         if not self._is_ending and self._is_late():
             self._end(was_late=True)
         return bool(self._result)
 
     def result(self) -> _T:
-        """Wait for the end. A fault of the store is never raised: it gives a smaller result."""
+        """Wait until the job has ended, and return its result.
+
+        `find`, `load` and `save` each say what their result is. A fault of the store, a timeout or
+        `cancel` never raises here: the result says how far the job got.
+        """
         while not self.done():
             with self._changed:
                 self._changed.wait_for(lambda: self._result, _POLL_S)
         return self._result[0]
 
     def cancel(self) -> None:
-        """End it now. This waits only for copies that have begun, which take milliseconds."""
+        """End the job now, unless it has ended. The caller may then reuse its pages.
+
+        This waits only for copies to or from those pages that have begun, which take milliseconds.
+        It never waits for the directory or the bucket.
+        """
+        self._end(was_late=False)
+
+    def finish(self) -> None:
+        """Internal: end the job because its work is over, whether that succeeded or failed."""
         self._end(was_late=False)
 
     def check(self) -> None:
-        """Internal: raise if there is no point in going on."""
+        """Internal: raise `JobEndedError` if the job has ended or is ending."""
         if self._is_ending:
             raise JobEndedError
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
-        """Internal: the caller's pages may be touched only inside this."""
+        """Internal: wrap every access to the caller's pages in this. The job's end waits for it."""
         with self._changed:
             self.check()
             self._num_copies += 1

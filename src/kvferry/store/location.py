@@ -1,4 +1,4 @@
-"""From what a user writes as the store's location to its medium."""
+"""Opens the medium that a store's location names: a directory or a bucket."""
 
 import re
 
@@ -10,7 +10,7 @@ DEFAULT_SIZE_BYTES = 100 << 30
 
 
 def open_medium(location: str, size_bytes: int | None, timeout_s: float) -> Medium:
-    """A missing directory is made. A bucket is not contacted, so one that is down stops nothing."""
+    """Create the directory if it is missing. A bucket is not contacted, so it may be down."""
     if location.startswith("s3://"):
         if size_bytes is not None:
             raise KVFerryError(

@@ -1,4 +1,4 @@
-"""What the store needs of a directory or a bucket."""
+"""`Medium`: the operations that the store needs from a directory or a bucket."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -7,16 +7,21 @@ from typing import NamedTuple, Protocol
 ROOT = "kvferry-v1"
 """Everything lies under this folder. Nothing else at the location is read, counted or deleted."""
 MAX_LISTED = 1000
-"""Of one folder. More than this can lie there only if many prompts end just after one prefix."""
+"""The most files that are listed in one folder. A folder has more only if very many prompts end
+within 32 tokens of the same prefix."""
 
 
 class Entry(NamedTuple):
+    """One file, as `Medium.walk` finds it. Entries sort by their last use."""
+
     used_at_ns: int
     path: str
     size_bytes: int
 
 
 class Reader(Protocol):
+    """An open object, which is read once from start to end."""
+
     size_bytes: int
 
     def readinto(self, buffer: memoryview, /) -> int:
@@ -30,20 +35,23 @@ class Medium(Protocol):
         """The paths in these folders, up to `MAX_LISTED` of each. A missing folder is empty."""
 
     def open(self, path: str) -> AbstractContextManager[Reader]:
-        """Raises `FileNotFoundError` if there is no such object, and may raise `DamagedError`."""
+        """Raises `FileNotFoundError` for a missing object, and `DamagedError` for a broken file."""
 
     def write(
         self, path: str, size_bytes: int, parts: Iterable[bytes | memoryview], used_at_ns: int
     ) -> None:
-        """Store the object whole or not at all. A part is valid only until the next is taken."""
+        """Store the object whole or not at all.
+
+        `parts` may reuse one buffer, so each part must be consumed before the next is taken.
+        """
 
     def touch(self, path: str, used_at_ns: int) -> bool:
-        """Whether the object exists. Where the medium evicts, this also counts as a use."""
+        """Return whether the object exists. A medium that evicts also records this as a use."""
 
     def delete(self, path: str) -> None:
-        """It is no error if the object is gone."""
+        """Delete the object if it exists."""
 
     def walk(self) -> Iterator[Entry]:
-        """Every object, in no order and in bounded memory."""
+        """Yield every file, in any order, without loading the whole listing into memory."""
 
     def close(self) -> None: ...

@@ -1,17 +1,20 @@
-"""What objects are called. A name is all that a lookup sees, so the store needs no index.
+"""What objects are called. A lookup needs only names, so the store needs no index.
 
-A prompt's full-attention KV is cut into *chunk* objects. Sliding windows and recurrent state are
-of use only at the position where they were saved, and go into one *resume* object for it.
+A prompt's full-attention KV is cut into *chunk objects* of `CHUNK_TOKENS` tokens, and a shorter
+last one. Sliding windows and recurrent state are valid only at the position where they were saved,
+and go into one *resume object* for that position. Each rank writes its own *shard* of an object.
 
-An object is named by a hash of the prompt up to its end. Its folder is named by the hash at the
-last multiple of `FOLDER_TOKENS`, so listing a few folders finds objects that end anywhere. Many
-prompts may end in one such folder, so a whole chunk, which they all need, has a folder of its own.
-The model is not in a folder's name, so a listing also shows that only other weights have the KV.
+An object's name holds a hash of the prompt up to the object's end. A whole chunk object has a
+folder of its own, named by that hash. Any other object may end at any token, which a lookup cannot
+guess. So it goes into an `-ends` folder named by the hash at the last multiple of `FOLDER_TOKENS`,
+and one listing covers that many positions.
+
+Folder names leave the model out, so a listing also shows when only other weights have the KV.
 """
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Self
 
@@ -19,13 +22,15 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from kvferry.handoff.ticket import Prompt
+from kvferry.handoff.prompt import Prompt
 from kvferry.memory import PageLayout
 from kvferry.memory.grid import make_grids, whole_pages
+from kvferry.store.medium import Medium
 
 CHUNK_TOKENS = 256
 FOLDER_TOKENS = 32
-"""Nothing shorter is stored, since all such prompts would share one folder."""
+"""How many positions share an `-ends` folder. Shorter prompts are not stored, since all of them
+would share one folder."""
 
 _FILE_NAME = re.compile(
     r"([0-9a-f]{16})-(chunk|resume)-([0-9]{1,9})-([0-9a-f]{32})-([0-9]{1,3})of([0-9]{1,3})"
@@ -38,12 +43,19 @@ class Kind(StrEnum):
 
 
 class Schema(Struct, frozen=True):
-    """What must be equal for one worker to use another's objects. Page sizes and ranks are not."""
+    """What two workers must have in common to use each other's objects.
+
+    Page sizes and ranks are not part of it, unless pages are opaque.
+    """
 
     model_id: str
     digest: str
+    """A hash of `model_id` and of the model's kinds of buffer. Every object's name starts with it.
+    """
     chunk_tokens: int
+    """`CHUNK_TOKENS`, rounded up to whole pages if they are opaque."""
     has_resume: bool
+    """Whether the model has sliding windows or recurrent state, and so needs resume objects."""
 
     @classmethod
     def of(cls, model_id: str, layouts: Iterable[PageLayout]) -> Self:
@@ -65,15 +77,19 @@ class Schema(Struct, frozen=True):
         digest = hashlib.sha256(identity).hexdigest()[:16]
         return cls(model_id, digest, CHUNK_TOKENS + -CHUNK_TOKENS % unit, has_resume)
 
-    def chunks(self, start: int, end: int) -> Iterator[range]:
-        """Of a prompt that was saved at `end`, the chunks with any token from `start` on."""
+    def objects(self, start: int, end: int) -> list[tuple[Kind, range]]:
+        """The kind and tokens of each object of a prompt that is saved at `end` tokens.
+
+        Chunk objects that end at or before token `start` are left out.
+        """
         size = self.chunk_tokens
-        for first in range(start - start % size, end, size):
-            yield range(first, min(first + size, end))
+        firsts = range(start - start % size, end, size)
+        chunks = [(Kind.CHUNK, range(first, min(first + size, end))) for first in firsts]
+        return [*chunks, (Kind.RESUME, range(end))] if self.has_resume else chunks
 
 
 def _packing(layout: PageLayout, index: int) -> object:
-    """Opaque pages can be read only into pages of the same shape, and of the same inner order."""
+    """The shape and inner order of opaque pages, which a reader's pages must share. Else None."""
     if layout.opaque is None:
         return None
     page_stride, head_stride, token_stride = layout.strides(index)
@@ -81,7 +97,7 @@ def _packing(layout: PageLayout, index: int) -> object:
         layout.opaque,
         0 if layout.group.state else layout.tokens_per_page,
         layout.group.all_buffers[index].num_heads,
-        # A stride from head to head that spans pages depends on the cache's size.
+        # A head stride that spans pages grows with the cache's size, which must not change names.
         head_stride if head_stride < page_stride else 0,
         token_stride,
     )
@@ -92,10 +108,11 @@ def kind_of(layout: PageLayout) -> Kind:
 
 
 class Name(Struct, frozen=True):
-    """Each rank of a writer stores its own planes, so an object is whole only with its siblings."""
+    """The name of one rank's shard of an object. The object is stored once all its shards are."""
 
     folder: str
     model: str
+    """The `Schema.digest` of the writer."""
     kind: Kind
     end: int
     prefix: str
@@ -118,13 +135,22 @@ class Name(Struct, frozen=True):
         return f"{self.folder}/{self.model}-{self.kind}-{self.end}-{self.prefix}-{shard}"
 
     def shards_among(self, listed: Iterable["Name"]) -> list["Name"]:
-        """One writer's whole set of objects for the same KV, or none. Our own sharding is best."""
+        """A complete set of shards of this object, or an empty list if `listed` has none.
+
+        Writers with different numbers of ranks may each have stored a set. The one with our own
+        number of ranks is preferred.
+        """
         sets: dict[int, list[Name]] = {self.num_ranks: []}
         wanted = self.model, self.kind, self.end, self.prefix
         for other in listed:
             if (other.model, other.kind, other.end, other.prefix) == wanted:
                 sets.setdefault(other.num_ranks, []).append(other)
         return next((names for count, names in sets.items() if len(names) == count), [])
+
+
+def list_names(medium: Medium, folders: Iterable[str]) -> list[Name]:
+    """The objects in these folders. Files with other names are left out."""
+    return [name for path in medium.list(list(folders)) if (name := Name.parse(path))]
 
 
 class Namer:
@@ -137,7 +163,7 @@ class Namer:
         self._contents = prompt.contents
         scope = Prompt((), prompt.salt, prompt.adapter).digest()
         self._running = [hashlib.sha256(scope)]
-        """The hash so far, after each multiple of `CHUNK_TOKENS`."""
+        """The state of the hash after each multiple of `CHUNK_TOKENS` tokens."""
         for start in range(0, self.num_tokens - CHUNK_TOKENS + 1, CHUNK_TOKENS):
             self._running.append(running := self._running[-1].copy())
             running.update(self._tokens[start : start + CHUNK_TOKENS].data)
@@ -153,6 +179,7 @@ class Namer:
         return f"{prefix[:2]}/{prefix[2:]}-ends"
 
     def prefix(self, end: int) -> str:
+        """The hash of the salt, the adapter, the first `end` tokens and the contents among them."""
         running = self._running[end // CHUNK_TOKENS].copy()
         running.update(self._tokens[end - end % CHUNK_TOKENS : end].data)
         contents = msgspec.msgpack.encode([each for each in self._contents if each.start < end])

@@ -1,8 +1,8 @@
-"""A directory's limit in bytes, over all the processes that write to it.
+"""Limits the bytes in a directory, over all the processes that write to it.
 
-They share one counter in a locked file. It rises before a file is made and falls after one is
-deleted, so a process that is killed leaves it too high, never too low. It is counted anew
-whenever the directory is searched for the objects that were used longest ago.
+The processes share one counter in a locked file. It rises before a file is created and falls after
+one is deleted, so a process that is killed leaves it too high, never too low. Eviction has to scan
+the directory for the least recently used objects, and each such scan also corrects the counter.
 """
 
 import contextlib
@@ -23,21 +23,21 @@ UNFINISHED = "unfinished"
 """The folder of files that are being written. Each is locked for as long as its writer lives."""
 
 _COUNTER = struct.Struct("<qq")
-"""The number and its complement, which shows damage."""
+"""The bytes in use and their bitwise complement. If the two disagree, the file is damaged."""
 _BLOCK_BYTES = 4096
 _LOCK_WAIT_S = 30.0
 _MAX_CANDIDATES = 16_384
-# A search is repeated after this many times its own duration, even if candidates are left.
-_SEARCH_LIFE = 100
+# A scan's list of candidates for eviction expires after this many times the scan's own duration.
+_RESCAN_FACTOR = 100
 
 
-def charge(size_bytes: int) -> int:
-    """Whole blocks, and one for each of the two folders that a file may have to itself."""
+def charged_bytes(size_bytes: int) -> int:
+    """What a file counts for: its disk blocks, plus one for each of the two folders above it."""
     return size_bytes + -size_bytes % _BLOCK_BYTES + 2 * _BLOCK_BYTES
 
 
 class Quota:
-    """Call the other methods only inside `locked`."""
+    """The shared counter, and eviction. Call the other methods only inside `locked`."""
 
     def __init__(
         self,
@@ -52,12 +52,15 @@ class Quota:
         self._file = -1
         self._used_bytes = 0
         self._candidates: list[Entry] = []
-        """The oldest objects at the last search, with the very oldest last."""
-        self._search_again_at_s = 0.0
+        """The least recently used objects at the last scan, with the very oldest last."""
+        self._rescan_at_s = 0.0
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The file is opened each time, since a user may delete the whole store under us."""
+        """Lock out other threads and processes, and read the counter.
+
+        The counter's file is opened each time, since a user may delete the whole store meanwhile.
+        """
         with self._threads:
             os.makedirs(self._root, 0o700, exist_ok=True)
             self._file = os.open(f"{self._root}/{USAGE_FILE}", os.O_RDWR | os.O_CREAT, 0o600)
@@ -66,22 +69,22 @@ class Quota:
                 data = os.pread(self._file, _COUNTER.size, 0).ljust(_COUNTER.size, b"\0")
                 self._used_bytes, complement = _COUNTER.unpack(data)
                 if self._used_bytes != ~complement or self._used_bytes < 0:
-                    self.search()
+                    self.rescan()
                 yield
             finally:
                 os.close(self._file)
 
     def reserve(self, size_bytes: int) -> None:
         """Count a file that is about to be made, and evict others to make room for it."""
-        needed = charge(size_bytes)
-        if needed + charge(0) > self._size_bytes:
+        needed = charged_bytes(size_bytes)
+        if needed + charged_bytes(0) > self._size_bytes:
             raise OSError(errno.EFBIG, f"an object of {size_bytes} bytes exceeds the store's size")
         if not self._evict_down_to(self._size_bytes - needed):
             raise OSError(errno.EBUSY, "objects that are being written fill the store's size")
         self._set(self._used_bytes + needed)
 
     def evict(self, size_bytes: int) -> None:
-        """Free this much, or everything."""
+        """Evict this many bytes of objects, or all objects if there are fewer."""
         self._evict_down_to(self._used_bytes - size_bytes)
 
     def remove_abandoned(self) -> int:
@@ -95,38 +98,38 @@ class Quota:
         return count
 
     def remove(self, path: str, used_at_ns: int | None = None) -> None:
-        """With `used_at_ns`, only if it has not been used since."""
+        """Delete a file and subtract its size. With `used_at_ns`, only if unused since then."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.lstat(f"{self._root}/{path}")
             if used_at_ns in (None, status.st_mtime_ns):
                 self._unlink(path)
-                self._set(self._used_bytes - charge(status.st_size))
+                self._set(self._used_bytes - charged_bytes(status.st_size))
 
     def _evict_down_to(self, size_bytes: int) -> bool:
         while self._used_bytes > size_bytes:
-            if self._candidates and time.monotonic() < self._search_again_at_s:
+            if self._candidates and time.monotonic() < self._rescan_at_s:
                 oldest = self._candidates.pop()
                 self.remove(oldest.path, oldest.used_at_ns)
                 continue
-            self.search()
+            self.rescan()
             if not self._candidates:
                 break
         return self._used_bytes <= size_bytes
 
-    def search(self) -> None:
-        """Count every file anew, and note the oldest."""
-        started_s, used_bytes = time.monotonic(), charge(0)
+    def rescan(self) -> None:
+        """Walk the directory to correct the counter, and to find candidates for eviction."""
+        started_s, used_bytes = time.monotonic(), charged_bytes(0)
 
         def counted() -> Iterator[Entry]:
             nonlocal used_bytes
             for entry in self._walk():
-                used_bytes += charge(entry.size_bytes)
+                used_bytes += charged_bytes(entry.size_bytes)
                 if not entry.path.startswith(UNFINISHED):
                     yield entry
 
         self.remove_abandoned()
         self._candidates = heapq.nsmallest(_MAX_CANDIDATES, counted())[::-1]
-        self._search_again_at_s = started_s + 1 + _SEARCH_LIFE * (time.monotonic() - started_s)
+        self._rescan_at_s = started_s + 1 + _RESCAN_FACTOR * (time.monotonic() - started_s)
         self._set(used_bytes)
 
     def _set(self, used_bytes: int) -> None:
@@ -134,7 +137,7 @@ class Quota:
         os.pwrite(self._file, _COUNTER.pack(used_bytes, ~used_bytes), 0)
 
     def _lock_file(self) -> None:
-        """Its holder may be stopped, so the wait has an end."""
+        """Take the `flock`. The wait is bounded, because a stopped process may be holding it."""
         deadline_s = time.monotonic() + _LOCK_WAIT_S
         while time.monotonic() < deadline_s:
             with contextlib.suppress(BlockingIOError):

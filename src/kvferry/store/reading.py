@@ -1,4 +1,4 @@
-"""Reads an object into pages, and verifies it on the way."""
+"""Reads an object's rows into pages through a staging buffer, and verifies them on the way."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,11 +18,11 @@ from kvferry.store.format import (
     read_exactly,
 )
 from kvferry.store.medium import Reader
-from kvferry.store.staging import Staging
+from kvferry.store.staging import StagingBuffer
 
 
 class Destination:
-    """The rows of one grid that are wanted, and which of its planes have not had them yet."""
+    """The rows that are wanted in one of the caller's grids, and which planes still lack them."""
 
     def __init__(self, grid: Grid, parts: list[range], pages: Ints) -> None:
         self.grid, self.parts, self.pages = grid, parts, pages
@@ -30,7 +30,10 @@ class Destination:
 
 
 class _Placement:
-    """Where some of a section's planes go."""
+    """Maps the planes of one section of an object to the planes that a destination still lacks.
+
+    Creating one marks those planes as no longer missing.
+    """
 
     def __init__(self, section: Section, destination: Destination) -> None:
         grid, parts = destination.grid, destination.parts
@@ -53,7 +56,10 @@ class _Placement:
         self._plane_bytes = section.plane_bytes
 
     def rows(self, planes: slice, address: int) -> tuple[Rows, Rows] | None:
-        """The target and the source for those of its planes that lie in the staging buffer."""
+        """The target and source of a copy, for the batch of `planes` that is staged at `address`.
+
+        Returns None if the destination wants none of these planes.
+        """
         first, end = self.theirs.searchsorted((planes.start, planes.stop))
         if first == end:
             return None
@@ -69,7 +75,7 @@ class _Placement:
 
 @functools.lru_cache(64)
 def _pair(planes: bytes, grid: Grid) -> tuple[Ints, Ints]:
-    """The planes that both have: their places in the section, ascending, and in the grid."""
+    """The planes that a section and a grid share: their indices in each, in the section's order."""
     _, theirs, ours = np.intersect1d(np.frombuffer(planes, "<i8"), grid.ids, return_indices=True)
     order = theirs.argsort()
     return theirs[order], ours[order]
@@ -87,24 +93,26 @@ def has_any(header: Header, destinations: Sequence[Destination]) -> bool:
 def read_rows(
     reader: Reader,
     header: Header,
-    staging: Staging,
+    staging: StagingBuffer,
     destinations: Sequence[Destination] = (),
     copying: Callable[[int], AbstractContextManager[None]] = lambda size_bytes: nullcontext(),
 ) -> None:
-    """Read all that follows the header. If this raises, the wanted rows may hold anything.
+    """Read everything after the header, copy the wanted rows into pages, and check the checksum.
 
-    `copying` is entered for each piece that has been read, around all that touches the device.
+    Rows are copied before the checksum is known, so if this raises they may hold anything. With no
+    destinations it only verifies the object. `copying(size_bytes)` is entered for each batch that
+    has been read, around all work on the device.
     """
     total = 0
     for section in header.sections:
         placements = [_Placement(section, each) for each in destinations]
-        for planes, buffer in staging.pieces(section):
+        for planes, buffer in staging.batches(section):
             read_exactly(reader, buffer)
             copies = [rows for each in placements if (rows := each.rows(planes, staging.address))]
             with copying(len(buffer)):
                 staging.upload(len(buffer))
                 copied = sum(staging.copy(*rows) for rows in copies)
-                # The checksum covers the whole object, also the rows that we do not need.
+                # The checksum covers the whole object, including rows that were not copied.
                 if sum(target.size_bytes for target, _ in copies) < len(buffer):
                     copied = staging.copy(None, section.rows(planes, staging.address))
             total += copied

@@ -1,17 +1,18 @@
-"""Refuses a peer whose KV is not ours in another arrangement, and names the field."""
+"""Checks that a source has the same model as a receiver, and a layout that can be converted."""
 
 from kvferry.handoff.messages import Profile
 from kvferry.handoff.outcome import Cause, HandoffError
 from kvferry.memory import PageLayout
 
 _Buffers = dict[int, dict[str, tuple[PageLayout, int]]]
-"""By layer and role: a layout, and the buffer's place in it."""
+"""For each layer and role: the layout that holds the buffer, and the buffer's index in it."""
 
 
-def compare(ours: Profile, theirs: Profile) -> None:
+def check_compatible(ours: Profile, theirs: Profile) -> None:
+    """Raise `HandoffError`, naming the first field that differs, if the two cannot hand off."""
     our_layers, their_layers = _buffers(ours), _buffers(theirs)
     are_whole = ours.num_ranks == theirs.num_ranks == 1
-    # A receiver of one rank is the whole model, so no other rank can take what it leaves.
+    # A receiver with one rank holds the whole model, so it must have every state layer of theirs.
     if ours.num_ranks == 1 and (left := _state_layers(theirs) - _state_layers(ours)):
         _require(f"state of layer {min(left)}", False, True)
     if are_whole:

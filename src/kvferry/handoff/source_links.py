@@ -1,11 +1,15 @@
-"""A receiver's links to source ranks: it meets them, renews leases, and closes those not needed."""
+"""A receiver's links to source ranks.
+
+It dials them, compares layouts, has a transport chosen, renews leases, and closes the links that
+are silent or no longer needed. The hand-offs on those links are `receiver.py`'s job.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 
 from kvferry.handoff import messages
-from kvferry.handoff.compare import compare
+from kvferry.handoff.compatibility import check_compatible
 from kvferry.handoff.fabric import Connection, Fabric
 from kvferry.handoff.intake import SourceRank
 from kvferry.handoff.messages import Profile
@@ -17,8 +21,12 @@ from kvferry.memory.route import Route, find_routes, shares_planes
 RENEWALS_PER_LEASE = 4
 
 
-class Sources:
-    """`changed` is told of a source that has been met or linked, or with a failure, lost."""
+class SourceLinks:
+    """The source ranks that one receiving rank is connected to.
+
+    `changed(source, None)` is called when a source's profile arrives or its transport is chosen,
+    and `changed(source, failure)` when its link is dropped.
+    """
 
     def __init__(
         self,
@@ -31,21 +39,35 @@ class Sources:
         self.by_connection: dict[Connection, SourceRank] = {}
         self.by_endpoint: dict[Endpoint, SourceRank] = {}
         self.routes: dict[tuple[Endpoint, ...], dict[Endpoint, list[Route]]] = {}
-        """For the source ranks of a ticket, those that we read from and what we read."""
+        """For the source ranks that a ticket names: those that we read from, and what we read."""
         self._shared: dict[Endpoint, SourceRank] = {}
+        """Links that the peer dialled to receive from us, which we can use to receive from it."""
         self._profile = profile
         self._grids = grids
         self._fabric = fabric
         self._timeout_s = timeout_s
         self._changed = changed
 
+    @property
+    def links(self) -> list[Link]:
+        return [each.link for each in self.by_endpoint.values() if each.link and each.is_kept]
+
+    @property
+    def is_dialling(self) -> bool:
+        """Whether some peer has not sent its profile yet. This may be read without the lock."""
+        return not all(each.profile for each in self.by_connection.copy().values())
+
     def get(self, endpoint: Endpoint) -> SourceRank:
+        """The source rank at an endpoint, which is dialled if there is no link to it yet."""
         if (source := self.by_endpoint.get(endpoint) or self._shared.get(endpoint)) is None:
             source = SourceRank(endpoint, self._fabric.dial(endpoint))
             source.connection.send(self._profile)
-            source.answer_due_since = self._fabric.now()
+            source.unanswered_since = self._fabric.now()
             self.by_connection[source.connection] = source
         return self.by_endpoint.setdefault(endpoint, source)
+
+    def send(self, endpoint: Endpoint, message: messages.ToSource) -> None:
+        self.get(endpoint).connection.send(message)
 
     def meet(self, endpoint: Endpoint) -> Future[Link]:
         meeting: Future[Link] = Future()
@@ -54,7 +76,11 @@ class Sources:
         return meeting
 
     def find_routes(self, sources: Sequence[SourceRank]) -> dict[Endpoint, list[Route]] | None:
-        """None until every one of a ticket's source ranks has given its layout."""
+        """Decide which planes come from which of a ticket's source ranks.
+
+        Returns None until all of them have sent their layouts. Raises `HandoffError` if they cannot
+        supply our planes.
+        """
         if mismatch := next((each.mismatch for each in sources if each.mismatch), None):
             raise HandoffError(mismatch.cause, mismatch.detail)
         if not all(each.profile for each in sources):
@@ -62,7 +88,9 @@ class Sources:
         if any(each.profile and each.profile.num_ranks != len(sources) for each in sources):
             raise HandoffError(Cause.BAD_TICKET, "the ticket does not name every source rank")
         endpoints = tuple(each.endpoint for each in sources)
-        try:  # where heads are replicated, receiving ranks start their search at different sources
+        # Each receiving rank starts its search at a different source, which spreads the reads of
+        # replicated heads.
+        try:
             found = find_routes(self._grids, [each.grids for each in sources], self._profile.rank)
         except LookupError as error:
             raise HandoffError(Cause.MISMATCH, str(error)) from None
@@ -72,7 +100,7 @@ class Sources:
         return self.routes[endpoints]
 
     def advance(self, source: SourceRank) -> None:
-        """Choose a transport if somebody needs one, and tell those who wait to `meet`."""
+        """Start to choose a transport if one is needed, or answer callers that wait in `meet`."""
         is_wanted = source.meetings or any(leg.routes for leg in source.legs.values())
         if source.link or source.mismatch:
             self._end_meetings(source, source.mismatch)
@@ -82,16 +110,16 @@ class Sources:
             chosen = partial(self._chosen, source)
             self._fabric.choose_transport(source.connection, source.profile, chosen)
 
-    def introduced(self, connection: Connection, profile: Profile) -> None:
+    def heard_profile(self, connection: Connection, profile: Profile) -> None:
         inbound = SourceRank(profile.endpoint, connection, is_kept=True)
         source = self.by_connection.setdefault(connection, inbound)
         if source.profile is not None:
             self.drop(source, Failure(Cause.CORRUPT, "the source sent its profile twice"))
             return
-        source.profile, source.answer_due_since = profile, None
+        source.profile, source.unanswered_since = profile, None
         try:
             source.grids = make_grids(profile.layouts)
-            compare(self._profile, profile)
+            check_compatible(self._profile, profile)
         except HandoffError as error:
             source.mismatch = error.failure
         except ValueError as error:
@@ -100,11 +128,22 @@ class Sources:
         self.advance(source)
 
     def share(self, connection: Connection) -> None:
-        """The peer will keep the link that it dialled, so it can serve our direction too."""
+        """Note that the peer will keep the link that it dialled, so that we need not dial back."""
         if source := self.by_connection.get(connection):
             self._shared[source.endpoint] = source
 
+    def lost(self, connection: Connection, reason: str) -> None:
+        if source := self.by_connection.get(connection):
+            detail = f"the source at {source.endpoint.place} was lost: {reason}"
+            self.drop(source, Failure(Cause.PEER_LOST, detail))
+
+    def close(self) -> None:
+        """Close every link, which fails every hand-off that is being received."""
+        for source in list(self.by_connection.values()):
+            self.drop(source, Failure(Cause.CANCELLED, "the receiver is shutting down"))
+
     def drop(self, source: SourceRank, failure: Failure) -> None:
+        """Close the link to a source, and fail whatever still depends on it."""
         if self.by_connection.pop(source.connection, None) is None:
             return
         if self._shared.get(source.endpoint) is source:
@@ -119,12 +158,14 @@ class Sources:
         source.connection.close(failure.detail)
 
     def tick(self) -> None:
+        """Renew leases, and drop the links that have timed out or are not needed."""
         now = self._fabric.now()
         for source in list(self.by_endpoint.values()):
-            due_since, is_used = source.answer_due_since, source.legs or source.meetings
+            due_since, is_used = source.unanswered_since, source.legs or source.meetings
             lease_s = (source.profile or self._profile).lease_s
             is_due = now - source.renewed_at >= min(lease_s, self._timeout_s) / RENEWALS_PER_LEASE
-            # If two ranks dial each other at once, the one with the greater life hangs up.
+            # Two ranks that dial each other at once get two links. The rank with the greater `life`
+            # closes the one that it dialled.
             is_spare = self._shared.get(source.endpoint, source) is not source
             is_spare = is_spare and self._profile.endpoint.life > source.endpoint.life
             if due_since is not None and now - due_since > self._timeout_s:
@@ -135,7 +176,7 @@ class Sources:
             elif is_due and is_used:
                 source.connection.send(messages.Renew())
                 source.renewed_at = now
-                source.answer_due_since = now if due_since is None else due_since
+                source.unanswered_since = now if due_since is None else due_since
 
     def _chosen(self, source: SourceRank, link: Link | Failure) -> None:
         if isinstance(link, Failure):

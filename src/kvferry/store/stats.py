@@ -1,4 +1,7 @@
-"""What one process has asked of a store, and why it missed. A copy is kept in the store itself."""
+"""Counts one process's hits, misses and writes.
+
+The counts are also written to the store as a *report*, which `kvferry store info` reads.
+"""
 
 import contextlib
 import logging
@@ -22,28 +25,41 @@ _LOG_EVERY_S = 10.0
 
 
 class Miss(StrEnum):
+    """Why a lookup found nothing, or a load brought fewer tokens than its hit promised."""
+
     ABSENT = "absent"
     """Nobody has stored this prefix with this salt and adapter, or it has been evicted."""
     OTHER_WEIGHTS = "other_weights"
-    """It is there only for other weights, or for settings that give other KV."""
+    """The prefix is stored only for other weights, or for settings that give other KV."""
     DAMAGED = "damaged"
+    """An object failed a check. It has been deleted, and the next save replaces it."""
     TOO_SLOW = "too_slow"
+    """The lookup or the load ran out of time."""
     UNAVAILABLE = "unavailable"
-    """The directory or the bucket gave an error."""
+    """The directory or the bucket gave an error, which is in `StoreStats.last_error`."""
 
 
 class StoreStats(Struct, frozen=True, kw_only=True):
+    """What one `KVStore` has done since it was opened."""
+
     hits: int = 0
-    """Loads that brought any tokens."""
+    """The number of loads that brought any tokens."""
     hit_tokens: int = 0
+    """The number of tokens that those loads brought."""
     misses: dict[str, int] = {}
-    """Lookups that found nothing and loads that fell short, by their `Miss`."""
+    """The number of lookups that found nothing and loads that fell short, for each `Miss` value."""
     read_bytes: int = 0
+    """The bytes of KV that loads have read."""
     written_objects: int = 0
+    """The number of objects that saves have written."""
     written_bytes: int = 0
+    """The total size of those objects."""
     failed_saves: int = 0
+    """The number of saves that ended in an error or a timeout."""
     cancelled_saves: int = 0
+    """The number of saves that the engine cancelled before they were complete."""
     last_error: str | None = None
+    """A description of the latest fault, or None if there has been none."""
 
 
 class Report(Struct, frozen=True):
@@ -51,8 +67,8 @@ class Report(Struct, frozen=True):
     stats: StoreStats
 
 
-class Tally:
-    """Any thread may call it."""
+class Counters:
+    """The counts behind `StoreStats`. Any thread may call any method."""
 
     def __init__(self, medium: Medium, model_id: str) -> None:
         self._medium, self._model_id = medium, model_id
@@ -91,7 +107,7 @@ class Tally:
             return StoreStats(**self._counts, misses=misses, last_error=self._last_error)
 
     def close(self, timeout_s: float) -> None:
-        """Write the last report now, unless the medium takes longer than this."""
+        """Write the pending report now, and wait up to `timeout_s` for that."""
         if report := self._report:
             report.cancel()
             writer = threading.Thread(target=self._write_report, daemon=True)
@@ -105,7 +121,11 @@ class Tally:
             report.start()
 
     def _write_report(self) -> None:
-        """No timer starts while this one waits its turn, so a hung medium holds two threads."""
+        """Write the report, after any earlier write has ended.
+
+        `_report` stays set during that wait, so no further timer starts, and a medium that hangs
+        blocks at most two threads.
+        """
         with self._writing, contextlib.suppress(OSError):
             self._report = None
             data = msgspec.json.encode(Report(self._model_id, self.stats()))
