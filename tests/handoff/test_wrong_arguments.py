@@ -318,6 +318,13 @@ def test_what_is_no_prompt_is_refused_and_spoils_no_ticket(pair, wrong, words):
     assert is_received(receiver, receiver.fetch(ticket, 16))
 
 
+@pytest.mark.parametrize("label", [None, 7, b"label"])
+def test_a_label_that_is_not_text_is_refused(pair, label):
+    source, _ = pair
+    with pytest.raises(TypeError, match="label"):
+        source.tx.labelled(source.tx.issue(Prompt(())), label, Prompt([1, 2]))
+
+
 def test_a_ticket_names_every_source_rank_once(rank):
     half, receiver = rank(heads=range(1), rank=0, num_ranks=2), rank()
     endpoint = half.endpoint()

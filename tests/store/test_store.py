@@ -4,7 +4,7 @@ import pytest
 
 from kvferry.handoff import Prompt
 from kvferry.memory import Content
-from kvferry.store import Hit
+from kvferry.store import Hit, KVStore
 from tests.handoff.hybrid import shards
 from tests.store.ranks import FULL_ATTENTION, prompt
 
@@ -105,7 +105,7 @@ def test_other_weights_or_lifetimes_are_a_miss_that_says_so(rank, other, length)
     assert reader.misses == {"other_weights": 1}
 
 
-def test_a_wrong_call_raises_and_touches_nothing(rank):
+def test_a_wrong_call_raises_and_touches_nothing(rank, location):
     reader = rank(**FULL_ATTENTION)
     pages, store = reader.allocate(300), reader.store
     for error, call in [
@@ -114,10 +114,14 @@ def test_a_wrong_call_raises_and_touches_nothing(rank):
         (ValueError, lambda: store.load(prompt(200), Hit(300, 300), pages)),
         (ValueError, lambda: store.load(prompt(300), Hit(300, 300), [[0] * 19] * 2)),
         (ValueError, lambda: store.save(prompt(400), pages)),
+        (TypeError, lambda: store.save(prompt(300), pages, after="cpu")),
+        (TypeError, lambda: store.load(prompt(300), Hit(300, 300), pages, after="cpu")),
+        (TypeError, lambda: KVStore(location, reader.memory, "model", on_progress=True)),
     ]:
         with pytest.raises(error):
             call()
     assert reader.is_untouched
+    assert store.stats().last_error is None
     store.close()
     with pytest.raises(ValueError, match="closed"):
         store.find(prompt(300))

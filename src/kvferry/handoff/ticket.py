@@ -137,6 +137,8 @@ def issue_ticket(key: bytes, model_id: str, prompt: Prompt, endpoints: Sequence[
 
 def labelled_ticket(key: bytes, source: str, label: str, prompt: Prompt) -> str:
     """Implements `Transceiver.labelled`, for callers that have no transceiver."""
+    if not isinstance(label, str):
+        raise wrong_type("label", "text", label)
     try:
         earlier = Ticket.open(source, key)
     except HandoffError:

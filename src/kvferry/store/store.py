@@ -75,6 +75,8 @@ class KVStore(Finder):
             raise wrong_type("memory", "a KVMemory", memory)
         if not isinstance(model_id, str):
             raise wrong_type("model_id", "a string", model_id)
+        if on_progress is not None and not callable(on_progress):
+            raise wrong_type("on_progress", "a function or None", on_progress)
         self._shard = as_int(rank, "rank"), as_int(num_ranks, "num_ranks")
         if not 0 <= rank < num_ranks <= MAX_RANKS:
             raise ValueError(f"rank {rank} of {num_ranks}: there can be 1 to {MAX_RANKS} ranks")
@@ -221,6 +223,8 @@ class KVStore(Finder):
         self, pages: page_lists.Pages, tokens: range, after: Event | None, *, is_written: bool
     ) -> CallerPages:
         """Check a caller's page lists. Unlike a transceiver, the store keeps no record of them."""
+        if after is not None and not callable(getattr(after, "synchronize", None)):
+            raise wrong_type("after", "an event, such as `record_event` gives", after)
         lists = self._checker.read_lists(pages)
         with self._lock:
             self._checker.take(0, lists, tokens.stop, tokens, is_written)
