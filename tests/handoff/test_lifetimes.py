@@ -117,10 +117,10 @@ def test_a_transceiver_keeps_the_tensors_that_its_engine_dropped(rank):
 
 def test_an_engine_may_live_inside_on_progress(rank):
     source, receiver, count, done = rank(), rank(), 5, threading.Event()
-    received, turn = [], threading.RLock()
+    received, lock = [], threading.RLock()
 
     def fetch_the_next():
-        with turn:
+        with lock:
             progress = receiver.tx.poll()
             received.extend(receiver.holds(each) for each in progress.received)
             if len(received) == count:
@@ -181,8 +181,8 @@ def test_leases_still_expire_after_on_progress_has_asked_to_exit(rank, caplog):
     assert "on_progress raised" in caplog.text
 
 
-@pytest.mark.parametrize("verb", ["decline", "expect"])
-def test_a_source_hears_from_a_receiver_that_closes_before_they_have_met(rank, verb, monkeypatch):
+@pytest.mark.parametrize("method", ["decline", "expect"])
+def test_a_source_hears_from_a_receiver_that_closes_before_they_have_met(rank, method, monkeypatch):
     async def dial_slowly(*arguments, dial=handshake.dial, **options):
         await asyncio.sleep(0.05)
         return await dial(*arguments, **options)
@@ -190,7 +190,7 @@ def test_a_source_hears_from_a_receiver_that_closes_before_they_have_met(rank, v
     monkeypatch.setattr(handshake, "dial", dial_slowly)
     source, receiver = rank(lease_s=5), rank()
     ticket, offer = source.offer(16)
-    receiver.tx.decline(ticket) if verb == "decline" else receiver.expect(ticket, 16)
+    receiver.tx.decline(ticket) if method == "decline" else receiver.expect(ticket, 16)
     receiver.tx.close()
     assert source.outcome(offer).cause is Cause.CANCELLED
 

@@ -394,7 +394,7 @@ ODD_ARGUMENTS = ODD_VALUES | st.lists(ODD_VALUES, max_size=2) | ODD_VALUES.map(P
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("verb", "name"), [(v, name) for v in CALLS for name in CALLS[v]])
+@pytest.mark.parametrize(("method", "name"), [(v, name) for v in CALLS for name in CALLS[v]])
 @settings(
     max_examples=12,
     deadline=None,
@@ -403,27 +403,29 @@ ODD_ARGUMENTS = ODD_VALUES | st.lists(ODD_VALUES, max_size=2) | ODD_VALUES.map(P
     suppress_health_check=list(HealthCheck),
 )
 @given(odd=ODD_ARGUMENTS)
-def test_a_call_with_any_odd_argument_is_refused_or_harmless(pair, verb, name, odd):
+def test_a_call_with_any_odd_argument_is_refused_or_harmless(pair, method, name, odd):
     source, receiver = pair
     ticket, offer = source.offer(16, written=0)
     intake, start = receiver.expect(ticket, 16), 0
-    side, handoff = (source, offer) if verb in ("offer", "publish") else (receiver, intake)
+    side, handoff = (source, offer) if method in ("offer", "publish") else (receiver, intake)
     source.write(source.sequences[offer][0], 16)
     right = {"handoff": handoff, "pages": side.sequences[handoff][0], "num_tokens": 16, "start": 0}
     right |= {"ticket": ticket, "prompt": prompt(16)}
-    is_refused, is_verb_done = True, False
+    is_refused, is_call_done = True, False
     with ExitStack() as stack:
         stack.callback(lambda: [each.reset() for each in pair])
         with suppress(*REFUSALS):
-            getattr(side.tx, verb)(**{each: right.get(each) for each in CALLS[verb]} | {name: odd})
-            is_refused, is_verb_done = False, verb == "receive"
-        if not is_refused and (name == "pages" or (verb, name) == ("expect", "prompt")):
+            getattr(side.tx, method)(
+                **{each: right.get(each) for each in CALLS[method]} | {name: odd}
+            )
+            is_refused, is_call_done = False, method == "receive"
+        if not is_refused and (name == "pages" or (method, name) == ("expect", "prompt")):
             receiver.cancel(intake)  # they were other pages, or another prompt
             receiver.outcome(intake)
             source.outcome(offer)
             return
         source.publish(offer, 16)
-        if not is_verb_done:
+        if not is_call_done:
             receiver.receive(intake)
         elif name == "start":
             start = int(odd)

@@ -13,7 +13,7 @@ from kvferry.handoff.receiver import Receiver
 from kvferry.handoff.source import Source
 from kvferry.memory.grid import Grid
 from kvferry.memory.page_sums import PageSums
-from kvferry.store import Job, reading
+from kvferry.store import Job, loading
 
 
 def break_lease_checking(patch):
@@ -85,7 +85,7 @@ def keep_stale_sums(patch):
 
 def trust_stored_rows(patch):
     """An object's checksum is not compared."""
-    patch.setattr(reading, "check_trailer", lambda reader, total: reader.read(4))
+    patch.setattr(loading, "check_end", lambda reader, header, total: None)
 
 
 def let_ended_jobs_copy(patch):

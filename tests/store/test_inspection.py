@@ -22,8 +22,8 @@ SCARY = "[red]x[/nope]\x1b[2J\x9b\n"
 
 @pytest.fixture
 def command(location):
-    def run(verb, *options, exit_code=0):
-        arguments = ["store", verb, str(location), *options]
+    def run(action, *options, exit_code=0):
+        arguments = ["store", action, str(location), *options]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == exit_code, result.output
         return json.loads(result.stdout) if "--json" in options else result.stdout
@@ -155,18 +155,18 @@ def test_text_from_files_is_printed_as_text(directory, rank, medium, command):
     report = {"model_id": "m", "stats": {"last_error": SCARY}}
     put(medium, "reports/" + "0" * 32, json.dumps(report).encode())
     (directory / (SCARY.replace("/", "") + os.fsdecode(b"\xff"))).touch()
-    for verb, code in (("info", 0), ("verify", 1)):
-        assert "[red]x[" in (text := command(verb, exit_code=code))
+    for action, code in (("info", 0), ("verify", 1)):
+        assert "[red]x[" in (text := command(action, exit_code=code))
         assert "nope]\\x1b[2J\\x9b\\n" in text
         assert text.replace("\n", "").isprintable()
     assert command("info", "--json")["last_error"] == SCARY
     assert command("prune", "--json")["deleted"]["foreign"] == 1
 
 
-@pytest.mark.parametrize("verb", ["info", "verify", "prune"])
-def test_a_store_that_does_not_exist_is_not_made(location, command, verb):
+@pytest.mark.parametrize("action", ["info", "verify", "prune"])
+def test_a_store_that_does_not_exist_is_not_made(location, command, action):
     with pytest.raises(KVFerryError, match="there is no store in"):
-        command(verb)
+        command(action)
     assert not os.path.exists(location)
 
 

@@ -2,26 +2,28 @@
 
 Start with `store.py`, which has the public class. From the top layer down, the files are:
 
-    store.py, finder.py     `save` and `load`, and `find`; each returns a `Job` (`jobs.py`)
-    saving.py, loading.py   decide which objects to write or read, on the store's threads
-    reading.py              matches an object's planes to the caller's pages (`pages.py`)
-    staging.py              the buffers between those pages and the medium
-    names.py, format.py     what an object is called, and what its bytes are
-    medium.py               the interface to `directory.py` (with `quota.py`) and `bucket.py`
+    store.py                           `KVStore`, which checks each call and returns a `Job`
+    finder.py, saving.py, loading.py   one lookup, save or load, on the store's threads
+    reading.py                         matches an object's planes to the caller's pages (`pages.py`)
+    staging.py                         the buffers between those pages and the medium
+    names.py, format.py                what an object is called, and what its bytes are
+    medium.py                          the interface to `directory.py` and `bucket.py`
 
-`location.py` opens the medium, `stats.py` counts hits and misses, and `inspection.py` implements
-the `kvferry store` command.
+`jobs.py` lets a caller give up on a job at any moment, `write_tracker.py` keeps saves from
+repeating each other, and `stats.py` counts hits and misses. `location.py` opens the medium,
+`quota.py` limits a directory's size, and `inspection.py` implements the `kvferry store` command.
 
 A page takes this path to the store and back:
 
     save   `KVStore.save` checks the page list, and queues a `Save`
            `Save.run` names the prompt's objects, and skips those that exist
-           `Save._write` copies the page's rows to a staging buffer, and checksums them
-           `Medium.write` stores the header, the rows and the checksum as one object
+           `Save._write` streams the page's rows through a staging buffer, and checksums them
+           `Medium.write` stores that stream as one object
     find   `Finder.find` hashes a prompt into folder names, and `Medium.list` shows what is there
     load   `KVStore.load` checks the page list, and queues a `Load`
-           `Load._read` opens each object with `Medium.open`, and checks its header
-           `read_rows` fills a staging buffer, copies it into the page, and checks the checksum
+           `Load._read_shard` opens each object with `Medium.open`, and checks its header
+           `read_batches` fills a staging buffer, and `Batch.copy` copies its rows into the page
+           `check_end` compares the checksum of that copy with the stored one
 
 Objects hold rows and know nothing of pages, so the reader's page size and ranks may differ from the
 writer's.

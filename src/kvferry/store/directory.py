@@ -17,8 +17,7 @@ from itertools import islice
 from pathlib import Path
 
 from kvferry.errors import KVFerryError
-from kvferry.store.format import DamagedError
-from kvferry.store.medium import MAX_LISTED, ROOT, Entry
+from kvferry.store.medium import MAX_LISTED, ROOT, DamagedError, Entry
 from kvferry.store.quota import UNFINISHED, USAGE_FILE, Quota
 
 _UNREADABLE = errno.EIO, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO

@@ -14,11 +14,10 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from kvferry.errors import KVFerryError
 from kvferry.memory import checksum
 from kvferry.memory.grid import MAX_PLANES
 from kvferry.memory.spans import MAX_ROW_BYTES, Ints, Rows
-from kvferry.store.medium import Reader
+from kvferry.store.medium import DamagedError, Reader
 
 VERSION = 1
 MAX_PLANE_BYTES = 1 << 28
@@ -30,10 +29,6 @@ _SEAL_BYTES = 4
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_SECTIONS = 4096
 _Position = Annotated[int, Meta(ge=0, le=1 << 29)]
-
-
-class DamagedError(KVFerryError):
-    """An object failed a check. In the message, "it" is the object, whose path the caller adds."""
 
 
 class Section(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
@@ -142,12 +137,10 @@ def encode_trailer(total: int) -> bytes:
     return _TRAILER.pack(total & checksum.MASK)
 
 
-def check_trailer(reader: Reader, total: int) -> None:
+def check_end(reader: Reader, header: Header, total: int) -> None:
+    """Check what follows the rows: their checksum, which must equal `total`, and the seal."""
     if _read(reader, _TRAILER.size) != encode_trailer(total):
         raise DamagedError("the checksum of its KV differs")
-
-
-def check_seal(reader: Reader, header: Header) -> None:
     if _read(reader, _SEAL_BYTES) != header.seal:
         raise DamagedError("its last bytes do not match its name")
 

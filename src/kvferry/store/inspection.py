@@ -20,12 +20,12 @@ from msgspec import Struct
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST
 from kvferry.store.directory import Directory
-from kvferry.store.format import DamagedError, read_exactly, read_header
+from kvferry.store.format import check_end, read_exactly, read_header
 from kvferry.store.location import open_medium
-from kvferry.store.medium import ROOT, Entry, Medium
+from kvferry.store.medium import ROOT, DamagedError, Entry, Medium
 from kvferry.store.names import Name
 from kvferry.store.quota import UNFINISHED, charged_bytes
-from kvferry.store.reading import read_rows
+from kvferry.store.reading import read_batches
 from kvferry.store.staging import StagingBuffers
 from kvferry.store.stats import REPORTS, Miss, Report
 
@@ -159,7 +159,8 @@ def find_problems(medium: Medium, totals: Counter[str]) -> Iterator[Problem]:
             return
         with buffers.borrowed() as staging, medium.open(path) as reader:
             header = read_header(reader, path)
-            read_rows(reader, header, staging)
+            batches = read_batches(reader, header, staging)
+            check_end(reader, header, sum(batch.copy() for batch in batches))
 
     def check(entry: Entry) -> Problem | None:
         if not (Name.parse(entry.path) or _REPORT.fullmatch(entry.path)):

@@ -8,18 +8,19 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from kvferry.store.finder import Hit
-from kvferry.store.format import DamagedError, read_header
+from kvferry.store.format import check_end, read_header
 from kvferry.store.jobs import Job, JobEndedError
-from kvferry.store.medium import Medium
+from kvferry.store.medium import DamagedError, Medium
 from kvferry.store.names import Kind, Name, Namer, Schema, list_names
 from kvferry.store.pages import CallerPages
-from kvferry.store.reading import Destination, has_any, read_rows
+from kvferry.store.reading import Destination, has_any, read_batches
 from kvferry.store.staging import StagingBuffer, StagingBuffers
 from kvferry.store.stats import Counters, Miss
+from kvferry.store.write_tracker import WriteTracker
 
 
 class Load:
-    """One call of `KVStore.load`. `on_damage` is called with each object that fails a check."""
+    """One call of `KVStore.load`."""
 
     def __init__(
         self,
@@ -28,16 +29,16 @@ class Load:
         namer: Namer,
         pages: CallerPages,
         buffers: StagingBuffers,
+        writes: WriteTracker,
         counters: Counters,
         hit: Hit,
         start: int,
-        on_damage: Callable[[Name], None],
     ) -> None:
         self._objects = schema.objects(start, hit.saved_at)
         self.failure: tuple[Miss, str] | None = None
         self._medium, self._schema, self._namer = medium, schema, namer
         self._total, self._pages, self._start = hit.num_tokens, pages, start
-        self._buffers, self._counters, self._on_damage = buffers, counters, on_damage
+        self._buffers, self._writes, self._counters = buffers, writes, counters
         self._started_ns = time.time_ns()
         self._lock = threading.Lock()
         self._is_loaded = [False] * len(self._objects)
@@ -62,21 +63,12 @@ class Load:
 
     def _load_object(self, index: int, job: Job[int]) -> None:
         """Read one object, unless an earlier one has failed. The last of these ends the job."""
-
-        @contextlib.contextmanager
-        def copying(size_bytes: int) -> Iterator[None]:
-            self._counters.add(read_bytes=size_bytes)
-            self._pages.wait()
-            with job.copying():
-                self._pages.memory.check()
-                yield
-
         read: list[Name] = []
         try:
             job.check()
             if index < self._first_failed:
                 with self._buffers.borrowed() as staging:
-                    self._read(*self._objects[index], staging, copying, read)
+                    self._read(job, *self._objects[index], staging, read)
                 self._is_loaded[index] = True
         except JobEndedError:
             pass
@@ -84,7 +76,7 @@ class Load:
             self._fail(index, Miss.ABSENT, "an object was evicted before it could be read")
         except DamagedError as error:
             self._fail(index, Miss.DAMAGED, f"{read[-1].path} is damaged: {error}")
-            self._on_damage(read[-1])
+            self._discard(read[-1])
         except Exception as error:
             self._fail(index, Miss.UNAVAILABLE, f"a read failed: {error}")
         with self._lock:
@@ -94,12 +86,7 @@ class Load:
             job.finish()
 
     def _read(
-        self,
-        kind: Kind,
-        tokens: range,
-        staging: StagingBuffer,
-        copying: Callable[[int], contextlib.AbstractContextManager[None]],
-        read: list[Name],
+        self, job: Job[int], kind: Kind, tokens: range, staging: StagingBuffer, read: list[Name]
     ) -> None:
         """Read shards of one object until every plane of ours is filled.
 
@@ -111,15 +98,28 @@ class Load:
             return
         for name in self._shards(self._namer.name(kind, tokens.stop)):
             read.append(name)
-            with self._medium.open(name.path) as reader:
-                header = read_header(reader, name.path)
-                if header.model_id != self._schema.model_id:
-                    raise DamagedError("it belongs to another model")
-                if has_any(header, destinations):
-                    read_rows(reader, header, staging, destinations, copying)
+            self._read_shard(job, name, staging, destinations)
             if not any(each.is_missing.any() for each in destinations):
                 return
         raise DamagedError("its shards together lack some of the model's heads or layers")
+
+    def _read_shard(
+        self, job: Job[int], name: Name, staging: StagingBuffer, destinations: list[Destination]
+    ) -> None:
+        """Copy the missing planes that a shard has. If this raises, their rows hold anything."""
+        with self._medium.open(name.path) as reader:
+            header = read_header(reader, name.path)
+            if header.model_id != self._schema.model_id:
+                raise DamagedError("it belongs to another model")
+            if not has_any(header, destinations):
+                return
+            checksum = 0
+            for batch in read_batches(reader, header, staging, destinations):
+                self._counters.add(read_bytes=batch.size_bytes)
+                self._pages.wait()
+                with self._pages.copying(job):
+                    checksum += batch.copy()
+            check_end(reader, header, checksum)
 
     def _shards(self, own: Name) -> Iterator[Name]:
         """Yield an object's shards, the likeliest to have our planes first, and mark them used.
@@ -138,6 +138,12 @@ class Load:
             if not (has_own and name == own):
                 self._medium.touch(name.path, used_at_ns)
                 yield name
+
+    def _discard(self, name: Name) -> None:
+        """Delete a damaged object now. If this were queued, it could delete the replacement."""
+        self._writes.note_damage(name)
+        with contextlib.suppress(OSError):
+            self._medium.delete(name.path)
 
     def _fail(self, index: int, cause: Miss, message: str) -> None:
         with self._lock:

@@ -4,11 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from kvferry.errors import KVFerryError
+
 ROOT = "kvferry-v1"
 """Everything lies under this folder. Nothing else at the location is read, counted or deleted."""
 MAX_LISTED = 1000
 """The most files that are listed in one folder. A folder has more only if very many prompts end
 within 32 tokens of the same prefix."""
+
+
+class DamagedError(KVFerryError):
+    """An object failed a check. In the message, "it" is the object, whose path the caller adds."""
 
 
 class Entry(NamedTuple):

@@ -1,17 +1,20 @@
 """The pages that a caller gives to one load or save, and which of their rows each object covers."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from msgspec import Struct
 
 from kvferry.memory import Event, KVMemory, cuda
 from kvferry.memory.grid import Grid
 from kvferry.memory.spans import Ints
+from kvferry.store.jobs import Job
 from kvferry.store.names import Kind, kind_of
 
 
 class CallerPages(Struct, frozen=True):
-    """A caller's page list for each grid. The pages may be touched only after `wait`."""
+    """A caller's page list for each grid. Touch the pages only after `wait`, within `copying`."""
 
     memory: KVMemory
     lists: Sequence[tuple[Grid, Ints]]
@@ -22,6 +25,13 @@ class CallerPages(Struct, frozen=True):
         # On a thread that never chose a GPU, waiting would otherwise create a context on GPU 0.
         with cuda.context_for(self.memory.device):
             self.after.synchronize()
+
+    @contextlib.contextmanager
+    def copying(self, job: Job[Any]) -> Iterator[None]:
+        """Keep the job from ending during a copy. Raises if it has ended or the memory is gone."""
+        with job.copying():
+            self.memory.check()
+            yield
 
     def rows(
         self, kind: Kind, total: int, tokens: range, held: int = 0

@@ -1,23 +1,16 @@
-"""Reads an object's rows into pages through a staging buffer, and verifies them on the way."""
+"""Reads an object's rows into pages through a staging buffer, and checksums them on the way."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kvferry.memory.grid import Grid, Runs
 from kvferry.memory.spans import Ints, Rows
-from kvferry.store.format import (
-    DamagedError,
-    Header,
-    Section,
-    check_seal,
-    check_trailer,
-    read_exactly,
-)
-from kvferry.store.medium import Reader
+from kvferry.store.format import Header, Section, read_exactly
+from kvferry.store.medium import DamagedError, Reader
 from kvferry.store.staging import StagingBuffer
 
 
@@ -90,31 +83,37 @@ def has_any(header: Header, destinations: Sequence[Destination]) -> bool:
     )
 
 
-def read_rows(
-    reader: Reader,
-    header: Header,
-    staging: StagingBuffer,
-    destinations: Sequence[Destination] = (),
-    copying: Callable[[int], AbstractContextManager[None]] = lambda size_bytes: nullcontext(),
-) -> None:
-    """Read everything after the header, copy the wanted rows into pages, and check the checksum.
+class Batch(Struct, frozen=True):
+    """Some planes of a section, which have been read into a staging buffer's host memory."""
 
-    Rows are copied before the checksum is known, so if this raises they may hold anything. With no
-    destinations it only verifies the object. `copying(size_bytes)` is entered for each batch that
-    has been read, around all work on the device.
+    staging: StagingBuffer
+    section: Section
+    planes: slice
+    size_bytes: int
+    copies: list[tuple[Rows, Rows]]
+    """The target and source of each copy into the caller's pages."""
+
+    def copy(self) -> int:
+        """Copy the wanted rows into pages. Returns the checksum of all rows, wanted or not."""
+        staging = self.staging
+        staging.upload(self.size_bytes)
+        checksum = sum(staging.copy(*rows) for rows in self.copies)
+        if sum(target.size_bytes for target, _ in self.copies) < self.size_bytes:
+            return staging.copy(None, self.section.rows(self.planes, staging.address))
+        return checksum
+
+
+def read_batches(
+    reader: Reader, header: Header, staging: StagingBuffer, destinations: Sequence[Destination] = ()
+) -> Iterator[Batch]:
+    """Read the rows that follow the header. This touches neither the device nor any page.
+
+    The batches share `staging`, so copy each before taking the next. Their rows are unverified
+    until the sum of their checksums has passed `check_end`.
     """
-    total = 0
     for section in header.sections:
         placements = [_Placement(section, each) for each in destinations]
         for planes, buffer in staging.batches(section):
             read_exactly(reader, buffer)
             copies = [rows for each in placements if (rows := each.rows(planes, staging.address))]
-            with copying(len(buffer)):
-                staging.upload(len(buffer))
-                copied = sum(staging.copy(*rows) for rows in copies)
-                # The checksum covers the whole object, including rows that were not copied.
-                if sum(target.size_bytes for target, _ in copies) < len(buffer):
-                    copied = staging.copy(None, section.rows(planes, staging.address))
-            total += copied
-    check_trailer(reader, total)
-    check_seal(reader, header)
+            yield Batch(staging, section, planes, len(buffer), copies)

@@ -1,6 +1,5 @@
 """`KVStore`: the store as one rank of an engine uses it. It inherits `find` from `finder.py`."""
 
-import contextlib
 import os
 import threading
 import time
@@ -18,11 +17,12 @@ from kvferry.store.directory import Directory
 from kvferry.store.finder import DEFAULT_TIMEOUT_S, Finder, Hit
 from kvferry.store.jobs import Job
 from kvferry.store.loading import Load
-from kvferry.store.names import FOLDER_TOKENS, Name, Namer, Schema
+from kvferry.store.names import FOLDER_TOKENS, Namer, Schema
 from kvferry.store.pages import CallerPages
-from kvferry.store.saving import Save, WriteTracker
+from kvferry.store.saving import Save
 from kvferry.store.staging import StagingBuffers
 from kvferry.store.stats import Miss
+from kvferry.store.write_tracker import WriteTracker
 
 _MAX_THREADS = 8
 # A load times out if the store stays slower than this, even though data keeps arriving.
@@ -140,8 +140,8 @@ class KVStore(Finder):
         if start < hit.num_tokens and start % whole_pages(self._grids):
             raise ValueError(f"opaque pages are loaded whole, so a load cannot start at {start}")
         target = self._pages(pages, range(start, hit.num_tokens), after, is_written=True)
-        parts = self._buffers, self._counters
-        load = Load(self._medium, self._schema, namer, target, *parts, hit, start, self._discard)
+        parts = self._buffers, self._writes, self._counters
+        load = Load(self._medium, self._schema, namer, target, *parts, hit, start)
 
         def on_end(was_late: bool) -> int:
             self._loads.discard(job)
@@ -250,9 +250,3 @@ class KVStore(Finder):
             return now_s > deadline_s
 
         return is_late
-
-    def _discard(self, name: Name) -> None:
-        """Delete a damaged object now. If this were queued, it could delete the replacement."""
-        self._writes.note_damage(name)
-        with contextlib.suppress(OSError):
-            self._medium.delete(name.path)
