@@ -1,4 +1,4 @@
-"""Workers with real cache managers behind the real routing policy. No model runs.
+"""Simulates workers that have real cache managers, behind the real routing policy. No model runs.
 
 A prompt is served whole as it arrives. Time matters only to the policy, which sees each worker's
 queue drain at a fixed rate.
@@ -18,7 +18,7 @@ from kvferry.cache.sizing import bytes_for_tokens
 from kvferry.errors import KVFerryError
 from kvferry.memory import LayerGroup
 from kvferry.replay.request import Tokens, TraceRequest
-from kvferry.replay.store import StoreBooks, StoredPrompt
+from kvferry.replay.store import StoredPrompt, StoreModel
 from kvferry.replay.trace import Trace
 from kvferry.serve.router.config import PolicyName
 from kvferry.serve.router.policy import Load, Policy, is_worth_a_loan
@@ -34,34 +34,37 @@ ANY_MODEL: tuple[LayerGroup, ...] = (
 _UTILIZATION = 0.8
 """By default, how busy the workers would be in the busiest hour if nothing were ever cached."""
 _SNAPSHOTS_PER_REQUEST = 3
-"""One where a fetch ends, one where the prompt parts from another, and one at its end."""
+"""A request leaves at most three snapshots: where a fetch ends, where its prompt diverges from
+another, and at the end of its prompt."""
 _USED_PAGE_BYTES, _FREE_PAGE_BYTES, _STORE_BYTES_PER_TOKEN = 400, 48, 2
-"""What the books take of this process's memory."""
+"""How much of this process's memory the simulation takes for each page or stored token."""
 
 
 class FleetConfig(Struct, frozen=True, kw_only=True):
+    """The fleet to simulate. A size of None is unlimited."""
+
     tokens_per_page: int
     cache_tokens: int | None = None
-    """On each worker's device. A size of None is unlimited."""
+    """The size of each worker's device tier."""
     host_cache_tokens: int | None = 0
-    """For each worker."""
+    """The size of each worker's host tier."""
     store_tokens: int | None = 0
-    """For the whole fleet."""
+    """The size of the store that all workers share."""
     num_workers: int = 1
     policy: PolicyName = "kv-aware"
     prefill_tokens_per_s: float | None = None
-    """Of one worker."""
+    """One worker's speed. By default it follows from the trace and `_UTILIZATION`."""
     eviction: str = "adaptive"
     groups: tuple[LayerGroup, ...] = ANY_MODEL
 
     def bytes_for(self, num_tokens: int) -> int:
-        """What a tier of that many tokens takes, in whole pages."""
+        """The bytes of a tier of `num_tokens`, rounded down to whole pages."""
         size = self.tokens_per_page
         return bytes_for_tokens(self.groups, size, num_tokens - num_tokens % size)
 
 
 class Work(Struct):
-    """What one worker was given."""
+    """The totals of the requests that were routed to one worker."""
 
     requests: int = 0
     input_tokens: int = 0
@@ -69,12 +72,14 @@ class Work(Struct):
 
 
 class Outcome(Struct, frozen=True):
+    """The result of playing a trace through one fleet."""
+
     config: FleetConfig
     prompt_tokens: dict[str, int]
-    """By origin."""
+    """For each of `ORIGINS`, the prompt tokens whose KV came from there."""
     workers: list[Work]
     oversized_requests: int
-    """Longer than a device's whole cache, and so counted as computed."""
+    """Prompts that are too long for a device's whole cache. Their tokens count as computed."""
 
     @property
     def hit_tokens(self) -> int:
@@ -88,7 +93,7 @@ class Outcome(Struct, frozen=True):
         return num_tokens / max(sum(self.prompt_tokens.values()), 1)
 
     def balance(self) -> dict[str, float]:
-        """For each kind of work, the busiest worker's over the mean."""
+        """For each field of `Work`, the busiest worker's total divided by the mean."""
         loads = {name: [getattr(w, name) for w in self.workers] for name in Work.__struct_fields__}
         return {
             f"most_{name}_over_mean": max(each) / statistics.mean(each) if any(each) else 1.0
@@ -97,6 +102,8 @@ class Outcome(Struct, frozen=True):
 
 
 class Worker:
+    """A cache manager without a device, and a queue of prompts that the policy sees as load."""
+
     def __init__(self, cache: KVCacheManager, tokens_per_s: float) -> None:
         self.cache, self.work, self.load = cache, Work(), Load(self)
         self._tokens_per_s = tokens_per_s
@@ -107,7 +114,7 @@ class Worker:
         return len(prompt) - self.cache.probe(prompt)
 
     def add(self, prompt: Sequence) -> None:
-        """The policy needs no note of it, as it asks the cache itself."""
+        """The policy reports each routed prompt here. The cache itself is the record."""
 
     def advance(self, now_s: float) -> None:
         while self._queue and self._queue[0][0] <= now_s:
@@ -119,14 +126,17 @@ class Worker:
         self.load.num_tokens += expected_tokens
 
     def lend(self, prompt: Sequence) -> bool:
-        """A loan is a use: it brings the pages to the device, and puts off their eviction."""
+        """Lend the prompt's cached prefix to a peer. Returns False if nothing could be lent.
+
+        A loan counts as a use: it brings the pages to the device, and delays their eviction.
+        """
         if is_lent := self.cache.pin_prefix(loan := prompt.branch(), len(prompt) - 1):
             self._await_pages(loan)
             self.cache.free_resources(loan)
         return is_lent
 
     def prefill(self, prompt: Sequence, incoming_tokens: int) -> bool:
-        """Its first `incoming_tokens`, if any, come from elsewhere. False if it does not fit."""
+        """Admit and commit a prompt. Its first `incoming_tokens` are fetched. False if no room."""
         cache, handoff_tokens = self.cache, incoming_tokens or None
         if not cache.prepare_context(
             prompt, handoff=bool(incoming_tokens), handoff_tokens=handoff_tokens
@@ -147,7 +157,10 @@ class Worker:
 
 
 class Fleet:
-    """Prompts only, in whole pages. A prompt's last token is never a hit."""
+    """Serves requests one at a time, and counts where each prompt token's KV came from.
+
+    Only prompts are cached, in whole pages. A prompt's last token is never a hit.
+    """
 
     def __init__(self, trace: Trace, config: FleetConfig) -> None:
         check_sizes(trace, config)
@@ -156,7 +169,7 @@ class Fleet:
         self._store = None
         if config.store_tokens != 0 and trace.has_prefixes:
             size_bytes = config.store_tokens and config.bytes_for(config.store_tokens)
-            self._store = StoreBooks(config.groups, size_bytes)
+            self._store = StoreModel(config.groups, size_bytes)
         tokens_per_s = config.prefill_tokens_per_s or (
             trace.peak_tokens_per_s() / config.num_workers / _UTILIZATION
         )
@@ -171,8 +184,8 @@ class Fleet:
             return
         prompt = Sequence(tokens := request.prompt())
         worker, uncached_tokens = self.route(prompt, request.arrival_s)
-        held_tokens = len(prompt) - uncached_tokens
-        origin, incoming_tokens = self._plan_fetch(worker, prompt, tokens, held_tokens)
+        cached_tokens = len(prompt) - uncached_tokens
+        origin, incoming_tokens = self._plan_fetch(worker, prompt, tokens, cached_tokens)
         computed_tokens = len(prompt)
         if worker.prefill(prompt, incoming_tokens):
             own_tokens, host_tokens = prompt.num_cached, prompt.num_loaded.get(Tier.HOST, 0)
@@ -193,7 +206,7 @@ class Fleet:
             worker.enqueue(request.arrival_s, uncached_tokens, computed_tokens)
 
     def route(self, prompt: Sequence, now_s: float) -> tuple[Worker, int]:
-        """The policy's choice, and the tokens that it lacks."""
+        """Return the worker that the policy picks, and how many tokens that worker lacks."""
         for worker in self._workers:
             worker.advance(now_s)
         return self._policy.assign(self._workers, prompt)
@@ -210,29 +223,32 @@ class Fleet:
             worker.cache.close()
 
     def _plan_fetch(
-        self, worker: Worker, prompt: Sequence, tokens: Tokens, held_tokens: int
+        self, worker: Worker, prompt: Sequence, tokens: Tokens, cached_tokens: int
     ) -> tuple[str, int]:
-        """From the peer that holds most, unless the store has more. 0 tokens if neither helps."""
+        """Return where to fetch a prefix from, and its length, which is 0 if no fetch would help.
+
+        The source is the peer with the longest cached prefix, unless the store has a longer one.
+        """
         peers = {peer: peer.cache.probe(prompt) for peer in self._workers if peer is not worker}
         best = max(peers, key=peers.__getitem__, default=None)
         lent_tokens = 0
-        if best and is_worth_a_loan(len(prompt), held_tokens, peers[best]) and best.lend(prompt):
+        if best and is_worth_a_loan(len(prompt), cached_tokens, peers[best]) and best.lend(prompt):
             lent_tokens = peers[best]
         if self._store:
-            start, most = max(held_tokens, lent_tokens), self._whole_pages(len(prompt) - 1)
+            start, most = max(cached_tokens, lent_tokens), self._whole_pages(len(prompt) - 1)
             found = self._whole_pages(self._store.find(StoredPrompt(tokens), start, most))
             if found > start:
                 return "store", found
         return "peer", lent_tokens
 
     def _save(self, tokens: Tokens, request: TraceRequest, hit_tokens: int) -> None:
-        """As a worker does: where the hit ended, at the prompt's end, and at the answer's."""
+        """Save to the store where a worker would: at the ends of the hit, prompt and answer."""
         if not self._store:
             return
         # An answer's last token is never run, so it has no KV.
         whole = StoredPrompt(np.concatenate([tokens, request.answer()[:-1]]))
         prompt_end = len(tokens)
-        if self._store.is_position_bound:
+        if self._store.has_windows_or_state:
             prompt_end = self._whole_pages(prompt_end - 1)
         for position in sorted({hit_tokens, prompt_end, len(whole.tokens)}):
             self._store.save(whole, position)
@@ -242,7 +258,7 @@ class Fleet:
 
 
 def check_sizes(trace: Trace, config: FleetConfig) -> None:
-    """Refuse a tier that is smaller than a page, and books that would fill this machine."""
+    """Refuse a tier smaller than a page, and a fleet too large for this machine's memory."""
     size, most_tokens = config.tokens_per_page, _most_tokens(trace, config.tokens_per_page)
     for name, num_tokens in (
         ("cache", config.cache_tokens),
@@ -263,17 +279,17 @@ def check_sizes(trace: Trace, config: FleetConfig) -> None:
     needed += used_pages * size * TOKEN_BYTES + store * _STORE_BYTES_PER_TOKEN
     if needed > psutil.virtual_memory().available:
         raise KVFerryError(
-            f"keeping the books for {num_pages:,} pages takes about {needed / 2**30:.0f} GiB, "
+            f"keeping track of {num_pages:,} pages takes about {needed / 2**30:.0f} GiB, "
             "more than is free: raise --tokens-per-page or lower --cache-tokens"
         )
 
 
 def _most_tokens(trace: Trace, tokens_per_page: int) -> int:
-    """More than any tier can come to hold. The count of distinct tokens is only an estimate."""
+    """An upper bound on any tier's tokens, with a margin, as `distinct_tokens` is inexact."""
     running = trace.longest_tokens + 2 * tokens_per_page
     if not trace.has_prefixes:
         return running
-    # Prompts that part in the middle of a page each keep a copy of its start.
+    # Prompts that diverge in the middle of a page each keep a copy of its start.
     copied = trace.num_requests * tokens_per_page if trace.tokens_per_id % tokens_per_page else 0
     return running + trace.distinct_tokens * 5 // 4 + copied
 

@@ -21,7 +21,7 @@ MAX_REQUEST_TOKENS = 1 << 24
 class _Format(NamedTuple):
     tokens_per_id: int
     ticks_per_s: int
-    """The unit of a timestamp that is a number."""
+    """How many units of a numeric timestamp make a second."""
 
 
 MOONCAKE = _Format(512, 1000)
@@ -35,10 +35,10 @@ _FOLDER_SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
 def read_requests(path: Path, timed: bool) -> Iterator[TraceRequest]:
-    """In the file's order, or for a folder in the order of its files' names.
+    """Yield requests in the file's order. A folder's files are read in the order of their names.
 
     Unless `timed`, rows arrive at 0, and so a date that a spreadsheet rewrote does no harm.
-    Conversations always have their times, since those interleave them.
+    WEKA's times are always read, because they decide how conversations interleave.
     """
     starts = random.Random(0)
     for file in _files(path):
@@ -106,7 +106,7 @@ def _row(record: Record, row_format: _Format, timed: bool) -> TraceRequest:
 
 
 def _conversation(record: Record, starts: random.Random) -> Iterator[TraceRequest]:
-    """Its ids mean nothing in another conversation, unless its `hash_id_scope` is `global`."""
+    """Read a WEKA conversation. Its ids are its own, unless its `hash_id_scope` is `global`."""
     size = _parse_count(record.get("block_size", _WEKA_TOKENS_PER_ID), "block_size")
     if not 0 < size <= 1 << 16:
         raise ValueError(f"block_size must be from 1 to {1 << 16}, not {size}")
@@ -153,7 +153,7 @@ def _request(record: Record, arrival_s: float, row_format: _Format, scope: int) 
 
 
 def _fits(num_ids: int, num_tokens: int, row_format: _Format) -> bool:
-    """The last, partial block may have an id or not."""
+    """Whether the number of ids suits the length. A partial last span may have an id or not."""
     return 0 <= num_ids - num_tokens // row_format.tokens_per_id <= 1
 
 
@@ -165,7 +165,7 @@ def _parse_count(value: object, what: str) -> int:
         text = re.sub(r"[^\d.]", "", text)
     elif re.fullmatch(r"\d(\.\d+)?[eE]\+?\d\d?", text):
         text = str(float(text))
-    # 1.000 is a thousand in much of the world, and one in the rest.
+    # 1.000 is refused, because it is a thousand in much of the world and one in the rest.
     is_whole = re.fullmatch(r"\+?(\d{1,12})(?:[.,](?:0{1,2}|0{4,}))?", text)
     if not is_whole or int(is_whole[1]) > MAX_REQUEST_TOKENS:
         raise ValueError(
@@ -176,7 +176,7 @@ def _parse_count(value: object, what: str) -> int:
 
 
 def _parse_ids(value: object) -> list[int]:
-    """Each id as a number of 64 bits. 7, 7.0 and "7" are one id."""
+    """Convert each id to a 64-bit number. 7, 7.0 and "7" are one id."""
     if isinstance(value, str):
         value = re.findall(r"[^\s,;\[\]'\"]+", value)
     if value is None:
@@ -195,9 +195,9 @@ def _id_number(text: str) -> int:
 
 
 def _parse_time(value: object, row_format: _Format) -> float:
-    """Seconds, from a number in the format's unit or from a date."""
+    """Return seconds, from a number in the format's unit or from a date."""
     text = str(value).strip()
-    # A decimal comma is read unless three digits follow, since 1,500 has two meanings.
+    # A decimal comma is read unless three digits follow, since 1,500 could be 1.5 or 1500.
     if re.fullmatch(r"\d+,(\d\d?|\d{4,})", text):
         text = text.replace(",", ".")
     try:

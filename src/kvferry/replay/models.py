@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
-from transformers import (
-    CONFIG_MAPPING,
-)
+from transformers import CONFIG_MAPPING
 
 from kvferry.engine.model.facts import failing_as, inspect_model, read_config
 from kvferry.errors import KVFerryError
@@ -37,7 +35,7 @@ _UNPLAIN_FIELD = re.compile(
 
 
 def read_shape(name: str) -> Shape:
-    """`name` is a hub name or a folder. Only the config is fetched, and none of its code is run."""
+    """`name` is a hub name or a folder. Only the config is fetched, and no remote code is run."""
     try:
         return Shape(inspect_model(name, HOST).groups)
     except KVFerryError:
@@ -54,7 +52,7 @@ def read_shape(name: str) -> Shape:
 
 
 def _saved_config(name: str) -> dict[str, Any] | None:
-    """The inspection has fetched it already, if there is one that can be read."""
+    """Read `config.json` from the folder, or from the hub's cache, where `inspect_model` put it."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         is_folder = Path(name).is_dir()
         path = (
@@ -67,7 +65,10 @@ def _saved_config(name: str) -> dict[str, Any] | None:
 
 
 def _stated_groups(saved: dict[str, Any]) -> tuple[LayerGroup, ...]:
-    """Only for layers that all keep K and V, or a latent. A guess at any other would mislead."""
+    """Build layer groups from the usual fields of a config.
+
+    Raises unless every layer keeps K and V, or a latent, because a guess at others would mislead.
+    """
     nested = (saved.get(key) for key in ("text_config", "llm_config", "language_config"))
     text = next((each for each in nested if isinstance(each, dict)), saved)
     if unplain := [key for key, value in text.items() if value and _UNPLAIN_FIELD.search(key)]:

@@ -1,7 +1,7 @@
 """Finds what a transformers model caches by running a few tokens on the meta device.
 
 Tensors there have shapes and no values, so this takes no memory and little time. Unlike the
-server's tracing it checks nothing, and so it also works for models that the server refuses.
+server's own inspection it checks nothing, and so it also works for models that the server refuses.
 """
 
 import contextlib
@@ -29,23 +29,23 @@ _DTYPES = ("float32", "bfloat16", "float16")
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
 
 _Widths = dict[str, tuple[int, torch.dtype]]
-"""By role, a number of elements and their type."""
+"""For each buffer's role, its number of elements and their type."""
 
 
 class Shape(NamedTuple):
     groups: tuple[LayerGroup, ...]
     caveat: str | None = None
-    """What the user should know of how far to trust it."""
+    """A warning for the user, if the groups may be incomplete or are a guess."""
 
 
 def kv_dtype(*stated: object) -> str:
-    """The first that is given. A checkpoint of a quantized type still keeps KV in 16 bits."""
+    """The type of the KV: the first of `stated` that is set, or bfloat16 if that is quantized."""
     name = str(next(filter(None, stated), "float32")).removeprefix("torch.")
     return name if name in _DTYPES else "bfloat16"
 
 
 def observe_shape(config: Any) -> Shape:
-    """It raises whatever the model's code does."""
+    """Build the model without weights, and measure its cache. Its code may raise anything."""
     text = config.get_text_config(decoder=True)
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", False
@@ -89,12 +89,12 @@ class _WatchedCache(DynamicCache):  # type: ignore[misc]
 
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
-        self._rows: dict[int, _Widths] = defaultdict(dict)
+        self._kv: dict[int, _Widths] = defaultdict(dict)
         self._streams: dict[int, _Widths] = defaultdict(dict)
         """The indexes and compressed KV of sparse attention, which never have a window."""
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *a: Any, **k: Any) -> Any:
-        self._rows[layer_idx] = _row_widths(key_states, value_states)
+        self._kv[layer_idx] = _token_widths(key_states, value_states)
         return super().update(key_states, value_states, layer_idx, *a, **k)
 
     def update_compressed_states(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,14 +114,14 @@ class _WatchedCache(DynamicCache):  # type: ignore[misc]
                 for index, tensor in getattr(layer, f"{kind}_states", {}).items()
                 if tensor is not None
             }
-            rows, streams = self._rows[number], self._streams[number]
+            kv, streams = self._kv[number], self._streams[number]
             window = getattr(layer, "sliding_window", None)
             parts += [
-                _Part(number, rows, window and int(window)),
+                _Part(number, kv, window and int(window)),
                 _Part(number, streams),
                 _Part(number, states, is_state=True),
             ]
-            num_unseen += not (rows or streams or states or type(layer).__name__ == "DummyLayer")
+            num_unseen += not (kv or streams or states or type(layer).__name__ == "DummyLayer")
         caveat = (
             f"{num_unseen} of the model's {len(self.layers)} layers leave nothing in transformers' "
             "cache, so any state that they keep elsewhere is not counted"
@@ -138,15 +138,18 @@ class _Part(NamedTuple):
     is_state: bool = False
 
 
-def _row_widths(keys: Tensor, values: Tensor) -> _Widths:
+def _token_widths(keys: Tensor, values: Tensor) -> _Widths:
     tensors = {"k": keys} if values is keys else {"k": keys, "v": values}
     return {role: (each.numel() // each.shape[-2], each.dtype) for role, each in tensors.items()}
 
 
 def _groups_of_own_cache(cache: Any) -> tuple[LayerGroup, ...]:
-    """Any tensor outside the usual layers of K and V is state, unless it grows with the tokens."""
+    """Measure a model's own cache class. Tensors outside its layers of K and V count as state.
+
+    Raises if such a tensor seems to grow with the tokens.
+    """
     parts = [
-        _Part(number, _row_widths(layer.keys, layer.values))
+        _Part(number, _token_widths(layer.keys, layer.values))
         for number, layer in enumerate(getattr(cache, "layers", ()))
         if isinstance(layer.keys, Tensor) and layer.keys.numel()
     ]
@@ -167,7 +170,7 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 
 def _groups(parts: list[_Part]) -> tuple[LayerGroup, ...]:
-    """Only sizes matter to a replay, so each buffer is one head as wide as all of the model's."""
+    """Only sizes matter to a replay, so each buffer has one head, as wide as all the real ones."""
     alike: dict[tuple[tuple[Buffer, ...], int | None, bool], list[int]] = defaultdict(list)
     for part in parts:
         buffers = tuple(

@@ -1,4 +1,4 @@
-"""Streams the records of a JSON or CSV file, as people really save them."""
+"""Streams the records of a JSON or CSV file, tolerating what editors and spreadsheets add."""
 
 import codecs
 import csv
@@ -15,7 +15,7 @@ from pathlib import Path
 from kvferry.errors import KVFerryError
 
 MAX_LINE_CHARS = 128 << 20
-"""It also limits a JSON object of several lines. A WEKA conversation is one line of megabytes."""
+"""The longest line, or JSON object of several lines. A WEKA conversation is a line of megabytes."""
 
 Record = dict[str, object]
 """Values by the field names below. Fields that no format needs are left out."""
@@ -45,59 +45,59 @@ _CONVERSATION_FIELDS = {
     "hashids": "ids",
     "requests": "requests",
 }
-_BLOCK_CHARS = 1 << 16
+_PART_CHARS = 1 << 16
 _HEADER_LINES = 100
 _TOO_LONG = f"the limit of {MAX_LINE_CHARS >> 20} MiB"
-# A row that starts with a spreadsheet's error, such as #N/A or #####, is broken and no comment.
+# A row that starts with a spreadsheet's error, such as #N/A or #####, is broken, not a comment.
 _COMMENT = re.compile(r"(?m)^[ \t]*+(?!#(N/A|[A-Z/0]+[!?]|#{3,})[,;\t|])(#|//|```).*")
 _JSON_GAP = re.compile(r"[\s,]*")
 
 
 class LineError(Exception):
-    """A line number and what is wrong there."""
+    """Raised with two arguments: a line number, and what is wrong there."""
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Record]]:
-    """Each record with the number of its first line. The file is read once, so it may be a pipe."""
-    blocks, line = _blocks(path), 1
-    for block in blocks:
-        text = block.lstrip()
-        start = block.rfind("\n", 0, len(block) - len(text)) + 1
-        line += block.count("\n", 0, start)
+    """Yield each record with its first line number. The file is read once, so it may be a pipe."""
+    parts, line = _text_parts(path), 1
+    for part in parts:
+        text = part.lstrip()
+        start = part.rfind("\n", 0, len(part) - len(text)) + 1
+        line += part.count("\n", 0, start)
         if text:
             parse = _json_records if text.startswith(("{", "[")) else _csv_records
-            yield from parse(chain([block[start:]], blocks), line)
+            yield from parse(chain([part[start:]], parts), line)
 
 
 def conversation_entry(value: object) -> Record:
-    """One item in the `requests` of a WEKA conversation."""
+    """Read one item in the `requests` of a WEKA conversation."""
     if not isinstance(value, dict):
         raise ValueError("expected an object with t, in and hash_ids")
     return _record(value.items(), _CONVERSATION_FIELDS)
 
 
-def _blocks(path: Path) -> Iterator[str]:
-    """The text in runs of whole lines, with comments blanked."""
+def _text_parts(path: Path) -> Iterator[str]:
+    """Yield the file's text in parts that end at the end of a line, with comments blanked."""
     line, blank_chars = 1, 0
     try:
         with path.open("rb") as file, _as_text(file) as text:
-            while pieces := [*filter(None, [text.read(_BLOCK_CHARS)])]:
-                last_line_chars = len(pieces[0].rpartition("\n")[2])
-                while not pieces[-1].endswith("\n") and (more := text.readline(_BLOCK_CHARS)):
-                    pieces.append(more)
+            while texts := [*filter(None, [text.read(_PART_CHARS)])]:
+                last_line_chars = len(texts[0].rpartition("\n")[2])
+                while not texts[-1].endswith("\n") and (more := text.readline(_PART_CHARS)):
+                    texts.append(more)
                     if (last_line_chars := last_line_chars + len(more)) > MAX_LINE_CHARS:
                         raise LineError(
-                            line + pieces[0].count("\n"), f"this line is longer than {_TOO_LONG}"
+                            line + texts[0].count("\n"), f"this line is longer than {_TOO_LONG}"
                         )
-                block = "".join(pieces).replace("\ufeff", "").rstrip("\x1a")
-                num_chars = len(block)
-                if any(mark in block for mark in ("#", "//", "```")):
-                    block = _COMMENT.sub("", block)
-                blank_chars = 0 if block.strip(" \t\n,;|") else blank_chars + num_chars
+                part = "".join(texts).replace("\ufeff", "").rstrip("\x1a")
+                num_chars = len(part)
+                if any(mark in part for mark in ("#", "//", "```")):
+                    part = _COMMENT.sub("", part)
+                blank_chars = 0 if part.strip(" \t\n,;|") else blank_chars + num_chars
                 if blank_chars > MAX_LINE_CHARS:
                     raise LineError(line, f"empty rows and comments go on past {_TOO_LONG}")
-                line += block.count("\n")
-                yield block
+                line += part.count("\n")
+                yield part
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise KVFerryError(f"cannot read {path}: {reason}") from error
@@ -127,18 +127,18 @@ def _record(pairs: Iterable[tuple[str, object]], fields: dict[str, str] = _FIELD
     return record
 
 
-def _json_records(blocks: Iterator[str], line: int) -> Iterator[tuple[int, Record]]:
-    """Objects one after another: one a line, indented, or inside one array."""
-    decoder, text, start = json.JSONDecoder(), next(blocks), 0
+def _json_records(parts: Iterator[str], line: int) -> Iterator[tuple[int, Record]]:
+    """Read JSON objects that follow each other: one a line, indented, or inside one array."""
+    decoder, text, start = json.JSONDecoder(), next(parts), 0
     if is_in_array := text.lstrip().startswith("["):
         text = text.replace("[", " ", 1)
     while True:
         end = gap.end() if (gap := _JSON_GAP.match(text, start)) else start
         line, start = line + text.count("\n", start, end), end
         if start == len(text):
-            if (block := next(blocks, None)) is None:
+            if (part := next(parts, None)) is None:
                 break
-            text, start = block, 0
+            text, start = part, 0
         elif is_in_array and text[start] == "]":
             is_in_array, start = False, start + 1
         else:
@@ -147,7 +147,7 @@ def _json_records(blocks: Iterator[str], line: int) -> Iterator[tuple[int, Recor
             except (ValueError, RecursionError) as error:
                 # The text ends at the end of a line, so no string or number was cut in two.
                 is_cut = getattr(error, "pos", None) == len(text)
-                if is_cut and (longer := _doubled(text[start:], blocks, line)):
+                if is_cut and (longer := _doubled(text[start:], parts, line)):
                     text, start = longer, 0
                     continue
                 reason = getattr(error, "msg", "a number or a nesting is too large")
@@ -160,29 +160,29 @@ def _json_records(blocks: Iterator[str], line: int) -> Iterator[tuple[int, Recor
         raise LineError(line, "not valid JSON (the file ends before its array is closed)")
 
 
-def _doubled(text: str, blocks: Iterator[str], line: int) -> str | None:
-    """An unfinished object with more of the file, if there is more.
+def _doubled(text: str, parts: Iterator[str], line: int) -> str | None:
+    """Extend the text of an unfinished object to twice its length. None at the end of the file.
 
-    It is decoded anew after each call, so doubling it keeps the whole work linear.
+    The object is decoded again after each call, so doubling keeps the total work linear.
     """
     if len(text) > MAX_LINE_CHARS:
         raise LineError(line, f"the object that starts here is longer than {_TOO_LONG}")
-    pieces, num_chars = [text], len(text)
-    for block in blocks:
-        pieces.append(block)
-        if (num_chars := num_chars + len(block)) > min(2 * len(text), MAX_LINE_CHARS):
+    texts, num_chars = [text], len(text)
+    for part in parts:
+        texts.append(part)
+        if (num_chars := num_chars + len(part)) > min(2 * len(text), MAX_LINE_CHARS):
             break
-    return "".join(pieces) if len(pieces) > 1 else None
+    return "".join(texts) if len(texts) > 1 else None
 
 
-def _csv_records(blocks: Iterator[str], first_line: int) -> Iterator[tuple[int, Record]]:
+def _csv_records(parts: Iterator[str], first_line: int) -> Iterator[tuple[int, Record]]:
     """The header is the first line that names the input length; it also tells the separator."""
-    lines = (line for block in blocks for line in block.removesuffix("\n").split("\n"))
+    lines = (line for part in parts for line in part.removesuffix("\n").split("\n"))
     headers = (
         (number, line, separator)
         for number, line in enumerate(islice(lines, _HEADER_LINES))
         for separator in ",;\t| "
-        if {"input", "request_tokens"} & set(map(_field, line[:_BLOCK_CHARS].split(separator)))
+        if {"input", "request_tokens"} & set(map(_field, line[:_PART_CHARS].split(separator)))
         and (separator in line or not _has_several_columns(line))
     )
     if (found := next(headers, None)) is None:
@@ -206,7 +206,7 @@ def _csv_records(blocks: Iterator[str], first_line: int) -> Iterator[tuple[int, 
 
 
 def _has_several_columns(header_line: str) -> bool:
-    """A space alone is no separator here, since it may be that of "Request tokens"."""
+    """A space alone is no separator here, since the name "Request tokens" has one."""
     return bool(re.search(r"[,;\t|]", header_line.strip()))
 
 

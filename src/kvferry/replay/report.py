@@ -17,7 +17,7 @@ _ROOM_NOTE = (
 
 
 class Report:
-    """Sizes are given in bytes too if the fleet has the layer groups of a real model."""
+    """Presents a sweep. With `has_model`, the layer groups are real, so sizes are in bytes too."""
 
     def __init__(self, trace: Trace, outcomes: list[Outcome], has_model: bool) -> None:
         self._trace, self._outcomes, self._has_model = trace, outcomes, has_model
@@ -34,7 +34,7 @@ class Report:
             )
 
     def to_json(self) -> str:
-        """The largest size stands at the top level, and every size under `sizes`."""
+        """Every size is listed under `sizes`, and the largest is repeated at the top level."""
         config = self._config
         sizes = [
             {

@@ -13,18 +13,19 @@ class TraceRequest(Struct, frozen=True):
     input_tokens: int
     output_tokens: int
     tokens_per_id: int
-    """The size of the blocks that the trace's `hash_ids` stand for."""
+    """How many tokens each of the trace's `hash_ids` stands for."""
     keys: bytes
-    """A 64-bit hash of the id of each block. Blocks past the last key are shared with no prompt."""
+    """A 64-bit hash of each id, packed. No other prompt shares tokens past the last key."""
     number: int = 0
-    """Its place in the trace, from which the tokens that it shares with no other are made."""
+    """The request's position in the trace, which seeds the tokens that it does not share."""
 
     def prompt(self, vocab_size: int = 2**32) -> Tokens:
         """Token ids below `vocab_size` that share prefixes exactly as the trace says.
 
         In a small vocabulary, different ids may happen to start with the same few tokens.
         """
-        # A block's tokens alternate between the halves of its key, so that two ids differ at once.
+        # An id's tokens alternate between the halves of its key, so different ids diverge within
+        # two tokens.
         keys, num_pairs = np.frombuffer(self.keys, np.uint64), -(-self.tokens_per_id // 2)
         shared = keys.repeat(num_pairs).view(np.uint32).reshape(-1, 2 * num_pairs)
         tokens = shared[:, : self.tokens_per_id].ravel()[: self.input_tokens]
@@ -45,7 +46,7 @@ class TraceRequest(Struct, frozen=True):
 
 
 def scramble(numbers: Keys) -> Keys:
-    """The finalizer of SplitMix64: one to one, and near numbers become unrelated."""
+    """Apply SplitMix64's finalizer, which is one to one and makes close numbers unrelated."""
     numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return numbers ^ (numbers >> np.uint64(31))

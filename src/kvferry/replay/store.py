@@ -1,7 +1,8 @@
-"""What `kvferry.store` would hold, kept as names and sizes only.
+"""A model of `kvferry.store` that keeps only the names and sizes of its objects.
 
 The real store hashes, writes and reads every object on other threads, which is far too slow for a
-trace. This follows its rules instead, and a test compares the two.
+trace. The model follows the same rules, and a test compares the two. A chunk here is a store
+chunk: the `CHUNK_TOKENS` tokens of one object.
 """
 
 from collections import OrderedDict
@@ -42,45 +43,46 @@ class StoredPrompt:
         return _Name(kind, end, self.hashes[count], tail)
 
 
-class StoreBooks:
-    """Chunks of full attention, and windows and state only at the positions that were saved."""
+class StoreModel:
+    """Keeps full attention in chunks, and windows and state only where a save ended."""
 
     def __init__(self, groups: Sequence[LayerGroup], size_bytes: int | None) -> None:
-        self._resumed = [group for group in groups if group.window or group.state]
+        self._resume_groups = [group for group in groups if group.window or group.state]
         self._token_bytes = sum(group.token_bytes for group in groups if not group.window)
         self._size_bytes, self._used_bytes = size_bytes, 0
         self._objects: OrderedDict[_Name, int] = OrderedDict()
-        """The size of each, with the next to be evicted first."""
+        """Each object's size, in the order of eviction."""
         self._ends: dict[int, dict[int, int]] = {}
-        """By the hash of some whole chunks, how many objects end at each position past them."""
+        """Counts the objects that end inside a chunk, by their `chunks` hash and their `end`."""
 
     @property
-    def is_position_bound(self) -> bool:
-        return bool(self._resumed)
+    def has_windows_or_state(self) -> bool:
+        """If so, a prefix can be loaded only up to a position at which it was saved."""
+        return bool(self._resume_groups)
 
     def find(self, prompt: StoredPrompt, start: int, max_tokens: int) -> int:
         """How many tokens a reader would have after a load, if it has `start` already."""
-        # Of full attention, an object that holds more than is wanted will do.
-        spare = 0 if self._resumed else -max_tokens % CHUNK_TOKENS
+        # With full attention alone, part of an object can be used.
+        spare = 0 if self._resume_groups else -max_tokens % CHUNK_TOKENS
         last = min(max_tokens + spare, len(prompt.tokens))
         count = start // CHUNK_TOKENS
         while (end := (count + 1) * CHUNK_TOKENS) <= last and self._has(prompt, Kind.CHUNK, end):
             count += 1
-        first = max(count - _LOOK_BACK_CHUNKS, 0) if self._resumed else count
+        first = max(count - _LOOK_BACK_CHUNKS, 0) if self._resume_groups else count
         ends = {
             end for each in prompt.hashes[first : count + 1] for end in self._ends.get(each, ())
         }
         ends.update(
             range(count * CHUNK_TOKENS, (count - _LOOK_BACK_CHUNKS) * CHUNK_TOKENS, -CHUNK_TOKENS)
         )
-        kinds = list(Kind) if self._resumed else [Kind.CHUNK]
+        kinds = list(Kind) if self._resume_groups else [Kind.CHUNK]
         for end in sorted((end for end in ends if start < end <= last), reverse=True):
             if all(self._has(prompt, kind, end) for kind in kinds):
                 return min(end, max_tokens)
         return start
 
     def save(self, prompt: StoredPrompt, end: int) -> None:
-        """Later objects count as older, so that a prefix outlasts what extends it."""
+        """Save the first `end` tokens. Later chunks count as older, so they are evicted first."""
         if end < FOLDER_TOKENS:
             return
         for name, size_bytes in self._objects_from_last(prompt, end):
@@ -99,8 +101,11 @@ class StoreBooks:
         return prompt.name(kind, end) in self._objects
 
     def _objects_from_last(self, prompt: StoredPrompt, end: int) -> Iterator[tuple[_Name, int]]:
-        if self._resumed:
-            yield prompt.name(Kind.RESUME, end), sum(_resume_bytes(g, end) for g in self._resumed)
+        if self._resume_groups:
+            yield (
+                prompt.name(Kind.RESUME, end),
+                sum(_resume_bytes(g, end) for g in self._resume_groups),
+            )
         if rest := end % CHUNK_TOKENS:
             yield prompt.name(Kind.CHUNK, end), rest * self._token_bytes
         for chunk_end in range(end - rest, 0, -CHUNK_TOKENS):

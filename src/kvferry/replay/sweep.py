@@ -21,7 +21,7 @@ def default_sizes(trace: Trace, config: FleetConfig) -> list[int | None]:
 
 
 def sweep(trace: Trace, config: FleetConfig, sizes: Iterable[int | None]) -> list[Outcome]:
-    """Run each size of the device's cache, smallest first, with a progress bar on a terminal."""
+    """Play the trace at each device cache size, smallest first. A terminal shows progress."""
     ordered = sorted(set(sizes), key=lambda size: (size is None, size))
     configs = [replace(config, cache_tokens=size) for size in ordered]
     for each in configs:

@@ -21,7 +21,7 @@ _MAX_SAMPLES = 8192
 
 
 class Trace:
-    """Iterates over requests by arrival, and among equals in the file's order. The first is at 0.
+    """Iterates over requests by arrival time, and then in the file's order. Times start at 0.
 
     `path` is a file, a pipe, or a folder of WEKA conversations. Unless `timed`, the timestamps of
     rows are not read, so the rows keep their order.
@@ -31,7 +31,7 @@ class Trace:
         self.num_requests = self.input_tokens = self.output_tokens = self.longest_tokens = 0
         self.has_prefixes = False
         self.tokens_per_id = 0
-        """Prompts part from each other only at multiples of this."""
+        """Prompts diverge from each other only at multiples of this many tokens."""
         self._distinct = _DistinctTokens()
         # With an empty name, SQLite makes a private file and deletes it at once.
         self._database = sqlite3.connect("")
@@ -52,7 +52,7 @@ class Trace:
 
     @property
     def distinct_tokens(self) -> int:
-        """What a cache would hold if it kept every prompt, to within a few percent."""
+        """The tokens in a cache that kept every prompt, to within a few percent."""
         return self._distinct.estimate()
 
     def peak_tokens_per_s(self) -> float:
@@ -104,14 +104,14 @@ class _DistinctTokens:
 
     def __init__(self) -> None:
         self._samples: dict[int, int] = {}
-        """The tokens in the last block of each sampled prefix."""
+        """By the hash of each sampled prefix, the number of tokens that its last id stands for."""
         self._num_halvings = 0
         self._unshared_tokens = 0
 
     def add(self, request: TraceRequest) -> None:
         size, keys = request.tokens_per_id, np.frombuffer(request.keys, np.uint64)
         self._unshared_tokens += max(request.input_tokens - len(keys) * size, 0)
-        # Bailian's ids cover only their own block, so the sum makes them cover the prefix.
+        # A Bailian id stands only for its own tokens. A running sum stands for the whole prefix.
         prefixes = keys.cumsum()
         self._samples.update(dict.fromkeys(prefixes[prefixes <= self._highest].tolist(), size))
         while len(self._samples) > _MAX_SAMPLES:
