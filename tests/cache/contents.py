@@ -176,7 +176,7 @@ def values_of(sequence):
 
 
 def serve(manager, tokens, **fields):
-    """Run a prompt through the books alone. Returns the hit."""
+    """Run a prompt through a manager, and write no KV. Returns the hit."""
     sequence = Sequence(tokens, **fields)
     assert manager.prepare_context(sequence)
     manager.commit(sequence, len(sequence))

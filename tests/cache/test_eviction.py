@@ -81,7 +81,7 @@ def test_the_default_policy_follows_a_working_set_that_moves_on():
     assert hit_tokens("adaptive", names, 4) > 0.97 * hit_tokens("lru", names, 4)
 
 
-def test_the_books_stop_growing_under_endless_traffic():
+def test_the_bookkeeping_stops_growing_under_endless_traffic():
     manager = make_manager(pages=16, eviction="adaptive")
     sizes = []
     tracemalloc.start()

@@ -55,7 +55,7 @@ def test_a_closed_cache_refuses_work_and_still_lets_go(device):
     assert_clean(manager)
 
 
-def test_closed_books_still_work_and_warn():
+def test_a_closed_manager_without_a_device_still_works_and_warns():
     with make_manager() as manager:
         serve(manager, prompt(1, 9))
     with pytest.warns(RuntimeWarning, match="after its close"):
@@ -69,7 +69,7 @@ def test_a_dropped_cache_warns_once_and_frees_nothing():
     gc.collect()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        make_manager()  # books alone hold nothing
+        make_manager()  # without a device, it has no memory to leak
         del manager
         gc.collect()
     assert [each.category for each in caught] == [ResourceWarning]
@@ -124,7 +124,7 @@ TIERED = """
 
 def test_a_forked_child_cannot_damage_its_parents_cache():
     script = """
-        pool, books = make_pool(HOST, 2 * unit, unit), make_manager()
+        pool, no_device = make_pool(HOST, 2 * unit, unit), make_manager()
         pool.resize(2)
         pool.tensor().fill_(5)
         running = Contents(manager).run(prompt(4, 13))
@@ -144,7 +144,7 @@ def test_a_forked_child_cannot_damage_its_parents_cache():
             ]:
                 with pytest.raises(KVFerryError, match="forked from"):
                     verb(*arguments)
-            assert [serve(books, prompt(1, 9)) for _ in range(2)] == [0, 8]
+            assert [serve(no_device, prompt(1, 9)) for _ in range(2)] == [0, 8]
             with make_manager(HOST) as own:
                 assert [Contents(own).serve(prompt(1, 9)) for _ in range(2)] == [0, 8]
 

@@ -177,11 +177,11 @@ def test_bad_settings_name_the_cause():
         KVCacheManager([], CacheConfig(num_tokens=16))
     with pytest.raises(ValueError, match="start < end"):
         Priority(4, 4, 1)
-    with pytest.raises(ValueError, match="only keeps the books"):
+    with pytest.raises(ValueError, match="has no KV memory"):
         _ = KVCacheManager([group()], CacheConfig(num_tokens=16)).memory
 
 
-def test_the_books_need_neither_torch_nor_numba():
+def test_the_bookkeeping_needs_neither_torch_nor_numba():
     script = (
         "import sys; from kvferry.cache import *; from kvferry.memory import LayerGroup;"
         "groups = [LayerGroup(layers=(0,), num_heads=1, head_dim=1, dtype='int8')];"

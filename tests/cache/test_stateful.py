@@ -1,7 +1,7 @@
 """Every operation, in seeded random order, against a simple model, with real page contents.
 
 KVFERRY_CACHE_SEEDS runs more seeds. A failing seed replays: copies between tiers run in the
-background, but the books only learn of them in `settle`.
+background, but the manager only learns of them in `settle`.
 """
 
 import os

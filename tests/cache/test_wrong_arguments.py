@@ -1,4 +1,4 @@
-"""Every constructor and verb of kvferry.cache, with arguments that are wrong or only unusual."""
+"""Every constructor and method of kvferry.cache, with arguments that are wrong or only unusual."""
 
 import contextlib
 import copy
@@ -44,7 +44,7 @@ NAMES = ["waiting", "active", "pinned", "suspended", "foreign", "copy"]
 SEQUENCES = st.sampled_from(NAMES) | ODD_VALUES
 COUNTS = st.integers(-2, 20) | ODD_VALUES
 SIZES = st.integers(-1, 80).map(lambda pages: pages * page_bytes()) | ODD_VALUES
-VERBS = {
+METHODS = {
     "prepare_context": (SEQUENCES, COUNTS, COUNTS, ODD_VALUES),
     "resize": (SIZES, st.sampled_from([*Tier, "host"]) | ODD_VALUES),
     "resize_in_steps": (SIZES, SIZES),
@@ -58,8 +58,8 @@ VERBS = {
         ["release_index_slot", "free_resources", "snapshot", "next_snapshot"], (SEQUENCES,)
     ),
 }
-CALLS = st.sampled_from(list(VERBS)).flatmap(
-    lambda verb: st.tuples(st.just(verb), st.tuples(*VERBS[verb]), st.integers(1, 4))
+CALLS = st.sampled_from(list(METHODS)).flatmap(
+    lambda method: st.tuples(st.just(method), st.tuples(*METHODS[method]), st.integers(1, 4))
 )
 
 
@@ -93,20 +93,20 @@ class Scene:
         sequences = [(len(s), *(getattr(s, f) for f in fields)) for s in self.named.values()]
         return self.manager.stats(), self.other.stats(), sequences
 
-    def call(self, verb, arguments):
+    def call(self, method, arguments):
         manager, before = self.manager, self.state()
         try:
-            if verb == "resize_in_steps":
+            if method == "resize_in_steps":
                 result = manager.resize(arguments[0], step_bytes=arguments[-1])
             else:
-                result = getattr(manager, verb)(*arguments)
+                result = getattr(manager, method)(*arguments)
         except REFUSALS:
             assert self.state() == before
             return
         settle(manager)
-        if verb == "fork" and result:
+        if method == "fork" and result:
             self.ours.append(result)
-        if verb == "prepare_context" and result and len(arguments) == 4 and arguments[3]:
+        if method == "prepare_context" and result and len(arguments) == 4 and arguments[3]:
             sequence, end = arguments[0], len(arguments[0]) - 1
             self.contents.write(sequence, values_of(sequence), sequence.num_cached, end, end)
             manager.commit(sequence, end)
@@ -122,12 +122,12 @@ class Scene:
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(CALLS, min_size=8, max_size=16))
-def test_a_refused_verb_changes_nothing_and_no_verb_damages_the_cache(calls):
+def test_a_refused_call_changes_nothing_and_no_call_damages_the_cache(calls):
     groups = [group(), group(layers=(2, 3), window=6)]
     with make_manager(HOST, groups, pages=12, host_size_bytes=16 * page_bytes()) as manager:
         scene = Scene(manager)
-        for verb, arguments, count in calls:
-            scene.call(verb, scene.resolve(list(arguments[:count])))
+        for method, arguments, count in calls:
+            scene.call(method, scene.resolve(list(arguments[:count])))
             scene.write_and_check()
         for sequence in scene.ours:
             manager.free_resources(sequence)
@@ -214,7 +214,7 @@ def test_a_negative_step_is_refused_where_it_would_turn_growth_into_a_shrink():
 
 
 @pytest.mark.parametrize("fields", [{"size_bytes": 1 << 60}, {"index_slots": 1 << 50}])
-def test_books_that_the_host_has_no_room_for_are_refused(fields):
+def test_bookkeeping_that_the_host_has_no_room_for_is_refused(fields):
     with pytest.raises(OutOfMemoryError, match="the host has"):
         make_manager(**fields)
 

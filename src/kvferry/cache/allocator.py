@@ -1,29 +1,29 @@
 """The page numbers of one pool: one layer group in one tier."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from kvferry.cache.eviction import EvictionQueue
-from kvferry.cache.page import Page
+from kvferry.cache.page import GONE, Page
 from kvferry.memory.host import require_host_bytes
 
 _NOBODY = Page(0)
 _FREE_PAGE_BYTES = 48
-"""What a free page takes in the books: an integer, and an entry in each of two lists."""
+"""The bookkeeping for a free page: an integer, and an entry in each of two lists."""
 _MANY_PAGES = 1 << 20
 
 
 class Backing(Protocol):
-    """What an allocator needs of a pool, or of a file that stands for one."""
+    """The memory behind an allocator: a `Pool`, or on the disk tier a `ScratchFile`."""
 
     @property
     def retired_bytes(self) -> int: ...
 
-    def claim(self, num_chunks: int) -> None: ...
+    def claim(self, num_chunks: int) -> None:
+        """Grow or shrink to `num_chunks`. Raises `OutOfMemoryError` if it cannot grow."""
 
 
 class PageAllocator:
-    """Every number below `capacity` is free, cached (in `queue`) or held."""
+    """Hands out page numbers. Each one below `capacity` is free, cached (in `queue`) or held."""
 
     def __init__(
         self, page_bytes: int, chunk_size: int, backing: Backing | None, queue: EvictionQueue
@@ -35,9 +35,9 @@ class PageAllocator:
         self.num_chunks = 0
         self.capacity = 0
         self.free: list[int] = []
-        """Taken from the end."""
+        """The free numbers. The next to be used is at the end."""
         self._occupants: list[Page] = []
-        """By number; meaningless where the number is free."""
+        """The page at each number. An entry means nothing while its number is free."""
 
     @property
     def size_bytes(self) -> int:
@@ -68,30 +68,53 @@ class PageAllocator:
         return pages
 
     def place(self, pages: list[Page]) -> list[int]:
-        """Give existing pages numbers here."""
+        """Give existing pages new numbers in this pool, and return those."""
         numbers = self._take(len(pages))
         for page, number in zip(pages, numbers, strict=True):
             page.number = number
             self._occupants[number] = page
         return numbers
 
+    def drop(self, pages: list[Page]) -> None:
+        """Free the numbers of pages that leave the cache."""
+        free = self.free
+        for page in pages:
+            free.append(page.number)
+            page.tier_index = GONE
+
+    def free_numbers(self, numbers: list[int], reuse_last: bool) -> None:
+        """Free the numbers that pages had before they moved to another tier."""
+        if reuse_last:
+            self.free[:0] = reversed(numbers)
+        else:
+            self.free += numbers
+
+    def prefer_low_numbers(self) -> None:
+        self.free.sort(reverse=True)
+
     def grow(self, num_chunks: int) -> None:
-        """All or nothing: the backing may raise OutOfMemoryError."""
+        """Grow to `num_chunks`, or raise `OutOfMemoryError` and change nothing."""
         capacity = num_chunks * self.chunk_size // self.page_bytes
         if (added := capacity - self.capacity) > _MANY_PAGES:
-            require_host_bytes(added * _FREE_PAGE_BYTES, f"keeping the books of {added:,} pages")
+            require_host_bytes(added * _FREE_PAGE_BYTES, f"the bookkeeping for {added:,} pages")
         if self.backing is not None:
             self.backing.claim(num_chunks)
         self.free[:0] = range(capacity - 1, self.capacity - 1, -1)
         self._occupants += [_NOBODY] * (capacity - self.capacity)
         self.num_chunks, self.capacity = num_chunks, capacity
 
-    def shrink(self, num_chunks: int, copy: Callable[[list[int], list[int]], None]) -> None:
-        """Give up the tail, after moving its pages to free numbers by `copy(sources, targets)`."""
+    def vacate_tail(self, num_chunks: int) -> tuple[list[int], list[int]]:
+        """Renumber the pages past the first `num_chunks`. Returns their old and new numbers.
+
+        The caller must copy the pages' bytes, and then call `shrink`.
+        """
         capacity = num_chunks * self.chunk_size // self.page_bytes
         sources = sorted(set(range(capacity, self.capacity)).difference(self.free))
         self.free = sorted((number for number in self.free if number < capacity), reverse=True)
-        copy(sources, self.place([self._occupants[number] for number in sources]))
+        return sources, self.place([self._occupants[number] for number in sources])
+
+    def shrink(self, num_chunks: int) -> None:
+        capacity = num_chunks * self.chunk_size // self.page_bytes
         del self._occupants[capacity:]
         self.num_chunks, self.capacity = num_chunks, capacity
         if self.backing is not None:

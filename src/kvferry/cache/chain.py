@@ -18,9 +18,10 @@ TOKEN_BYTES = 4
 class HashChain:
     """A sequence's tokens, cut into pages and hashed once however often it asks for admission.
 
-    The chain is one running SHA-256, read off at the end of each page. Its first block is a digest
-    of the salt and the adapter, so no tokens can imitate another scope. It begins anew in the same
-    way, from a digest of all before, at each page in which a content starts.
+    The chain is one running SHA-256, whose digest is taken at the end of each page. Its input
+    begins with a digest of the salt and the adapter, so no choice of tokens can imitate another
+    salt or adapter. At each page in which a `Content` starts, the hash restarts in the same way,
+    from a digest of that content and all that came before.
     """
 
     def __init__(
@@ -35,11 +36,12 @@ class HashChain:
         self.hashes = [_UNSCOPED if salt is None and adapter is None else _scope(salt, adapter)]
         """`hashes[i]` stands for the salt, the adapter and all the tokens before page `i`."""
         self.parents = self.hashes
-        """What page `i` is found under: `hashes[i]`, and the contents that start in the page."""
-        self.counted = False
+        """The key of page `i` in the prefix tree: `hashes[i]`, hashed with any contents that start
+        in the page."""
+        self.is_counted = False
         """Whether the hit statistics and the eviction policy have seen this prompt."""
         self.grace: list[int] = []
-        """What the policy then said of each page."""
+        """The eviction policy's answer for each whole page of the prompt."""
         self._tokens_per_page = 0
         self._starting: dict[int, tuple[Content, ...]] = {}
         self._running = sha256(self.hashes[0])
@@ -56,7 +58,7 @@ class HashChain:
             self._hash(np.frombuffer(self.tokens, _page_dtype(size), count, done * size).tolist())
 
     def contents_from(self, index: int) -> tuple[Content, ...]:
-        """Those that start in one page."""
+        """The contents that start in the page at `index`."""
         return self._starting.get(index, ())
 
     def slice(self, start: int, end: int) -> bytes:
@@ -64,7 +66,7 @@ class HashChain:
 
     def truncate(self, num_tokens: int) -> None:
         del self.tokens[num_tokens:]
-        # The pages' size is that of whichever manager last hashed them.
+        # The page size is that of the manager that last called `advance`.
         if self.pages and (count := num_tokens // self._tokens_per_page) < len(self.pages):
             self._keep_pages(count)
 
@@ -76,7 +78,7 @@ class HashChain:
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        """A running hash cannot be pickled, so it is taken again from the pages."""
+        """A running hash cannot be pickled, so `__setstate__` computes it again."""
         return {name: value for name, value in vars(self).items() if name != "_running"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -104,6 +106,7 @@ class HashChain:
         self.parents.append(self._running.digest() if starting else self.hashes[-1])
 
     def _keep_pages(self, count: int) -> None:
+        """Forget all but the first `count` pages, and rebuild the running hash from those."""
         if not (self.contents and self._tokens_per_page):
             del self.pages[count:], self.hashes[count + 1 :]
             self._running = sha256(self.hashes[0] + b"".join(self.pages))

@@ -21,29 +21,42 @@ class Tier(StrEnum):
     """Where a page can be, fastest first. The model reads only `DEVICE`, even if that is a CPU."""
 
     DEVICE = "device"
+    """The memory of the manager's device. Every page that a sequence holds is here."""
     HOST = "host"
+    """Host memory, for pages evicted from the device. It is pinned memory if that is a GPU."""
     DISK = "disk"
+    """Scratch files, for pages evicted from the tiers above. They end with the process."""
 
 
 class CacheConfig(Struct, frozen=True, kw_only=True):
-    """Give the device tier's quota as either `size_bytes` or `num_tokens`."""
+    """The settings of a `KVCacheManager`. Give exactly one of `size_bytes` and `num_tokens`.
+
+    A wrong value raises `TypeError` or `ValueError`, and an unknown policy `KVFerryError`.
+    """
 
     size_bytes: int | None = None
+    """The device tier's quota, which all layer groups share."""
     num_tokens: int | None = None
-    """Room for this many tokens in every layer group, rounded up to whole pages and chunks.
-    A state group gets two pages, and one more for every 1,024 tokens."""
+    """The device tier's quota, as room for this many tokens in every layer group, rounded up to
+    whole pages and chunks. A state group gets two pages, and one more for every 1,024 tokens."""
     max_size_bytes: int | None = None
-    """How far `resize` may raise the device quota; 8 times by default. It costs only addresses."""
+    """The most that `resize` can raise the device quota to: by default, 8 times its first size.
+    This reserves addresses, and no memory."""
     host_size_bytes: int = 0
+    """The host tier's quota, or 0 for no such tier. `resize` can raise it to 8 times this."""
     disk_size_bytes: int = 0
+    """The disk tier's quota, or 0 for no such tier. `resize` can raise it to 8 times this."""
     disk_dir: str | None = None
-    """Where the disk tier keeps its nameless files; the temporary directory by default."""
+    """The directory for the disk tier's unnamed files. By default, the temporary directory."""
     tokens_per_page: int = 16
+    """The tokens in one page, like vLLM's block size."""
     index_slots: int = 256
     """Rows of the page table, and so the most sequences that can run at once."""
     eviction: str | EvictionPolicy = "adaptive"
+    """`"adaptive"` keeps often used pages longer than `"lru"` does. Or give an `EvictionPolicy`."""
     reuse: Reuse = "partial"
-    """Match prefixes to the token (copying the last page), in whole pages only, or not at all."""
+    """How prefixes are matched: `"partial"` to the token, by copying a partly matched last page;
+    `"pages"` in whole pages only; or `"off"` not at all."""
 
     def __post_init__(self) -> None:
         if (self.size_bytes is None) == (self.num_tokens is None):
@@ -67,10 +80,10 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
             )
 
 
-def check_arguments(
+def check_manager_arguments(
     groups: tuple[object, ...], config: object, on_events: object, clock: object
 ) -> None:
-    """Those of a `KVCacheManager`."""
+    """Check the arguments of `KVCacheManager`, so that a wrong one fails now and not later."""
     if not groups:
         raise ValueError("a cache needs at least one layer group")
     for group in groups:

@@ -1,4 +1,4 @@
-"""The disk tier's storage: a scratch file that stands for one pool."""
+"""The disk tier's storage: a scratch file in the place of each pool."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from kvferry.memory import OutOfMemoryError
 
 
 class ScratchFile:
-    """Pages in a file that has no name, so that it goes with the process however that ends.
+    """Keeps pages in a file with no name, which disappears however the process ends.
 
     Checksums stay in memory. A page whose write failed has none, and so reads as corrupt.
     """
@@ -19,7 +19,7 @@ class ScratchFile:
 
     def __init__(self, directory: str | None, page_bytes: int, chunk_size: int) -> None:
         try:
-            self._file = tempfile.TemporaryFile(  # noqa: SIM115 (held until close)
+            self._file = tempfile.TemporaryFile(  # noqa: SIM115 (open until close)
                 buffering=0, prefix="kvferry-", dir=directory
             )
         except OSError as error:
@@ -33,7 +33,7 @@ class ScratchFile:
         self._checksums: dict[int, int] = {}
 
     def claim(self, num_chunks: int) -> None:
-        """Claim the blocks now, so that a full disk shows here and not in a later write."""
+        """Resize the file. Space is allocated now, so a full disk shows here and not in a write."""
         size_bytes, descriptor = num_chunks * self._chunk_size, self._file.fileno()
         if size_bytes > self._size_bytes:
             try:
@@ -52,7 +52,7 @@ class ScratchFile:
                 self._checksums[number] = zlib.crc32(page)
 
     def read(self, number: int, page: memoryview) -> bool:
-        """Whether `page` now holds what was written."""
+        """Read a page into `page`. Returns False unless it matches what was written."""
         try:
             size = os.preadv(self._file.fileno(), [page], number * self._page_bytes)
         except OSError:
@@ -69,4 +69,4 @@ class ScratchFile:
 
     def close(self) -> None:
         with self._file, contextlib.suppress(OSError):
-            self._file.truncate(0)  # A forked child's descriptor would keep the blocks in use.
+            self._file.truncate(0)  # A forked child's descriptor would keep the space in use.

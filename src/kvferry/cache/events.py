@@ -15,52 +15,67 @@ from kvferry.memory import Content
 
 
 class PageStored(Struct, frozen=True):
-    """A whole page became reusable, on the device; or, in a state group, a snapshot.
-
-    A snapshot's `tokens` are those between the last whole page before it and its position.
-    """
+    """A whole page, or in a state group a snapshot, became reusable. It is on the device."""
 
     group: int
+    """The index of the page's layer group."""
     hash: bytes
+    """Identifies the page in its group. It covers the salt, the adapter and all tokens so far."""
     parent: bytes | None
-    """None for a sequence's first page."""
+    """The hash of the whole page before this one, or None for a sequence's first page."""
     tokens: tuple[int, ...]
+    """The page's own tokens. For a snapshot, the tokens between `parent` and its position."""
     salt: str | None
+    """The `salt` of the sequence that wrote the page."""
     adapter: str | None
+    """The `adapter` of the sequence that wrote the page."""
     contents: tuple[Content, ...] = ()
     """Those of the sequence's contents that start in this page."""
 
 
 class PageMoved(Struct, frozen=True):
+    """A reusable page moved to another tier: down when evicted, or to the device on a hit."""
+
     group: int
+    """The index of the page's layer group."""
     hash: bytes
+    """The page's hash, as in its `PageStored`."""
     source: Tier
+    """The tier that the page left."""
     target: Tier
+    """The tier that the page is in now."""
     num_tokens: int
+    """The length of `tokens` in the page's `PageStored`."""
 
 
 class PageRemoved(Struct, frozen=True):
+    """A reusable page left the cache."""
+
     group: int
+    """The index of the page's layer group."""
     hash: bytes
+    """The page's hash, as in its `PageStored`."""
     tier: Tier
+    """The tier that the page was last in."""
 
 
 class Cleared(Struct, frozen=True):
-    """Every page was removed, from every tier."""
+    """`KVCacheManager.clear` removed every reusable page. No `PageRemoved` is sent for them."""
 
 
 CacheEvent = PageStored | PageMoved | PageRemoved | Cleared
+"""Any of the events that a manager passes to `on_events`."""
 
 
 def snapshot_hash(parent: bytes, tokens: bytes) -> bytes:
-    """The name of a snapshot whose position is inside a page."""
+    """The hash of a snapshot whose position is inside a page."""
     return sha256(parent + tokens).digest()
 
 
 class EventLog:
-    """Names whole pages and snapshots in the prefix tree, and reports what happens to them.
+    """Gives reusable whole pages and snapshots their `hash`, and reports what happens to them.
 
-    Events are built only for a `listener`. A `journal` is told the names alone.
+    Events are built only if there is a `listener`. A `journal` gets only the hashes.
     """
 
     def __init__(
@@ -94,7 +109,7 @@ class EventLog:
         elif is_snapshot:
             names = [snapshot_hash(chain.parents[start], pages[0].tokens)]
         else:
-            return  # A partly filled page is offered alone, and has no name.
+            return  # A partly filled page is inserted on its own, and gets no hash or event.
         for page, name in zip(pages, names, strict=True):
             page.hash = name
         if self._journal:

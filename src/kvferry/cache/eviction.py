@@ -1,4 +1,4 @@
-"""The order in which one pool's cached pages leave."""
+"""The order in which one pool's cached pages are evicted."""
 
 import heapq
 from collections.abc import Iterator
@@ -7,26 +7,27 @@ from kvferry.cache.page import Page
 
 
 class EvictionQueue:
-    """Lowest rank first; among equals, the earliest queued, and of those the deepest page.
+    """Evicts the lowest rank first, then the earliest queued, then the latest in its sequence.
 
-    A sequence releases its pages in a few runs of equal rank, so the heap holds runs, and its
-    logarithm is paid per run and not per page. A page that is taken back stays in its run and is
-    skipped later, because its `run` no longer matches.
+    A sequence releases its pages in a few batches of equal rank. The heap contains those batches,
+    so a heap operation is paid per batch and not per page. A page that is removed stays in its
+    batch's list and is skipped later, because its `batch_id` no longer matches.
     """
 
-    def __init__(self, runs: Iterator[int]) -> None:
-        """`runs` counts up from 1, and is shared by all the queues that a page can pass through."""
+    def __init__(self, batch_ids: Iterator[int]) -> None:
+        """`batch_ids` counts up from 1, and is shared by all the queues that a page can be in."""
         self._heap: list[tuple[int, int, list[Page]]] = []
-        self._runs = runs
+        self._batch_ids = batch_ids
         self._num_listed = 0
+        """The entries in all batches, stale ones included."""
         self.num_pages = 0
 
     def push(self, rank: int, pages: list[Page]) -> None:
-        """Queue `pages`, which are in the order of their sequence. The list becomes the queue's."""
-        run = next(self._runs)
+        """Queue `pages`, which are in sequence order. The queue keeps and changes this list."""
+        batch_id = next(self._batch_ids)
         for page in pages:
-            page.run = run
-        heapq.heappush(self._heap, (rank, run, pages))
+            page.batch_id = batch_id
+        heapq.heappush(self._heap, (rank, batch_id, pages))
         self.num_pages += len(pages)
         self._num_listed += len(pages)
         if self._num_listed > 2 * self.num_pages + 1024:
@@ -34,14 +35,14 @@ class EvictionQueue:
 
     def remove(self, pages: list[Page]) -> None:
         for page in pages:
-            page.run = 0
+            page.batch_id = 0
         self.num_pages -= len(pages)
 
     def lowest_rank(self) -> int:
         """The rank of the next page to leave. The queue must not be empty."""
         while True:
-            rank, run, pages = self._heap[0]
-            while pages and pages[-1].run != run:
+            rank, batch_id, pages = self._heap[0]
+            while pages and pages[-1].batch_id != batch_id:
                 pages.pop()
                 self._num_listed -= 1
             if pages:
@@ -49,11 +50,11 @@ class EvictionQueue:
             heapq.heappop(self._heap)
 
     def pop(self, max_pages: int, max_rank: int) -> list[tuple[int, list[Page]]]:
-        """Take the next pages, but none that ranks above `max_rank`, as runs with their ranks."""
-        runs, heap = [], self._heap
+        """Take up to `max_pages`, but none above `max_rank`, as batches with their ranks."""
+        batches, heap = [], self._heap
         wanted = lacking = min(max_pages, self.num_pages)
         while lacking and heap[0][0] <= max_rank:
-            rank, run, pages = heap[0]
+            rank, batch_id, pages = heap[0]
             if len(pages) > lacking:
                 tail = pages[-lacking:]
                 del pages[-lacking:]
@@ -62,20 +63,20 @@ class EvictionQueue:
             self._num_listed -= len(tail)
             taken = []
             for page in tail:
-                if page.run == run:
+                if page.batch_id == batch_id:
                     taken.append(page)
             if taken:
-                runs.append((rank, taken))
+                batches.append((rank, taken))
                 lacking -= len(taken)
         self.num_pages -= wanted - lacking
-        return runs
+        return batches
 
     def _sweep(self) -> None:
-        """Forget the skipped entries, so that a hot prefix does not grow the queue for ever."""
-        runs = (
-            (rank, run, [page for page in pages if page.run == run])
-            for rank, run, pages in self._heap
+        """Drop the stale entries, so that a hot prefix does not grow the queue for ever."""
+        batches = (
+            (rank, batch_id, [page for page in pages if page.batch_id == batch_id])
+            for rank, batch_id, pages in self._heap
         )
-        self._heap = [entry for entry in runs if entry[2]]
+        self._heap = [entry for entry in batches if entry[2]]
         heapq.heapify(self._heap)
         self._num_listed = self.num_pages

@@ -1,4 +1,4 @@
-"""Priorities that last only for a while."""
+"""Tracks the priorities that have a duration, and finds the pages whose rank must fall."""
 
 import heapq
 from collections.abc import Callable, Iterable
@@ -12,15 +12,16 @@ from kvferry.cache.page import Page
 class _Record:
     group: int
     index: int
-    """The page's place in its sequences."""
+    """The page's index in the sequences that use it."""
     lasting_rank: int
-    """The page's rank once all its raises have expired."""
+    """The page's rank once all its temporary priorities have expired."""
     due_s: float = float("inf")
-    raises: dict[float, tuple[float, int]] = field(default_factory=dict)
-    """By priority level: when the raise expires, and the rank that it gives."""
+    """When the first of them expires."""
+    levels: dict[float, tuple[float, int]] = field(default_factory=dict)
+    """By priority level: when the priority expires, and the rank that it gives until then."""
 
 
-class Raises:
+class ExpiringPriorities:
     """The pages whose rank is raised until some time. Other pages cost nothing here."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -32,26 +33,27 @@ class Raises:
     def add(
         self, group: int, index: int, page: Page, level: float, rank: int, until_s: float
     ) -> None:
-        """The page must not be in an eviction queue."""
+        """Give a page `rank` until `until_s`. The page must not be in an eviction queue."""
         if (record := self.records.get(page)) is None:
             record = self.records[page] = _Record(group, index, page.rank)
-        record.raises[level] = max(record.raises.get(level, (until_s, rank)), (until_s, rank))
+        record.levels[level] = max(record.levels.get(level, (until_s, rank)), (until_s, rank))
         page.rank = max(page.rank, rank)
         if until_s < record.due_s:
             self._schedule(page, record, until_s)
 
     def note_release(self, pages: Iterable[Page], rank: int) -> None:
+        """Note a rank that does not expire, to which these pages can fall back."""
         for record in filter(None, map(self.records.get, pages)):
             record.lasting_rank = max(record.lasting_rank, rank)
 
     def inherit(self, old: Page, new: Page) -> None:
-        """Give a held page the lasting rank and the raises of the page that it replaces."""
+        """Give a held page the lasting rank and the priorities of the page that it replaces."""
         record = self.records.get(old)
         lasting_rank = record.lasting_rank if record else old.rank
         self.note_release([new], lasting_rank)
         new.rank = max(new.rank, lasting_rank)
         if record:
-            for level, (until_s, rank) in record.raises.items():
+            for level, (until_s, rank) in record.levels.items():
                 self.add(record.group, record.index, new, level, rank, until_s)
 
     def forget(self, pages: list[Page]) -> None:
@@ -65,18 +67,18 @@ class Raises:
             due_s, _, page = heapq.heappop(self._heap)
             if (record := self.records.get(page)) is None or record.due_s != due_s:
                 continue
-            record.raises = {at: each for at, each in record.raises.items() if each[0] > now_s}
-            if record.raises:
-                self._schedule(page, record, min(record.raises.values())[0])
+            record.levels = {at: each for at, each in record.levels.items() if each[0] > now_s}
+            if record.levels:
+                self._schedule(page, record, min(record.levels.values())[0])
             else:
                 del self.records[page]
-            rank = max([record.lasting_rank, *(rank for _, rank in record.raises.values())])
+            rank = max([record.lasting_rank, *(rank for _, rank in record.levels.values())])
             if rank != page.rank:
                 fallen.append((record, page, rank))
-        runs: dict[tuple[int, int], list[Page]] = {}
+        by_rank: dict[tuple[int, int], list[Page]] = {}
         for record, page, rank in sorted(fallen, key=lambda each: each[0].index):
-            runs.setdefault((record.group, rank), []).append(page)
-        return runs
+            by_rank.setdefault((record.group, rank), []).append(page)
+        return by_rank
 
     def _schedule(self, page: Page, record: _Record, due_s: float) -> None:
         record.due_s = due_s

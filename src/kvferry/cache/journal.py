@@ -1,4 +1,4 @@
-"""The names of the pages that enter and leave a cache, for a reader on another thread.
+"""The hashes of the pages that enter and leave a cache, for a reader on another thread.
 
 A `CacheEvent` describes one page with its tokens. A journal entry only lists hashes that exist
 already, so keeping one costs the cache's thread little even for a long prompt.
@@ -13,7 +13,7 @@ from kvferry.memory import LayerGroup
 
 
 class Entry(NamedTuple):
-    """Whole pages or snapshots of one layer group that became reusable, or left the last tier."""
+    """Whole pages or snapshots of one layer group that became reusable, or left the cache."""
 
     group: int
     is_stored: bool
@@ -23,11 +23,14 @@ class Entry(NamedTuple):
 
 
 Entries = deque[Entry | None]
-"""None means that the cache was emptied."""
+"""One reader's queue. A None in it means that the cache was emptied."""
 
 
 class Journal:
-    """Only the cache's thread calls it. Any thread may take entries from the left of a reader."""
+    """Appends each change of a cache to the queue of every reader.
+
+    Only the cache's thread may call its methods. Any thread may pop from the left of a queue.
+    """
 
     def __init__(self) -> None:
         self._readers: list[Entries] = []
@@ -48,7 +51,7 @@ class Journal:
         self._readers = [each for each in self._readers if each is not reader]
 
     def note(self, group: int, is_stored: bool, pages: list[Page]) -> None:
-        """Call it while the pages are in their prefix tree."""
+        """Record that pages were cached or dropped. They must be in their prefix tree now."""
         if self._readers and (entry := self._entry(group, is_stored, pages)).hashes:
             for reader in self._readers:
                 reader.append(entry)

@@ -1,44 +1,46 @@
-"""The cache manager: the verbs that a scheduler uses."""
+"""`KVCacheManager`, the cache's public face. It checks each call and passes it down."""
 
 import time
 from collections.abc import Callable, Iterable
 from typing import Self
 
-import numpy as np
 from msgspec.structs import replace
 
-from kvferry.cache.config import CacheConfig, Tier, check_arguments
+from kvferry.cache.admission import Admission, read_limits
+from kvferry.cache.config import CacheConfig, Tier, check_manager_arguments
 from kvferry.cache.events import CacheEvent, EventLog
-from kvferry.cache.holding import Holding
 from kvferry.cache.journal import Journal
-from kvferry.cache.match import Match, Matcher
-from kvferry.cache.roster import Roster
-from kvferry.cache.sequence import Sequence, SequenceState, check_sequence
-from kvferry.cache.sizing import longest_sequence, plan_tiers
+from kvferry.cache.page_cache import PageCache
+from kvferry.cache.registry import SequenceRegistry
+from kvferry.cache.sequence import Sequence
+from kvferry.cache.sequence_pages import SequencePages
+from kvferry.cache.sizing import plan_tiers
 from kvferry.cache.stats import CacheStats
 from kvferry.cache.storage import Storage
-from kvferry.cache.store import PageStore
-from kvferry.cache.table import PageNumbers, PageTable, page_numbers
-from kvferry.cache.usage import Usage
-from kvferry.cache.window import count_pages
-from kvferry.errors import KVFerryError
+from kvferry.cache.table import PageNumbers, PageTable
 from kvferry.memory import Device, KVMemory, LayerGroup, Pool
 from kvferry.memory.arguments import as_int, as_size, warn
 from kvferry.memory.lifetime import HarmlessLifetime, Lifetime, Unique
 
 
 class KVCacheManager(Unique):
-    """Pages for sequences, with prefix reuse, under one byte quota per tier.
+    """Gives sequences pages for their KV, and reuses prefixes, under one byte quota per tier.
 
-    Without a `device` it keeps the books alone. One thread at a time may call it. On CUDA, call it
-    with the model's stream current: its copies are ordered against that stream's work.
+    `groups` describes the model's layers, and `device` is where their KV lies, such as `"cuda:0"`.
+    Without a device, the manager does the bookkeeping and allocates no KV memory. `poll` passes
+    cache events to `on_events`. `clock` gives the seconds by which priorities expire. `journal` is
+    for kvferry's own server. Raises `OutOfMemoryError` if the quotas cannot be allocated.
 
-    A verb that returns False or None for lack of room holds nothing new. Pages that are not pinned
-    may change their numbers in `poll`, `resize` and any verb that allocates, so read page tables
-    after a step's last allocation. With a state group, `commit` allocates too.
+    One thread at a time may call the manager. On CUDA, call it with the model's stream current,
+    because its copies are ordered against that stream's work.
 
-    After `close`, only the verbs that let go of something or report on the books still work. In a
-    forked child the verbs raise, because the memory is the parent's.
+    A method that returns False or None for lack of room holds nothing new. A method raises
+    `ValueError` if its sequence is in the wrong state or belongs to another manager. Pages that are
+    not pinned may change their numbers in `poll`, `resize` and any method that allocates, so read
+    page tables after a step's last allocation. With a state group, `commit` allocates too.
+
+    Use the manager in a `with` statement, or call `close`. In a forked child its methods raise,
+    because the memory is the parent's.
     """
 
     def __init__(
@@ -52,30 +54,27 @@ class KVCacheManager(Unique):
         journal: Journal | None = None,
     ) -> None:
         self.groups = tuple(groups)
-        check_arguments(self.groups, config, on_events, clock)
+        """The layer groups. Every list with an entry per group is in this order."""
+        check_manager_arguments(self.groups, config, on_events, clock)
         device = None if device is None else Device.parse(device)
         self.config = config
+        """The settings that the manager started with. `stats` has the current quotas."""
         self.tokens_per_page = config.tokens_per_page
-        self._page_bytes = [group.page_bytes(config.tokens_per_page) for group in self.groups]
-        self._plans = plan_tiers(config, self.groups, device)
+        """The same as `config.tokens_per_page`."""
+        plans = plan_tiers(config, self.groups, device)
         table = PageTable(self.groups, config.index_slots)
-        self._storage = Storage(device, config, self._page_bytes, self._plans) if device else None
+        self._storage = Storage(device, config, self.groups, plans) if device else None
         listener = on_events if callable(on_events) else None
         is_logged = listener is not None or journal is not None
         self._log = EventLog(config.tokens_per_page, listener, journal) if is_logged else None
-        self._store = PageStore(
-            self._plans, self.groups, config.tokens_per_page, self._storage, self._log, clock
-        )
+        self._cache = PageCache(plans, self.groups, config, self._storage, self._log, clock)
         if isinstance(journal, Journal):
-            journal.attach(self.groups, self._store.trees)
-        self._matcher = Matcher(self.groups, self._store, config)
-        self._usage = Usage(config.eviction, self._store.capacity())
-        self._roster = Roster(self._store, table, self._usage, config)
+            journal.attach(self.groups, self._cache.trees)
+        self._registry = SequenceRegistry(self._cache, table)
+        self._admission = Admission(self._cache, self._registry, config.reuse)
         self._lifetime = (Lifetime if device else HarmlessLifetime)("cache manager")
         try:
-            for quota in self._store.quotas:
-                if quota.tier is not Tier.DISK:
-                    quota.fill()
+            self._cache.map_memory()
             if self._storage is not None:
                 self._storage.belong_to(self.close)
                 self._storage.warm_up()
@@ -85,23 +84,27 @@ class KVCacheManager(Unique):
 
     @property
     def pools(self) -> list[Pool]:
-        """The device's pools, one per layer group. Their addresses never change."""
+        """The device's pools, one per layer group. Raises `ValueError` without a device."""
         if self._storage is None:
-            raise ValueError("this manager only keeps the books: give it a device to have memory")
+            raise ValueError("this manager has no KV memory, because it was given no device")
         return self._storage.device_pools
 
     @property
     def memory(self) -> KVMemory:
-        """Where the pages lie, for a model runner or a transceiver."""
+        """The layout and addresses of the device's pages, for a model runner or a transceiver.
+
+        The result stays valid through resizes. Raises `ValueError` without a device.
+        """
         memory = KVMemory.from_pools(self.groups, self.pools, self.tokens_per_page)
-        return replace(memory, sealed_pages=self._store.sealed.find)
+        return replace(memory, sealed_pages=self._cache.sealed.find)
 
     # Admission
 
     def can_hold(self, num_tokens: int, step_tokens: int | None = None) -> bool:
-        """Whether a sequence could reach that length if it had the device's quota to itself.
+        """Whether a sequence could reach `num_tokens` if it had the device's quota to itself.
 
-        One that is committed every `step_tokens` needs less, as its windows let pages go.
+        Give `step_tokens` if the sequence is committed at least that often. It then needs fewer
+        pages, because each commit releases those behind a sliding window.
         """
         return num_tokens <= self.max_tokens(step_tokens)
 
@@ -110,14 +113,15 @@ class KVCacheManager(Unique):
         if step_tokens is not None and (step_tokens := as_int(step_tokens, "step_tokens")) < 1:
             warn(f"step_tokens is {step_tokens}, so the answer is for a prompt in a single step")
             step_tokens = None
-        plan, quota_bytes = self._plans[0], self._store.quotas[0].size_bytes
-        return longest_sequence(self.groups, self.tokens_per_page, plan, quota_bytes, step_tokens)
+        return self._cache.device_quota.max_tokens(step_tokens)
 
     def probe(self, sequence: Sequence) -> int:
-        """How many of its tokens are cached, in any tier. It holds and changes nothing."""
+        """Return how many leading tokens of the sequence are cached, in any tier.
+
+        The last token never counts. A probe holds no page and does not delay any eviction.
+        """
         self._lifetime.check_process()
-        check_sequence(sequence)
-        return self._matcher.match(sequence.chain, len(sequence) - 1, 0)[0].num_tokens
+        return self._admission.probe(sequence)
 
     def prepare_context(
         self,
@@ -129,224 +133,154 @@ class KVCacheManager(Unique):
         handoff_tokens: int | None = None,
         max_cached: int | None = None,
     ) -> bool:
-        """Admit a waiting sequence: match its prefix, and give it an index slot and pages.
+        """Admit a WAITING sequence: match its prefix, and give it an index slot and pages.
 
-        It gets room for `num_tokens` (all its tokens by default), but for no more than
-        `step_tokens` past the match. Its last token is never matched, as a model must run it.
-        Nor is any token from `max_cached` on, for an engine that needs the logits of those too.
+        Returns False if there is no room or no free slot. Otherwise `sequence.num_cached` is the
+        length of the match, and the sequence is ACTIVE, or LOADING until a later `poll`. Recurrent
+        state starts as a copy of the snapshot that was matched, or else as zeros.
 
-        With `handoff`, all tokens from `num_cached` to the last but one will be written by a
-        transceiver. Windowed groups get no pages for those that the last token cannot see, and the
-        sequence is pinned. `handoff_tokens` moves the end: to all tokens, or to a shorter prefix.
+        The sequence gets room for `num_tokens` (all its tokens by default), but for no more than
+        `step_tokens` past the match. Its last token is never matched, because the model must run
+        that token for its logits. `max_cached` limits the match to that many tokens, for an engine
+        that needs the logits of earlier tokens too.
 
-        Recurrent state starts as a copy of the snapshot that was matched, or else as zeros.
+        With `handoff`, a transceiver will write the KV from `num_cached` up to `handoff_tokens`,
+        which by default is all tokens but the last. The sequence is pinned, and windowed groups get
+        no pages for KV that later tokens cannot attend to. `step_tokens` is not allowed then.
         """
         self._lifetime.check()
-        check_sequence(sequence)
-        if sequence.state is not SequenceState.WAITING:
-            raise ValueError(f"{sequence} must be WAITING for this")
-        length = len(sequence)
-        end = length if num_tokens is None else as_int(num_tokens, "num_tokens")
-        step_tokens = None if step_tokens is None else as_int(step_tokens, "step_tokens")
-        last = length - 1 if handoff_tokens is None else as_int(handoff_tokens, "handoff_tokens")
-        if not 0 <= last <= length or (handoff_tokens is not None and not handoff):
-            raise ValueError(f"handoff_tokens needs handoff=True, and is from 0 to {length}")
-        history = last if handoff else 0
-        if end < history or (step_tokens is not None and (step_tokens < 1 or handoff)):
-            raise ValueError(
-                f"num_tokens must be at least {history}, and step_tokens positive and not given "
-                f"for a hand-off: got {num_tokens} and {step_tokens}"
-            )
-        if (most := last if max_cached is None else as_int(max_cached, "max_cached")) < 0:
-            raise ValueError(f"max_cached must be at least 0, not {max_cached}")
-        if not self._roster.has_free_slot:
-            return False
-        matches = self._matcher.match(sequence.chain, min(end, last, most), history)
-        # Without room for a snapshot beside its copy, it is better to wait than to compute the
-        # whole prompt again, unless no sequence is left to make room.
-        if matches[-1].sources and not self._roster.holds_pages:
-            matches.append(self._matcher.nothing())
-        for match in matches:
-            capacity = end if step_tokens is None else min(end, match.num_tokens + step_tokens)
-            if holding := self._hold(sequence, match, max(match.num_tokens, history), capacity):
-                if holding.snapshots:
-                    plan = self._matcher.plan_snapshots(sequence.chain, match.num_tokens, history)
-                    holding.snapshots.wanted = plan
-                if handoff:
-                    holding.await_handoff()
-                self._roster.start(sequence, holding, is_pinned=bool(handoff))
-                return True
-        return False
+        limits = read_limits(sequence, num_tokens, step_tokens, handoff, handoff_tokens, max_cached)
+        return self._admission.admit(sequence, limits)
 
     def fork(self, parent: Sequence) -> Sequence | None:
-        """A sequence with the parent's tokens that shares its committed pages.
+        """Return an ACTIVE sequence with the tokens of `parent` that shares its committed pages.
 
-        The one page that both will write next is copied, and so is recurrent state.
-        """
-        origin = self._holding(parent)
-        match = origin.match_for_fork()
-        if not self._roster.has_free_slot:
-            return None
-        child = parent.branch()
-        holding = self._hold(child, match, parent.num_committed, parent.capacity)
-        if holding is None:
-            return None
-        holding.torn, holding.offers_pages = origin.torn, origin.offers_pages
-        self._roster.start_fork(child, holding)
-        return child
-
-    def pin_prefix(self, sequence: Sequence, max_tokens: int) -> bool:
-        """Internal: hold and pin what is cached of a waiting sequence, for someone else to read.
-
-        It gets no index slot, and is no query in the statistics. False if nothing was held.
+        The partly filled page that both will write next is copied, and so is recurrent state.
+        Returns None if there is no room or no free slot. Raises `ValueError` unless `parent` is
+        ACTIVE and has committed any hand-off's tokens.
         """
         self._lifetime.check()
-        for match in self._matcher.match(sequence.chain, max_tokens, 0):
-            size = match.num_tokens
-            if size and (holding := self._hold(sequence, match, size, size)):
-                sequence.chain.counted = True
-                self._roster.start(sequence, holding, is_pinned=True, takes_slot=False)
-                return True
-        return False
+        return self._admission.fork(parent)
+
+    def pin_prefix(self, sequence: Sequence, max_tokens: int) -> bool:
+        """Internal: hold and pin the cached prefix of a WAITING sequence, for a loan or a save."""
+        self._lifetime.check()
+        return self._admission.pin_prefix(sequence, max_tokens)
 
     # Running
 
     def resize_context(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Give an active sequence room for `num_tokens` in all."""
-        holding = self._holding(sequence)
-        num_tokens = as_int(num_tokens, "num_tokens")
-        start, end = holding.num_pages, count_pages(num_tokens, self.tokens_per_page)
-        if end > start:
-            if not holding.grow(end):
-                return False
-            self._usage.count_growth(sequence, start, end)
-            if self._roster.is_pinned(sequence):
-                self._roster.pin(sequence)
-        sequence.capacity = max(sequence.capacity, num_tokens)
-        return True
+        """Give an ACTIVE sequence room for at least `num_tokens` in all.
+
+        Returns False if the pages cannot be had: suspend or free another sequence, and try again.
+        """
+        self._lifetime.check()
+        return self._registry.reserve(sequence, as_int(num_tokens, "num_tokens"))
 
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
         """Declare that the KV of the first `num_tokens` is written, or queued on the stream.
 
-        Whole pages become reusable at once, and pages behind a window are let go. Recurrent state
-        must be that after exactly these tokens, because a snapshot of it may be kept.
+        Whole pages become reusable at once, and pages behind a window are released. Recurrent state
+        must be that after exactly these tokens, because a snapshot of it may be kept. Raises
+        `ValueError` for fewer tokens than before, or more than the sequence has or has room for.
         """
-        holding = self._holding(sequence)
-        num_tokens = as_int(num_tokens, "num_tokens")
-        if not sequence.num_committed <= num_tokens <= min(sequence.capacity, len(sequence)):
-            raise ValueError(
-                f"cannot commit {num_tokens} tokens of {sequence}: it has room for "
-                f"{sequence.capacity}"
-            )
-        holding.commit(num_tokens, self._usage.now)
+        self._pages_of(sequence).commit(as_int(num_tokens, "num_tokens"))
 
     def next_snapshot(self, sequence: Sequence) -> int | None:
-        """The position at which the sequence's next step should end, if its state is wanted there.
+        """Return the next token count at which to commit for a snapshot of state, or None.
 
-        A step may run past it, and then leaves a snapshot that fewer prompts can use.
+        A step may run past that position, and then leaves a snapshot that fewer prompts can use.
         """
-        snapshots = self._holding(sequence).snapshots
-        return snapshots.wanted[0] if snapshots and snapshots.wanted else None
+        return self._pages_of(sequence).next_snapshot()
 
     def snapshot(self, sequence: Sequence) -> bool:
-        """Keep a copy of the state after the committed tokens. False if there is no room.
+        """Keep a copy of the state after the committed tokens. Returns False if there is no room.
 
-        Other sequences can reuse it, and until the next commit this one can `rewind` to it. Of
-        the snapshots that it takes past its prompt, only the latest stays cached.
+        Other sequences can reuse the copy, and until its next commit this one can `rewind` to it.
+        Of the snapshots that a sequence takes past its prompt, only the latest stays cached.
+        Without a state group, this does nothing and returns True.
         """
-        holding = self._holding(sequence)
-        return not holding.snapshots or holding.snapshots.hold(holding.offers_pages)
+        return self._pages_of(sequence).snapshot()
 
     def rewind(self, sequence: Sequence, num_tokens: int) -> None:
-        """Drop the tokens and the room past `num_tokens`: rejected drafts, not yet committed.
+        """Drop the tokens and the room past `num_tokens`, as for rejected draft tokens.
 
-        Recurrent state that may have run those tokens goes back only to a `snapshot`.
+        Raises `ValueError` if the sequence is pinned, or if this would drop committed tokens or cut
+        into a `Content`. Recurrent state that may have run the tokens needs a `snapshot` first.
         """
-        holding = self._holding(sequence)
-        num_tokens = as_int(num_tokens, "num_tokens")
-        if not max(sequence.num_committed, holding.history, 1) <= num_tokens <= len(sequence):
-            raise ValueError(f"cannot rewind {sequence} to {num_tokens} tokens")
-        if self._roster.is_pinned(sequence):
-            raise ValueError("cannot rewind a pinned sequence")
-        if num_tokens < len(sequence) and any(num_tokens < each.end for each in sequence.contents):
-            raise ValueError(f"cannot rewind {sequence} to {num_tokens} tokens, into its contents")
-        if holding.snapshots:
-            holding.snapshots.rewind(num_tokens)
-        sequence.chain.truncate(num_tokens)
-        sequence.capacity = min(sequence.capacity, num_tokens)
-        holding.trim(count_pages(sequence.capacity, self.tokens_per_page))
+        self._lifetime.check()
+        self._registry.rewind(sequence, as_int(num_tokens, "num_tokens"))
 
     def pages(self, sequence: Sequence) -> list[PageNumbers]:
-        """Per layer group, its page numbers by `token // tokens_per_page`; NO_PAGE if hidden.
+        """Return an ACTIVE sequence's page numbers, as one int32 array per layer group.
 
-        A state group has one page.
+        Token `t` is in entry `t // tokens_per_page`, which is `NO_PAGE` behind a sliding window. A
+        state group has one page.
         """
-        holding = self._holding(sequence)
-        numbers = [page_numbers(row) for row in holding.pages]
-        if self._roster.is_pinned(sequence):
-            holding.note_sealed_pages(numbers)
-        return [np.fromiter(row, np.int32, len(row)) for row in numbers]
+        self._lifetime.check()
+        return self._registry.page_numbers(sequence)
 
     def page_tables(self, sequences: Iterable[Sequence]) -> list[PageNumbers]:
-        """Per layer group, a row as in `pages` for each sequence, padded with NO_PAGE."""
+        """Return one int32 array per layer group, with a row as in `pages` for each sequence.
+
+        Short rows are padded with `NO_PAGE`. Each sequence must be ACTIVE and have an index slot.
+        """
         self._lifetime.check()
-        return self._roster.page_tables(sequences)
+        return self._registry.page_tables(sequences)
 
     def pin(self, sequence: Sequence) -> None:
-        """Keep its pages where they are, for a transfer, until `unpin` or `free_resources`."""
+        """Keep an ACTIVE or LOADING sequence's pages in place until `unpin` or `free_resources`.
+
+        Pin a sequence while a transfer uses its pages. `commit` still releases any behind a window.
+        """
         self._lifetime.check()
-        self._roster.pin(sequence)
+        self._registry.pin(sequence)
 
     def unpin(self, sequence: Sequence) -> None:
+        """Let the sequence's pages move again. Idempotent: pins are not counted."""
         self._lifetime.check_process()
-        self._roster.unpin(sequence)
+        self._registry.unpin(sequence)
 
     # Leaving
 
     def release_index_slot(self, sequence: Sequence) -> None:
-        """Give up its row of the page table and keep its pages. Idempotent."""
+        """Free the sequence's row of the page table, but keep its pages. Idempotent."""
         self._lifetime.check_process()
-        self._roster.release_index_slot(sequence)
+        self._registry.release_index_slot(sequence)
 
     def free_resources(self, sequence: Sequence) -> None:
-        """Give up all that it holds, in any state. Committed pages stay cached. Idempotent."""
+        """Release the sequence's pages, pin and index slot, in any state, and make it WAITING.
+
+        Its committed pages stay cached until they are evicted. Idempotent.
+        """
         self._lifetime.check_process()
-        self._roster.free(sequence)
+        self._registry.free(sequence)
 
     def suspend(self, sequence: Sequence) -> bool:
-        """Free an active sequence's index slot, and let its pages move to lower tiers.
+        """Free an ACTIVE sequence's index slot, and let its pages move to lower tiers.
 
-        They move only as others need the room, and are the last to leave the cache. False if it is
-        pinned, or the lower tiers could not keep it beside the other suspended sequences.
+        The pages move only as others need the room, and are the last to leave the cache. Returns
+        False if the sequence is pinned, or would not fit in the lower tiers beside the other
+        suspended sequences.
         """
         self._lifetime.check()
-        return self._roster.suspend(sequence)
+        return self._registry.suspend(sequence)
 
     def resume(self, sequence: Sequence, num_tokens: int = 0) -> bool:
-        """Bring a suspended sequence back, with the room that it had or for `num_tokens`.
+        """Make a SUSPENDED sequence ACTIVE or LOADING, with room for at least `num_tokens`.
 
-        False if there is no room yet; or if a page was lost after all, to a shrink or a full disk,
-        and then the sequence is WAITING, to be admitted anew.
+        Returns False if there is no room or no free slot yet. It also returns False if a page was
+        lost to a shrink or a full disk, and then the sequence is WAITING, to be admitted anew.
         """
         self._lifetime.check()
-        holding = self._roster.suspended(sequence)
-        capacity = max(sequence.capacity, as_int(num_tokens, "num_tokens"))
-        if holding.has_lost_pages():
-            self._roster.free(sequence)
-            return False
-        num_pages = count_pages(capacity, self.tokens_per_page)
-        if not self._roster.has_free_slot or not holding.resume(num_pages):
-            return False
-        sequence.capacity = capacity
-        self._roster.start(sequence, holding)
-        return True
+        return self._registry.resume(sequence, as_int(num_tokens, "num_tokens"))
 
     # The whole cache
 
     @property
     def busy(self) -> bool:
         """Whether copies between tiers are under way, so that `poll` will soon have work."""
-        return self._store.mover.busy or self._roster.is_loading
+        return self._registry.busy
 
     def poll(self, timeout_s: float = 0.0) -> None:
         """Finish loads and shrinks, expire priorities, and deliver events. Call it once a step.
@@ -354,61 +288,49 @@ class KVCacheManager(Unique):
         A scheduler with nothing else to do can wait up to `timeout_s` for the copies under way.
         """
         self._lifetime.check_process()
-        if self.busy:
-            self._store.mover.drain(timeout_s)
-            self._roster.finish_loads()
-        if self._storage is None or not self._lifetime.is_closed:
-            for quota in self._store.quotas:
-                quota.settle()
-        if self._store.raises.records:
-            self._store.expire_priorities()
+        if self._registry.busy:
+            self._registry.finish_loads(timeout_s)
+        self._cache.poll(may_shrink=self._storage is None or not self._lifetime.is_closed)
         if self._log:
             self._log.deliver()
 
     def resize(self, size_bytes: int, tier: Tier = Tier.DEVICE, *, step_bytes: int = 0) -> bool:
-        """Change a tier's quota. Growth is all or nothing.
+        """Change a tier's quota to `size_bytes`.
 
-        With `step_bytes` it adds at most that much memory, and returns False if more is to come.
+        Growth is all or nothing, and raises `OutOfMemoryError` if it fails. With `step_bytes`, a
+        call adds at most that much memory and returns False if it must be repeated. In every other
+        case the result is True.
 
-        A shrink evicts cached pages and moves the rest off the pools' tails. What held and pinned
-        pages stand in the way of, `poll` returns later; meanwhile the new quota already binds.
+        A shrink evicts cached pages and moves the rest off the pools' tails. The new quota binds at
+        once, but memory that held or pinned pages block is returned by a later `poll`.
+
+        Raises `KVFerryError` if the cache has no such tier, or the size is outside its limits.
         """
         self._lifetime.check()
         size_bytes = as_size(size_bytes, "size_bytes")
         step_bytes = 0 if step_bytes is None else as_size(step_bytes, "step_bytes")
-        level = next((at for at, plan in enumerate(self._plans) if plan.tier == tier), None)
-        if level is None:
-            raise KVFerryError(f"this cache has no {tier} tier: give it a size when it starts")
-        self._plans[level].check(size_bytes, self._page_bytes)
-        is_done = self._store.quotas[level].resize(size_bytes, step_bytes)
-        self._usage.capacity = self._store.capacity()
-        return is_done
+        return self._cache.resize(tier, size_bytes, step_bytes)
 
     def clear(self) -> None:
-        """Forget every prefix. Sequences under way go on, and leave nothing behind for reuse."""
+        """Forget every cached prefix. Admitted sequences go on, but leave nothing for reuse."""
         self._lifetime.check_process()
-        self._store.clear()
-        self._roster.stop_offering_pages()
+        self._cache.clear()
+        self._registry.stop_caching()
 
     def stats(self) -> CacheStats:
-        tiers = self._store.tier_stats()
-        return CacheStats(
-            pages=tiers[Tier.DEVICE].pages,
-            index_slots=self._roster.slot_counts(),
-            tiers=tiers,
-            queried_tokens=self._usage.queried_tokens,
-            hit_tokens=self._usage.hit_tokens,
-            suspended_sequences=self._roster.num_suspended,
-            corrupt_pages=self._roster.corrupt_pages,
-        )
+        """Return the current use of pages and index slots, and totals since the start."""
+        return self._registry.stats()
 
     def close(self) -> None:
-        """Return the memory and the files. Idempotent, and in a forked child it does nothing."""
+        """Return the memory and the files. Idempotent, and in a forked child it does nothing.
+
+        The methods that only release something or report on the bookkeeping still work afterwards.
+        """
         if self._lifetime.is_inherited:
             return
         self._lifetime.is_closed = True
-        self._store.close()
-        self._roster.abandon_loads()
+        self._cache.close()
+        self._registry.abandon_loads()
         if self._storage is not None:
             self._storage.close()
 
@@ -422,18 +344,6 @@ class KVCacheManager(Unique):
         if lifetime := getattr(self, "_lifetime", None):  # the constructor may have raised
             lifetime.warn_if_open()
 
-    def _holding(self, sequence: Sequence) -> Holding:
+    def _pages_of(self, sequence: Sequence) -> SequencePages:
         self._lifetime.check()
-        return self._roster.active(sequence)
-
-    def _hold(
-        self, sequence: Sequence, match: Match, history: int, capacity: int
-    ) -> Holding | None:
-        holding = Holding(sequence, self._store, self.groups, self.config, history)
-        levels = match.count_by_level(self.tokens_per_page) if len(self._plans) > 1 else {}
-        if not holding.take(match, capacity):
-            return None
-        sequence.num_loaded = {self._plans[at].tier: count for at, count in levels.items() if at}
-        sequence.num_cached = sequence.num_committed = match.num_tokens
-        sequence.capacity = capacity
-        return holding
+        return self._registry.active(sequence)

@@ -1,4 +1,4 @@
-"""Finding the longest prefix that every layer group can resume from."""
+"""Finds the longest cached prefix that every layer group can resume from."""
 
 from collections import Counter
 from itertools import zip_longest
@@ -6,85 +6,91 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from kvferry.cache.chain import TOKEN_BYTES, HashChain
-from kvferry.cache.config import CacheConfig
+from kvferry.cache.config import Reuse
 from kvferry.cache.page import Page
-from kvferry.cache.store import PageStore
+from kvferry.cache.page_cache import PageCache
 from kvferry.cache.window import hidden_pages
-from kvferry.memory import LayerGroup
 
 _MAX_SEEN_PAGES = 1 << 18
 
 
 class Match(Struct, frozen=True):
+    """The cached pages for a sequence's first `num_tokens`."""
+
     num_tokens: int
     pages: list[list[Page | None]]
-    """For each group, the whole pages that match. Hidden ones may be None."""
+    """For each group, the whole pages that match. Those behind a window may be None."""
     sources: dict[int, Page] = {}
-    """By group, a page to copy: the one with the tokens after those, or a snapshot of state."""
+    """By group, a page to copy and not share: a partly matched last page, or a snapshot."""
 
-    def count_by_level(self, tokens_per_page: int) -> Counter[int]:
-        """Its tokens by the lowest tier that any of their pages is in."""
+    def tokens_by_tier(self, tokens_per_page: int) -> Counter[int]:
+        """Count the matched tokens by the index of the slowest tier that has a page of theirs."""
         columns = zip_longest(*self.pages)
-        levels = [max((page.level for page in pages if page), default=0) for pages in columns]
-        counts = Counter({at: count * tokens_per_page for at, count in Counter(levels).items()})
-        last_level = max((page.level for page in self.sources.values()), default=0)
-        counts[last_level] += self.num_tokens - counts.total()
+        tiers = [max((page.tier_index for page in pages if page), default=0) for pages in columns]
+        counts = Counter({at: count * tokens_per_page for at, count in Counter(tiers).items()})
+        last_tier = max((page.tier_index for page in self.sources.values()), default=0)
+        counts[last_tier] += self.num_tokens - counts.total()
         return counts
 
 
 class Matcher:
-    """Looks only: it holds no page, and leaves the order of eviction alone.
+    """Searches the prefix trees. It holds no page, and leaves the order of eviction alone.
 
-    `history` is the number of tokens that will be there before the first is computed. It exceeds
-    the match in a hand-off, and then windowed groups need less of the prefix.
+    In its methods, `handoff_end` is the number of tokens that a hand-off will complete, or 0 if
+    there is none. Windowed groups then need only the pages visible from that position.
     """
 
-    def __init__(
-        self, groups: tuple[LayerGroup, ...], store: PageStore, config: CacheConfig
-    ) -> None:
-        self._groups = groups
-        self._paged = [number for number, group in enumerate(groups) if not group.state]
-        self._states = [number for number, group in enumerate(groups) if group.state]
-        self._has_windows = any(group.window for group in groups)
-        self._trees, self._mover = store.trees, store.mover
-        self._tokens_per_page, self._reuse = config.tokens_per_page, config.reuse
+    def __init__(self, cache: PageCache, reuse: Reuse) -> None:
+        self._groups = cache.groups
+        self._paged, self._states = cache.paged_groups, cache.state_groups
+        self._has_windows = bool(cache.windowed_groups)
+        self._trees, self._mover = cache.trees, cache.mover
+        self._tokens_per_page, self._reuse = cache.tokens_per_page, reuse
         self._seen: tuple[set[bytes], set[bytes]] = set(), set()
-        """With only state groups, no page shows what prompts share, so their hashes are kept."""
+        """The page hashes of recent and of older prompts. They are kept only if all groups are
+        state groups, as then no cached page shows what prompts have in common."""
 
-    def match(self, chain: HashChain, max_tokens: int, history: int) -> list[Match]:
-        """The best match; then the next best, if the best needs room for a page to copy from."""
-        if self._reuse == "off" or (history and not self._paged):
-            return [self.nothing()]
+    def match(self, chain: HashChain, max_tokens: int, handoff_end: int) -> list[Match]:
+        """Return the matches to try, longest first.
+
+        A match that ends inside a page needs room for both that page and its copy, so the match in
+        whole pages follows it as a fallback.
+        """
+        if self._reuse == "off" or (handoff_end and not self._paged):
+            return [self.empty_match()]
         chain.advance(self._tokens_per_page)
-        if self._states and not history:  # a hand-off brings its own state
+        if self._states and not handoff_end:  # a hand-off brings its own state
             return [self._at_a_snapshot(chain, max_tokens)]
-        whole = self._whole_pages(chain, max_tokens, history)
-        longer = self._partial_page(whole, chain, max_tokens, history)
+        whole = self._whole_pages(chain, max_tokens, handoff_end)
+        longer = self._partial_page(whole, chain, max_tokens, handoff_end)
         return [longer, whole] if longer else [whole]
 
-    def nothing(self) -> Match:
+    def empty_match(self) -> Match:
         return Match(0, [[] for _ in self._groups])
 
-    def plan_snapshots(self, chain: HashChain, num_cached: int, history: int) -> list[int]:
-        """Where a prompt that is being admitted should leave snapshots of its state.
+    def plan_snapshots(self, chain: HashChain, num_cached: int, handoff_end: int) -> list[int]:
+        """The positions at which a prompt that is being admitted should leave snapshots.
 
-        One goes where it parts from an earlier prompt, as a third is likely to part there too.
-        The other goes before its last token, which a repeat of the prompt must run again. After a
-        hand-off, the first is the state that it brought.
+        The first is where the prompt diverges from an earlier one, as a third prompt is likely to
+        diverge there too. The second is before the last token, which a repeat of the prompt must
+        run again. With a hand-off, the first is instead where the hand-off ends.
         """
         size, last = self._tokens_per_page, len(chain.tokens) - 1
         if self._reuse == "off":
             return []
         end = last if self._reuse == "partial" else last - last % size
-        if history:
-            positions = [history] if self._reuse == "partial" or not history % size else []
-            return [*positions, end] if end > history else positions
-        shared = self._whole_pages(chain, last, 0).num_tokens if self._paged else self._see(chain)
+        if handoff_end:
+            positions = [handoff_end] if self._reuse == "partial" or not handoff_end % size else []
+            return [*positions, end] if end > handoff_end else positions
+        if self._paged:
+            shared = self._whole_pages(chain, last, 0).num_tokens
+        else:
+            shared = self._remember(chain)
         positions = [shared] if num_cached + size <= shared < end else []
         return [*positions, end] if end > num_cached else []
 
-    def _see(self, chain: HashChain) -> int:
-        """How many tokens an earlier prompt began with too."""
+    def _remember(self, chain: HashChain) -> int:
+        """Note a prompt's hashes, and return how many leading tokens an earlier prompt shared."""
         if len(self._seen[0]) > _MAX_SEEN_PAGES:
             self._seen = set(), self._seen[0]
         (recent, older), hashes = self._seen, chain.hashes[1:]
@@ -94,7 +100,7 @@ class Matcher:
         return count * self._tokens_per_page
 
     def _at_a_snapshot(self, chain: HashChain, max_tokens: int) -> Match:
-        """Go back and forth between the pages and the snapshots, until both reach one position."""
+        """Shorten the page match and the snapshot match in turn, until they end together."""
         while True:
             match = self._whole_pages(chain, max_tokens, 0)
             match = self._partial_page(match, chain, max_tokens, 0) or match
@@ -117,7 +123,7 @@ class Matcher:
                     return position, dict(zip(self._states, found, strict=True))
         return 0, {}
 
-    def _whole_pages(self, chain: HashChain, max_tokens: int, history: int) -> Match:
+    def _whole_pages(self, chain: HashChain, max_tokens: int, handoff_end: int) -> Match:
         count = max_tokens // self._tokens_per_page
         found: list[list[Page | None]] = [[] for _ in self._groups]
         for number in self._paged:
@@ -125,18 +131,18 @@ class Matcher:
             found[number] = self._trees[number].find(chain.parents, chain.pages[:count], gaps)
             count = len(found[number])
         if self._has_windows:
-            while (missing := self._last_missing(found, count, history)) is not None:
+            while (missing := self._last_missing(found, count, handoff_end)) is not None:
                 count = missing
             if count and not any(found[number][count - 1] for number in self._paged):
-                count = 0  # Every group hides that prefix: nothing was found at all.
+                count = 0  # The prefix is behind every window, so no page was really found.
         for pages in found:
             del pages[count:]
         return Match(count * self._tokens_per_page, found)
 
     def _partial_page(
-        self, match: Match, chain: HashChain, max_tokens: int, history: int
+        self, match: Match, chain: HashChain, max_tokens: int, handoff_end: int
     ) -> Match | None:
-        """Extend `match` into the next page, if every group has a start of it."""
+        """Extend `match` into the next page, if every group has that page's first tokens cached."""
         if self._reuse != "partial":
             return None
         start, size = match.num_tokens, self._tokens_per_page
@@ -144,23 +150,27 @@ class Matcher:
         parent, tokens = chain.parents[index], chain.slice(start, start + most)
         sources = {}
         for number in self._paged:
-            if not history or index not in hidden_pages(self._groups[number], history, size):
+            if not handoff_end or index not in hidden_pages(
+                self._groups[number], handoff_end, size
+            ):
                 page, num_shared = self._trees[number].closest(parent, tokens)
-                # A few tokens are computed sooner than loaded, unless a snapshot depends on them.
-                if not page or not num_shared or not (self._states or self._is_ready(number, page)):
+                if not page or not num_shared:
+                    return None
+                # Computing a few tokens is faster than loading them, unless a snapshot needs them.
+                if not (self._states or self._mover.is_ready(number, page)):
                     return None
                 sources[number], most = page, min(most, num_shared)
         return Match(start + most, match.pages, sources) if sources or not self._paged else None
 
-    def _is_ready(self, group: int, page: Page) -> bool:
-        return not page.level and self._mover.fence(group, [page]) <= self._mover.reaped
+    def _last_missing(
+        self, found: list[list[Page | None]], count: int, handoff_end: int
+    ) -> int | None:
+        """The index of a page that a windowed group lacks, but needs for a match of `count` pages.
 
-    def _last_missing(self, found: list[list[Page | None]], count: int, history: int) -> int | None:
-        """A page that a match of `count` pages would need and that some window lacks.
-
-        Any shorter match that still includes that page needs it too.
+        Any shorter match that includes that page needs it too, so the next length to try is this
+        index. None means that no page is missing.
         """
-        num_tokens = max(count * self._tokens_per_page, history)
+        num_tokens = max(count * self._tokens_per_page, handoff_end)
         for group, pages in zip(self._groups, found, strict=True):
             if group.window is not None:
                 hidden = hidden_pages(group, num_tokens, self._tokens_per_page)

@@ -7,18 +7,20 @@ from typing import Protocol
 
 
 class EvictionPolicy(Protocol):
-    """Says how much longer than under LRU each page of a prompt should stay.
+    """Says how much longer than under LRU each page of a prompt should stay cached.
 
-    Time is counted in pages that sequences have asked for. Among pages of one priority, the one
-    with the earliest `time of last release + grace` goes first, and of those the deepest.
+    Give an object with this method as `CacheConfig.eviction`. Time is counted in pages that
+    sequences have asked for. Among pages of one priority level, the one with the earliest
+    `time of last release + grace` is evicted first, and of those the latest in its sequence.
     """
 
     def grace(self, hashes: list[bytes], now: int, capacity: int) -> list[int]:
-        """Called once per admitted prompt, with the chained hash of each of its whole pages.
+        """Return the extra time that each whole page of a newly admitted prompt should stay.
 
-        `capacity` is how many pages per layer group all tiers hold together. The result has one
-        entry per hash and must not rise along the prompt, because a page is useless without those
-        before it. Pages past the prompt get the last entry.
+        This is called once per prompt, with the chained hash of each whole page. `now` is the
+        current time, and `capacity` is how many pages per layer group fit in all tiers together.
+        The result has one entry per hash and must not rise along the prompt, because a page is
+        useless without those before it. Pages past the prompt get the last entry.
         """
 
 
@@ -28,11 +30,12 @@ class LeastRecentlyUsed:
 
 
 _MAX_USES = 4
-"""Uses are counted in two bits, so that what was once hot does not linger."""
+"""Uses are counted only up to this, so that a page that was once popular does not linger."""
 _HISTORY_PER_PAGE = 16
 """Entries in one generation of the history, per page of the cache. It bounds memory."""
 _DEPTHS = [*range(1, 8), *(step << shift for shift in range(28) for step in range(8, 16))]
-"""The depths at which a prompt is sampled: each at most an eighth past the one before."""
+"""The depths (lengths in pages) at which a prompt is sampled. From 8 on, each is at most an eighth
+past the one before."""
 _DENSE_DEPTH = 16
 """Up to this depth, every page is sampled."""
 
@@ -45,12 +48,14 @@ class Adaptive:
     those odds. `g` is measured as traffic goes by, in the cache's own time, so nothing depends on
     the request rate or the page size. Without reuse, or with immediate reuse only, this is LRU.
 
-    Uses are remembered past eviction, or a small cache would never see a second one. Counts only
-    fall along a prompt, so a few sampled pages stand for all, and the cost is logarithmic.
+    Uses are remembered past eviction, or a small cache would never see a second one. A page is
+    never used more often than the one before it, so a few sampled pages stand for all of a prompt,
+    and the lookups grow with the logarithm of its length.
     """
 
     def __init__(self) -> None:
-        # By the page's hash: `time of last use * _MAX_USES + uses - 1`.
+        # The history has two generations, and the older is dropped when the recent one is full.
+        # Each maps a page's hash to `time of last use * _MAX_USES + uses - 1`.
         self._recent: dict[bytes, int] = {}
         self._older: dict[bytes, int] = {}
         self._sum_of_gaps = self._num_gaps = 0
@@ -65,7 +70,7 @@ class Adaptive:
             keys += [hashes[depth - 1] for depth in depths]
         recent, older = self._recent, self._older
         gap = self._sum_of_gaps / max(self._num_gaps, 1)
-        runs: dict[int, int] = {}  # For each number of uses, the depth that it reaches.
+        depth_by_uses: dict[int, int] = {}  # For each number of uses, the last depth that has it.
         uses, reached, num_known, sum_of_gaps = _MAX_USES, 0, 0, 0
         first_use = now * _MAX_USES
         for key in keys:
@@ -77,15 +82,15 @@ class Adaptive:
             recent[key] = first_use + uses - 1
             depth = _DEPTHS[num_known]
             sum_of_gaps += (depth - reached) * (now - then)
-            runs[uses] = reached = depth
+            depth_by_uses[uses] = reached = depth
             num_known += 1
         self._sum_of_gaps += sum_of_gaps
         self._num_gaps += reached
         for key in keys[num_known:]:
             recent[key] = first_use
-        runs[uses if keys and num_known == len(keys) else 1] = len(hashes)
+        depth_by_uses[uses if keys and num_known == len(keys) else 1] = len(hashes)
         grace: list[int] = []
-        for uses, depth in runs.items():
+        for uses, depth in depth_by_uses.items():
             grace += [round(gap * math.log(uses))] * (depth - len(grace))
         return grace
 

@@ -8,7 +8,11 @@ from kvferry.cache.page import Page
 
 
 class _Siblings(dict[bytes, Page]):
-    """Pages by their tokens. In `order`, those that share most with a query lie around it."""
+    """The children of one parent, by their tokens.
+
+    `order` has those tokens sorted, so the children that share most with a query are next to where
+    the query would be inserted.
+    """
 
     __slots__ = ("order",)
 
@@ -18,10 +22,10 @@ class _Siblings(dict[bytes, Page]):
 
 
 class PrefixTree:
-    """Pages by the hash of what precedes them, and then by their own tokens.
+    """Finds a page by the hash of the prefix before it (its parent), and then by its own tokens.
 
-    Nodes are hashes and not objects, so a page can be found when its ancestors are gone, as they
-    are behind a window. Most nodes have one child, which is stored bare.
+    A parent is a hash and not an object, so a page can be found when its ancestors are gone, as
+    they are behind a window. Most parents have one child, which is kept without a `_Siblings`.
     """
 
     def __init__(self) -> None:
@@ -49,7 +53,7 @@ class PrefixTree:
             tokens = tokens[:-TOKEN_BYTES]
 
     def find(self, parents: list[bytes], tokens: list[bytes], gaps: bool) -> list[Page | None]:
-        """The pages along a chain: up to the first that is missing, or with None for each gap."""
+        """Look up a sequence's pages. A missing one ends the list, or with `gaps` is None."""
         found: list[Page | None] = []
         children = self._children
         for index, wanted in enumerate(tokens):
@@ -64,14 +68,14 @@ class PrefixTree:
         return found
 
     def closest(self, parent: bytes, tokens: bytes) -> tuple[Page | None, int]:
-        """The child of `parent` that starts with most of `tokens`, and with how many."""
+        """The child of `parent` with the longest prefix in common with `tokens`, and its length."""
         best, most = None, 0
         for page in self._neighbours(parent, tokens):
             if page.tokens.startswith(tokens[: (most + 1) * TOKEN_BYTES]):
                 best, most = page, _num_shared(page.tokens, tokens)
         return best, most
 
-    def rival(self, parent: bytes, tokens: bytes) -> Page | None:
+    def overlapping(self, parent: bytes, tokens: bytes) -> Page | None:
         """A child of `parent` that starts with `tokens`, or else one that `tokens` starts with."""
         for page in reversed(self._neighbours(parent, tokens)):
             if page.tokens.startswith(tokens) or tokens.startswith(page.tokens):

@@ -21,14 +21,17 @@ _Message = dict[str, Any]
 
 
 class EventPublisher(Unique):
-    """Pass one as a manager's `on_events`. It binds a PUB socket, and never blocks.
+    """Publishes a manager's events over ZeroMQ, in vLLM's format. Pass it as `on_events`.
 
-    A message is three frames: the topic, an 8-byte big-endian sequence number, and the msgpack of
+    It binds a PUB socket at `endpoint`, such as `tcp://127.0.0.1:5557`, and never blocks. It needs
+    the extra `events`, and raises `KVFerryError` if that is missing or the address cannot be bound.
+
+    A message is three frames: `topic`, an 8-byte big-endian sequence number, and the msgpack of
     `[time, events, rank]`. A subscriber that falls far behind misses messages, and sees the gap in
     their numbers. Events carry prompts' token ids and salts: bind to a private address.
 
-    Given the manager's `groups`, it says of each stored page what kind of layer it belongs to.
-    llm-d indexes only the pages that it knows to have full attention.
+    Given the manager's `groups`, it adds the kind of layer to each stored page's event. llm-d needs
+    that, because it indexes only the pages that it knows to have full attention.
     """
 
     def __init__(self, endpoint: str, topic: str = "", groups: Iterable[LayerGroup] = ()) -> None:
@@ -68,7 +71,7 @@ class EventPublisher(Unique):
         self._socket.send_multipart([self._topic, next(self._numbers).to_bytes(8, "big"), payload])
 
     def close(self) -> None:
-        """Idempotent, and in a forked child it does nothing."""
+        """Close the socket. Idempotent, and in a forked child it does nothing."""
         if self._lifetime.is_open:
             self._lifetime.is_closed = True
             self._context.destroy(linger=100)
@@ -108,7 +111,8 @@ def _translate(event: CacheEvent) -> list[_Message]:
             )
             return [message]
         case PageMoved():
-            # vLLM has no move. Its own offloading stores a known hash again, without tokens.
+            # vLLM has no event for a move. Its own offloading sends a second BlockStored for the
+            # same hash, without tokens.
             return [
                 _stored(event.group, event.hash, event.target, event.num_tokens),
                 _removed(event.group, event.hash, event.source),

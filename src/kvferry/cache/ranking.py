@@ -1,57 +1,62 @@
-"""The ranks at which a sequence lets go of its pages."""
+"""Works out the eviction rank of each page that a sequence releases."""
 
 from collections.abc import Sequence as List
 from itertools import groupby
 
 from kvferry.cache.page import PRIORITY_STEP, Page
+from kvferry.cache.page_cache import PageCache
 from kvferry.cache.sequence import Priority, Sequence
-from kvferry.cache.store import PageStore
 
 
 def release_ranked(
-    store: PageStore, group: int, pages: List[Page | None], start: int, sequence: Sequence, now: int
+    cache: PageCache, group: int, pages: List[Page | None], start: int, sequence: Sequence
 ) -> None:
-    """Let go of the sequence's pages from index `start` on.
+    """Release `pages`, which are the sequence's from its page index `start` on.
 
-    The deepest go first, so that of equal ranks they are the first to be evicted.
+    The last pages are released first, so that among equal ranks they are evicted first.
     """
-    grace, end = sequence.chain.grace, len(pages)
+    grace, end, now = sequence.chain.grace, len(pages), cache.usage.now
     offsets = grace[start : start + end]
     if len(offsets) < end:
         offsets += [grace[-1] if grace else 0] * (end - len(offsets))
     if sequence.priorities:
-        _raise_for_a_while(store, group, pages, start, sequence, [now + each for each in offsets])
+        _add_expiring(cache, group, pages, start, sequence, [now + each for each in offsets])
         lasting = [each for each in sequence.priorities if each.duration_s is None]
-        levels = _levels(lasting, len(sequence), range(start, start + end), store.tokens_per_page)
+        levels = _levels(lasting, len(sequence), range(start, start + end), cache.tokens_per_page)
         offsets = [at + level * PRIORITY_STEP for at, level in zip(offsets, levels, strict=True)]
-    for offset, run in groupby(reversed(offsets)):
-        first = end - len(list(run))
-        store.release(group, pages[first:end], now + offset)
+    for offset, equal in groupby(reversed(offsets)):
+        first = end - len(list(equal))
+        cache.release(group, pages[first:end], now + offset)
         end = first
 
 
-def _raise_for_a_while(
-    store: PageStore,
+def _add_expiring(
+    cache: PageCache,
     group: int,
     pages: List[Page | None],
     start: int,
     sequence: Sequence,
     times: list[int],
 ) -> None:
+    """Apply the priorities that have a duration. `times` are the pages' ranks at level 0."""
     for priority in sequence.priorities:
         if priority.duration_s is None or priority.start >= len(sequence):
             continue
-        until_s, level = store.raises.clock() + priority.duration_s, priority.level
+        until_s, level = cache.expiring.clock() + priority.duration_s, priority.level
         end = min(priority.end or len(sequence), len(sequence))
         for index, (page, time) in enumerate(zip(pages, times, strict=True), start):
-            if page is not None and index * store.tokens_per_page < end:
-                store.raises.add(group, index, page, level, level * PRIORITY_STEP + time, until_s)
+            if page is not None and index * cache.tokens_per_page < end:
+                cache.expiring.add(group, index, page, level, level * PRIORITY_STEP + time, until_s)
 
 
 def _levels(
     priorities: list[Priority], length: int, pages: range, tokens_per_page: int
 ) -> list[int]:
-    """A page has the highest level of any token from it on, since those need it."""
+    """The priority level of each page.
+
+    A page takes the highest level of any token in it or after it, because later tokens cannot be
+    reused without the page. A token that no priority covers has level 0.
+    """
     ends = []
     covered_from = length
     for priority in sorted(priorities, key=lambda each: -(each.end or length)):

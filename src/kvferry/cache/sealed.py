@@ -1,4 +1,4 @@
-"""Finding a full page's record by its number, so that a transceiver can keep checksums in it."""
+"""Finds a full page's record by its number, so that a transceiver can keep checksums in it."""
 
 from itertools import count
 
@@ -7,11 +7,12 @@ from kvferry.memory.layout import SealedPage
 
 
 class SealedPages:
-    """Full, committed device pages by their number, each with its index in its sequences.
+    """Maps device page numbers to sealed pages: those that are full and committed, so never change.
 
-    Only the pages of sequences that are about to be sent are noted, so other requests pay nothing.
-    An entry stays when its page is dropped, because `find` sees that in the page itself. This
-    object refers to nothing but pages, so a `KVMemory` does not keep its manager alive.
+    An entry is a page and its index in its sequences. Only the pages of sequences that are about to
+    be sent are noted, so other requests pay nothing. An entry may outlive its page, because `find`
+    checks the page's own record. This object refers to nothing but pages, so a `KVMemory` does not
+    keep its manager alive.
     """
 
     def __init__(self, num_groups: int) -> None:
@@ -21,9 +22,9 @@ class SealedPages:
         self._entries[group].update(zip(numbers, zip(pages, count(first_index)), strict=True))
 
     def forget(self, group: int, numbers: list[int]) -> None:
-        """Call it when pages move away from these numbers.
+        """Remove the entries for numbers that pages have moved away from.
 
-        A page that later returns to its old number is there in the books before its bytes are.
+        Otherwise a page that returned to its old number would be found before its bytes arrived.
         """
         if entries := self._entries[group]:
             for number in numbers:
@@ -34,14 +35,14 @@ class SealedPages:
             entries.clear()
 
     def find(self, group: int, first_index: int, numbers: list[int]) -> list[SealedPage | None]:
-        """`KVMemory.sealed_pages`. It only reads, so any thread may call it."""
+        """Implements `KVMemory.sealed_pages`. It only reads, so any thread may call it."""
         get = self._entries[group].get
         return [
             page
             if (entry := get(number))
             and entry[1] == index
             and (page := entry[0]).number == number
-            and not page.level
+            and not page.tier_index
             else None
             for index, number in enumerate(numbers, first_index)
         ]

@@ -1,4 +1,4 @@
-"""A sequence: the tokens of one request, and all else that its KV is found by."""
+"""A sequence: its tokens, and the salt, adapter and contents that its KV also depends on."""
 
 import numbers
 import sys
@@ -20,33 +20,44 @@ _UNORDERED = (set, frozenset, dict)
 
 
 class SequenceState(Enum):
-    """Only the manager changes it.
+    """Where a sequence stands with its manager. Only the manager's methods change it.
 
-    WAITING   --prepare_context--> ACTIVE or LOADING
-    LOADING   --poll-->            ACTIVE, or WAITING if a page came back corrupt
-    ACTIVE    --suspend-->         SUSPENDED
-    SUSPENDED --resume-->          ACTIVE or LOADING, or WAITING if a page was lost
-    any       --free_resources-->  WAITING
+    | From | By | To |
+    |---|---|---|
+    | WAITING | `prepare_context` | ACTIVE or LOADING |
+    | LOADING | `poll` | ACTIVE, or WAITING if a page came back corrupt |
+    | ACTIVE | `suspend` | SUSPENDED |
+    | SUSPENDED | `resume` | ACTIVE or LOADING, or WAITING if a page was lost |
+    | any | `free_resources` | WAITING |
     """
 
     WAITING = auto()
-    """Holds nothing."""
+    """The sequence is not admitted, and holds nothing."""
     LOADING = auto()
-    """Holds its pages, but copies between tiers still use some: do not read or write them yet."""
+    """The sequence holds its pages, but tier copies still use some. Do not touch them yet."""
     ACTIVE = auto()
+    """The sequence holds its pages on the device, and the model may read and write them."""
     SUSPENDED = auto()
-    """Has no index slot, and its pages move to lower tiers as others need the room."""
+    """The sequence has no index slot, and its pages move to lower tiers as others need room."""
 
 
 class Priority(Struct, frozen=True):
-    """Pages of a lower `level` are evicted first. Tokens that no range covers have level 0."""
+    """An eviction priority for the tokens `[start, end)` of a sequence.
+
+    Pages of a lower `level` are evicted first, and tokens that no priority covers have level 0. A
+    page takes the highest level of any token in it or after it, in any sequence that has used it.
+    Raises `ValueError` for an empty range, or a level or a duration that is out of bounds.
+    """
 
     start: int
+    """The position of the first token."""
     end: int | None
-    """None reaches to the last token, generated ones included."""
+    """The position after the last token, or None for all tokens, generated ones included."""
     level: int
+    """From -100 to 100."""
     duration_s: float | None = None
-    """How long the level lasts after the sequence lets go of a page. None is for ever."""
+    """How long the level lasts after the sequence releases a page, or None for no limit. Only a
+    level above 0 can have a duration."""
 
     def __post_init__(self) -> None:
         for field in ("start", "level") if self.end is None else ("start", "end", "level"):
@@ -66,11 +77,13 @@ class Priority(Struct, frozen=True):
 
 
 class Sequence:
-    """The tokens of one request. Only sequences of equal `salt` and `adapter` share pages.
+    """The tokens of one choice of one request, for which a `KVCacheManager` keeps pages.
 
-    Those two can be changed while it is WAITING, and `priorities` at any time. The other attributes
-    are for reading; the manager sets them. From the page in which one of its `contents` starts, it
-    shares pages only with sequences that have that content there too.
+    `tokens` is a list or an array of at least one id, each from 0 to 2**32 - 1; other ids raise
+    `ValueError`. `len(sequence)` is the number of tokens. Two sequences share the pages of a common
+    prefix only if their `salt` and `adapter` are equal, and so are their `contents` in that prefix.
+
+    The manager sets `state`, `index_slot` and the counts of tokens, so only read those.
     """
 
     def __init__(
@@ -88,21 +101,28 @@ class Sequence:
             raise ValueError("a sequence needs at least one token")
         self.priorities = priorities
         self.state = SequenceState.WAITING
+        """Whether the sequence holds pages, and whether the model may use them."""
         self.index_slot: int | None = None
+        """The sequence's row of the page table, or None if it has none."""
         self.num_cached = 0
-        """Tokens that its last admission found in the cache."""
+        """How many leading tokens the last admission found in the cache."""
         self.num_loaded: dict[Tier, int] = {}
-        """Those of them that were in each tier below the device."""
+        """How many of `num_cached` had to be loaded from each tier below the device."""
         self.num_committed = 0
-        """Tokens whose KV is written."""
+        """How many leading tokens have their KV written, cached tokens included."""
         self.capacity = 0
-        """Tokens that it has room for."""
+        """How many tokens the sequence has reserved room for."""
         contents = () if contents == () else read_contents(contents, len(tokens))
         self.chain = HashChain(salt, adapter, contents)
+        """Internal: the tokens and their hashes."""
         self.extend(tokens)
 
     @property
     def salt(self) -> str | None:
+        """A string that keeps prefixes apart, such as a tenant's id, like vLLM's `cache_salt`.
+
+        Changing it raises `ValueError` unless the sequence is WAITING.
+        """
         return self.chain.salt
 
     @salt.setter
@@ -112,6 +132,10 @@ class Sequence:
 
     @property
     def adapter(self) -> str | None:
+        """The id of the adapter, such as a LoRA, with which the KV is computed.
+
+        Changing it raises `ValueError` unless the sequence is WAITING.
+        """
         return self.chain.adapter
 
     @adapter.setter
@@ -121,10 +145,16 @@ class Sequence:
 
     @property
     def contents(self) -> tuple[Content, ...]:
+        """The ranges of placeholder tokens, such as an image's, with a digest of what each means.
+
+        From the page in which a content starts, the sequence shares pages only with sequences that
+        have the same content there.
+        """
         return self.chain.contents
 
     @property
     def priorities(self) -> tuple[Priority, ...]:
+        """The eviction priorities. Set them at any time: they apply as pages are released."""
         return self._priorities
 
     @priorities.setter
@@ -132,7 +162,10 @@ class Sequence:
         self._priorities = tuple(map(_as_priority, priorities))
 
     def extend(self, tokens: Collection[int]) -> None:
-        """Append generated or draft tokens."""
+        """Append generated or draft tokens. `KVCacheManager.resize_context` makes room for them.
+
+        Raises `ValueError` unless `tokens` is a flat list or array of ids from 0 to 2**32 - 1.
+        """
         if not isinstance(tokens, list):
             if isinstance(tokens, np.ndarray) and tokens.dtype == np.uint32 and tokens.ndim == 1:
                 self.chain.tokens.frombytes(tokens.tobytes())
@@ -149,7 +182,7 @@ class Sequence:
             ) from None
 
     def branch(self) -> "Sequence":
-        """Internal: a WAITING sequence with the same tokens, scope and priorities."""
+        """Internal: a WAITING sequence with the same tokens, salt, adapter and so on."""
         child = Sequence([0], priorities=self.priorities)
         child.chain = self.chain.copy()
         return child
@@ -184,7 +217,7 @@ def check_sequence(sequence: object) -> None:
 
 
 def _as_number(value: Any, name: str) -> float:
-    """Fractions are in order, as these are only compared and scaled. NaN is not."""
+    """Accept any real number but NaN, as a priority's fields are only compared and scaled."""
     is_fraction = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
     return float(value) if is_fraction and value == value else as_int(value, name)
 

@@ -1,4 +1,4 @@
-"""From a cache's settings to each tier's quota and chunk size."""
+"""Turns a cache's settings into each tier's quota and chunk size."""
 
 import sys
 from bisect import bisect_left
@@ -12,13 +12,17 @@ from kvferry.errors import KVFerryError
 from kvferry.memory import HOST, Device, LayerGroup, granularity
 
 _CHUNKS_PER_QUOTA = 256
-"""Few enough to map and to export quickly, and enough that rounding loses under 0.4%."""
+"""Few enough chunks to map and to export quickly, and enough that rounding loses under 0.4%."""
 _GROWTH = 8
+"""By default, `resize` can raise a quota to this many times its first size."""
 _MAX_CHUNKS = 2 * _CHUNKS_PER_QUOTA * _GROWTH
 TOKENS_PER_STATE = 1024
+"""A size that is given in tokens includes one page of recurrent state for this many."""
 
 
 class TierPlan(Struct, frozen=True):
+    """A tier's first quota, the most that it can grow to, and the size of its pools' chunks."""
+
     tier: Tier
     size_bytes: int
     max_bytes: int
@@ -29,7 +33,7 @@ class TierPlan(Struct, frozen=True):
         return self.chunk_size or page_bytes
 
     def bytes_for(self, counts: list[int], page_bytes: list[int]) -> int:
-        """What that many pages of each group take, in whole chunks."""
+        """The bytes that `counts` pages of each group take, in whole chunks."""
         chunks = [self.chunk_for(size) for size in page_bytes]
         return sum(
             -(-num_pages * size // chunk) * chunk
@@ -37,7 +41,7 @@ class TierPlan(Struct, frozen=True):
         )
 
     def check(self, size_bytes: int, page_bytes: list[int]) -> None:
-        """Refuse a quota that this tier cannot have. A lower tier can be emptied."""
+        """Refuse a quota that this tier cannot have. A tier below the device may have 0."""
         least = self.bytes_for([1] * len(page_bytes), page_bytes)
         if size_bytes < least and (size_bytes or self.tier is Tier.DEVICE):
             raise KVFerryError(
@@ -54,16 +58,17 @@ class TierPlan(Struct, frozen=True):
 
 
 def page_mix(groups: tuple[LayerGroup, ...], tokens_per_page: int, num_pages: int) -> list[int]:
-    """The pages of each group that go with `num_pages` of tokens, until traffic shows otherwise.
+    """How many pages each group starts with, in a cache for `num_pages` pages of tokens.
 
-    State has a page for one sequence and one snapshot, and another for every so many tokens.
+    A state group gets a page for one sequence, a page for one snapshot, and another for every
+    `TOKENS_PER_STATE` tokens. Later the groups pass chunks to each other, as traffic demands.
     """
     num_states = 2 + num_pages * tokens_per_page // TOKENS_PER_STATE
     return [num_states if group.state else num_pages for group in groups]
 
 
 def bytes_for_tokens(groups: tuple[LayerGroup, ...], tokens_per_page: int, num_tokens: int) -> int:
-    """What a cache of `num_tokens` takes, before it is rounded up to chunks."""
+    """The bytes that a cache of `num_tokens` takes, before it is rounded up to chunks."""
     counts = page_mix(groups, tokens_per_page, count_pages(num_tokens, tokens_per_page))
     return sum(
         n * group.page_bytes(tokens_per_page) for n, group in zip(counts, groups, strict=True)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from kvferry.cache.config import CacheConfig, Tier
 from kvferry.cache.disk import ScratchFile
 from kvferry.cache.sizing import TierPlan
-from kvferry.memory import HOST, Device, Event, Pool, cuda, granularity, make_pool
+from kvferry.memory import HOST, Device, Event, LayerGroup, Pool, cuda, granularity, make_pool
 from kvferry.memory.host import host_array
 from kvferry.memory.host_pool import HostPool
 
@@ -17,16 +17,27 @@ _STAGING_BYTES = 8 << 20
 
 
 class Storage:
-    """`backings[level][group]` is a pool, or on the disk tier a file. All start empty."""
+    """Owns each tier's memory, and copies pages by their numbers. It keeps no record of pages.
+
+    `backings[tier_index][group]` is a pool, or on the disk tier a file. All start empty. Pages pass
+    to and from a file through a staging buffer in host memory.
+    """
 
     def __init__(
-        self, device: Device, config: CacheConfig, page_bytes: list[int], plans: list[TierPlan]
+        self,
+        device: Device,
+        config: CacheConfig,
+        groups: tuple[LayerGroup, ...],
+        plans: list[TierPlan],
     ) -> None:
-        from kvferry.memory.copier import Copier  # not at the top: the books need no compiler
+        # Imported here, so that a manager without a device loads no kernel compiler.
+        from kvferry.memory.copier import Copier
 
         self.device = device
         self._gpu = device.index if device.is_cuda else None
-        self._page_bytes = page_bytes
+        self._page_bytes = page_bytes = [
+            group.page_bytes(config.tokens_per_page) for group in groups
+        ]
         self._inline = Copier(device)
         self._background = Copier(device, own_stream=True)
         self.backings: list[list[Pool | ScratchFile]] = []
@@ -41,7 +52,9 @@ class Storage:
                 pool.resize(1)
                 self._staging = pool
                 self._pools.append(pool)
-            self._pools += [each for row in self.backings for each in row if isinstance(each, Pool)]
+            self._pools += [
+                each for tier in self.backings for each in tier if isinstance(each, Pool)
+            ]
             self._resources = stack.pop_all()
 
     def _open(
@@ -61,7 +74,7 @@ class Storage:
         return [pool for pool in self.backings[0] if not isinstance(pool, ScratchFile)]
 
     def belong_to(self, close_manager: Callable[[], None] | None) -> None:
-        """Keep the manager's pools from being shrunk or closed behind its back."""
+        """Tie the pools to a manager: a user cannot shrink one, and closing one closes it too."""
         for pool in self._pools:
             pool.belong_to(close_manager)
 
@@ -75,16 +88,18 @@ class Storage:
         for group, pool in enumerate(self.device_pools):
             self.wait(self._launch(group, pool, [0], pool, [0]))
 
-    def copy(self, group: int, level: int, sources: list[int], targets: list[int]) -> Event | None:
-        """Copy within one pool; on CUDA, behind the current stream's work."""
-        backing = self.backings[level][group]
+    def copy(
+        self, group: int, tier_index: int, sources: list[int], targets: list[int]
+    ) -> Event | None:
+        """Copy within one pool. On CUDA, the copy follows the current stream's work."""
+        backing = self.backings[tier_index][group]
         if isinstance(backing, ScratchFile):
             backing.move(sources, targets)
             return None
         return self._launch(group, backing, sources, backing, targets)
 
     def clear(self, group: int, number: int) -> None:
-        """Fill a device page with zeros; on CUDA, behind the current stream's work."""
+        """Fill a device page with zeros. On CUDA, this follows the current stream's work."""
         size = self._page_bytes[group]
         address = self.device_pools[group].base + number * size
         if self._gpu is None:
@@ -99,7 +114,7 @@ class Storage:
     def transfer(
         self, group: int, source: int, sources: list[int], target: int, targets: list[int]
     ) -> list[int]:
-        """Copy from one tier to another and wait. Returns the positions of corrupt pages."""
+        """Copy between two tiers and wait. Returns the positions in `sources` of corrupt pages."""
         origin, destination = self.backings[source][group], self.backings[target][group]
         if not isinstance(origin, ScratchFile) and not isinstance(destination, ScratchFile):
             self.wait(self._launch(group, origin, sources, destination, targets))

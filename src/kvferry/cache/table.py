@@ -4,6 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvferry.cache.page import Page
+from kvferry.cache.stats import SlotCounts
 from kvferry.memory import NO_PAGE, LayerGroup
 from kvferry.memory.host import require_host_bytes
 
@@ -17,7 +18,10 @@ def page_numbers(pages: list[Page | None]) -> list[int]:
 
 
 class PageTable:
-    """Only what has changed in a row is written, so a batch is one gather. It widens on demand."""
+    """One array per layer group, which widens on demand, and the list of free index slots.
+
+    Only the changed part of a row is rewritten, so a batch's table costs one gather per group.
+    """
 
     def __init__(self, groups: tuple[LayerGroup, ...], num_slots: int) -> None:
         if num_slots > _MANY_SLOTS:
@@ -25,10 +29,24 @@ class PageTable:
         self._is_state = [group.state for group in groups]
         self._rows = [np.full((num_slots, int(g.state)), NO_PAGE, np.int32) for g in groups]
         self._lengths = [0] * num_slots
-        self.free_slots = list(reversed(range(num_slots)))
+        self._free_slots = list(reversed(range(num_slots)))
+
+    @property
+    def has_free_slot(self) -> bool:
+        return bool(self._free_slots)
+
+    def take_slot(self) -> int:
+        return self._free_slots.pop()
+
+    def free_slot(self, slot: int) -> None:
+        self._free_slots.append(slot)
+
+    def slot_counts(self) -> SlotCounts:
+        total = len(self._lengths)
+        return SlotCounts(total, total - len(self._free_slots))
 
     def write(self, slot: int, pages: list[list[Page | None]], start: int, end: int) -> None:
-        """Make a row equal to `pages`, which it already is before `start`."""
+        """Make a slot's rows equal to `pages`, of length `end`. They already are before `start`."""
         for group, (rows, own) in enumerate(zip(self._rows, pages, strict=True)):
             if self._is_state[group]:
                 rows[slot] = page_numbers(own)

@@ -1,4 +1,4 @@
-"""What sequences have asked of a cache: its hit counts, and the clock that ranks its pages."""
+"""Counts what sequences ask of a cache, for its hit statistics and its eviction policy."""
 
 import math
 import reprlib
@@ -16,31 +16,37 @@ _MAX_GRACE = SUSPENDED_RANK // 2
 
 
 class Usage:
-    def __init__(self, eviction: str | EvictionPolicy, capacity: int) -> None:
+    def __init__(self, eviction: str | EvictionPolicy) -> None:
         self.now = 0
-        """The number of pages that sequences have asked for."""
-        self.capacity = capacity
-        """Pages per layer group in all tiers, as the policy is told."""
+        """The time in pages' ranks: the number of pages that sequences have asked for so far."""
         self.queried_tokens = self.hit_tokens = 0
-        self._policy = POLICIES[eviction]() if isinstance(eviction, str) else _Checked(eviction)
+        self._policy = (
+            POLICIES[eviction]() if isinstance(eviction, str) else _CheckedPolicy(eviction)
+        )
 
-    def count_prompt(self, sequence: Sequence) -> None:
-        """Count a prompt once, however often it is admitted. If the policy raises, nothing is."""
+    def count_prompt(self, sequence: Sequence, capacity: int) -> None:
+        """Count a prompt and ask the policy about it, once however often it is admitted.
+
+        `capacity` is passed on to the policy. If the policy raises, nothing is counted.
+        """
         chain = sequence.chain
-        if not chain.counted:
-            chain.grace = self._policy.grace(chain.hashes[1:], self.now, self.capacity)
-            chain.counted = True
+        if not chain.is_counted:
+            chain.grace = self._policy.grace(chain.hashes[1:], self.now, capacity)
+            chain.is_counted = True
             self.queried_tokens += len(chain.tokens)
             self.hit_tokens += sequence.num_cached
             self.now += len(chain.pages)
 
     def count_growth(self, sequence: Sequence, start: int, end: int) -> None:
-        """Count its new pages `[start, end)`, but not the prompt's own, which already are."""
+        """Count a sequence's new pages `[start, end)`, except those counted with its prompt."""
         self.now += max(0, end - max(start, len(sequence.chain.grace)))
 
 
-class _Checked:
-    """A user's policy. Its answers become ranks much later, when an error could not be undone."""
+class _CheckedPolicy:
+    """Wraps a user's policy, and checks each answer at once.
+
+    An answer becomes ranks only when pages are released, and an error then could not be undone.
+    """
 
     def __init__(self, policy: EvictionPolicy) -> None:
         self._policy = policy
@@ -60,11 +66,11 @@ class _Checked:
 
 
 def _as_grace(answer: Any) -> list[Any]:
-    """Python numbers that ranks can hold. Fractions order pages as well as integers do."""
+    """Convert an answer to Python numbers within `_MAX_GRACE`. Fractions are allowed."""
     grace = list(islice(answer, len(answer)))  # `len` refuses a generator, which might never end
     if set(map(type, grace)) <= {int} and max(map(abs, grace), default=0) <= _MAX_GRACE:
         return grace
-    if any(map(math.isnan, grace)):  # which also refuses what is no number
+    if any(map(math.isnan, grace)):  # `isnan` raises TypeError for what is not a number
         raise ValueError("NaN")
     plain = (
         int(each) if math.isfinite(each) and each == int(each) else float(each) for each in grace

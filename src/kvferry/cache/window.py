@@ -8,15 +8,18 @@ def count_pages(num_tokens: int, tokens_per_page: int) -> int:
 
 
 def hidden_pages(group: LayerGroup, num_tokens: int, tokens_per_page: int) -> range:
-    """The pages that no token after the first `num_tokens` attends to. The range only grows."""
+    """The indexes of the pages that no token after the first `num_tokens` attends to.
+
+    They lie between the sink tokens and the window, so the range only grows with `num_tokens`.
+    """
     if group.window is None:
         return range(0)
     start = count_pages(group.sink_tokens, tokens_per_page)
     return range(start, max(start, (num_tokens - group.window + 1) // tokens_per_page))
 
 
-def torn_pages(group: LayerGroup, start: int, end: int, tokens_per_page: int) -> range:
-    """The pages that a hand-off of tokens `[start, end)` does not fill: it skips hidden tokens."""
+def incomplete_pages(group: LayerGroup, start: int, end: int, tokens_per_page: int) -> range:
+    """The pages that a hand-off of `[start, end)` does not fill, as it skips hidden tokens."""
     if group.window is None:
         return range(0)
     first, last = max(start, group.sink_tokens), end - group.window + 1
