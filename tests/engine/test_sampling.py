@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from kvferry.engine.constraints import Constraint, Guide
-from kvferry.engine.sampling import Drawn
+from kvferry.engine.sampling import DrawnTokens
 from kvferry.engine.step import Draw, SamplingParams
 from kvferry.memory import record_event
 
@@ -19,7 +19,7 @@ LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8])
 
 
 def sample(logits, draws, positions):
-    drawn = Drawn(logits, draws, positions)
+    drawn = DrawnTokens(logits, draws, positions)
     record_event(str(logits.device)).synchronize()
     return drawn.read()[0]
 

@@ -1,4 +1,4 @@
-"""What the general rules in `shapes` get wrong or leave off, by model type or config class."""
+"""Config values that the general rules in `shapes.py` get wrong or miss, by model type or class."""
 
 _LINEAR = ["linear_attention", "full_attention"] * 2
 _GEMMA4 = {"global_head_dim": 32, "final_logit_softcapping": 4.0, "num_kv_shared_layers": 2}

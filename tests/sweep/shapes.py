@@ -179,7 +179,7 @@ def _is_large_token(value):
 
 
 def _shrink_rope(rope, variant):
-    """The parameters are given once, or once for each kind of layer."""
+    """A config gives its RoPE parameters either once or for each kind of layer."""
     if any(isinstance(part, dict) for part in rope.values()):
         return {
             name: _shrink_rope(part, variant) if isinstance(part, dict) else part

@@ -16,7 +16,7 @@ from tests.sweep.shapes import FIRST_SPECIAL_TOKEN, MAX_LENGTH, tiny_config, var
 OUTCOMES = ("matches", "refused", "unbuilt", "wrong", "error")
 FAILURES = ("wrong", "error")
 TOLERANCE = 3e-4
-"""How far a logit may be from the reference's, as a share of the largest at its position."""
+"""How far a logit may be from the reference, as a fraction of the largest logit at its position."""
 
 # Each row is a step, and says how many tokens each sequence runs in it. Chunks start and end both
 # on and off the edges of pages, one is longer than a window, and some steps only decode.
@@ -93,7 +93,7 @@ def _judge_config(folder, trouble):
     try:
         inspect_model(str(folder), HOST, "float32")
     except Exception as error:
-        # If its code fails, so it did for transformers: the fault may be the tiny config's.
+        # transformers could not run the model either, so a failure may be the tiny config's fault.
         if (verdict := _refusal(error)) and "its code fails" not in verdict.reason:
             return verdict._replace(note=f"unbuilt too: {trouble}")
     return Verdict("unbuilt", trouble)

@@ -124,7 +124,7 @@ def _decode_rows(facts: ModelFacts, device: Device, workload: Workload) -> list[
             ("decode step", size, seconds[str(size)], _bytes_read(model, size, context))
             for size in steps
         ]
-        if facts.structure.attenders:
+        if facts.structure.attention_calls:
             alone = attention_seconds(model, cache.memory, steps[most], _DECODE_REPEATS)
             timed.append(("attention alone", most, alone, most * _kv_bytes(facts, context)))
 

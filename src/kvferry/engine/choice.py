@@ -1,4 +1,4 @@
-"""One of a request's `n` continuations, as the scheduler sees it."""
+"""A choice: one of a request's `n` continuations, and the unit that the scheduler handles."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from msgspec.structs import replace
 
 from kvferry.cache import Sequence
 from kvferry.engine.constraints import Guide
-from kvferry.engine.prompt_scores import PromptScores
-from kvferry.engine.request import FinishReason, Prefix, Request, RequestId, Token
+from kvferry.engine.prompt_scores import PromptScores, Scores
+from kvferry.engine.request import FinishReason, Request, RequestId, Token
 from kvferry.engine.step import Draw, Sample, SamplingParams, Scoring
-from kvferry.engine.trail import Stage
+from kvferry.engine.timeline import Stage
+from kvferry.handoff import Prompt
 
 
 class State(Enum):
     WAITING = auto()
-    """Holds nothing on the device: new, preempted or suspended."""
+    """New or preempted, and without an index slot."""
     LOADING = auto()
-    """Admitted. Its pages are on their way up from a lower tier."""
+    """Admitted. Its cached pages are being copied to the device from a lower tier."""
     RECEIVING = auto()
     """Admitted. A hand-off, or a load from the store, is writing its pages."""
     RUNNING = auto()
@@ -48,26 +49,26 @@ class Choice:
     state: State = State.WAITING
     generated: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
-    """The prompt's tokens that no worker computes for it. None until that is known."""
+    """How many prompt tokens no worker had to compute for it. None until it first runs."""
     num_incoming: int = 0
-    """It is to get the prompt's KV up to here from a hand-off, a peer's cache or the store."""
-    may_fetch: bool = False
-    prefix: Prefix | None = None
-    """Its request's, until that is claimed or declined."""
+    """The length of the prefix whose KV is due from a prefill worker, a peer or the store."""
     target: int = field(init=False)
-    """How many tokens must have KV before it can draw, or send."""
+    """How many tokens need KV before it can draw or hand off: the prompt and all it generated."""
     features: bytes | None = None
-    """From a hand-off: what its first tokens are drawn from."""
+    """The last prompt token's features, if a hand-off brought them. The first draw uses them."""
     tokens_in_flight: int = 0
     draws_in_flight: int = 0
-    """In the steps that have been scheduled and have not completed."""
+    """`Batch` counts these two, over the steps that are launched but not yet completed."""
     last_draw: int = 0
-    """The index of its latest draw among those of that step."""
+    """The index of its latest draw in that step's `draws`."""
     is_ending: bool = False
-    """It ends with the step in flight, so that its recurrent state stays that of its tokens."""
+    """The choice has stopped, but stays until its step in flight completes.
+
+    That step changes the recurrent state, which can be cached only once the step is committed.
+    """
     guide: Guide | None = None
     scores: PromptScores | None = None
-    """Only a request's first choice has them, and only until it draws."""
+    """The prompt's scores so far. Only a request's first choice has them, until its first token."""
 
     def __post_init__(self) -> None:
         request = self.request
@@ -83,28 +84,29 @@ class Choice:
 
     @property
     def max_reusable(self) -> int | None:
-        """A token that is still to be scored must run, even if its KV is cached."""
+        """The limit on its prefix hit: an unscored token must be computed even if it is cached."""
         return self.scores.num_scored if self.scores and self.has_unscored else None
 
     @property
     def seniority(self) -> tuple[int, int]:
-        """Lower is admitted sooner and preempted later."""
+        """A sort key. A choice with a lower key is admitted sooner and preempted later."""
         return self.request_id, self.index
 
     @property
     def position(self) -> int:
-        """Where its next step starts."""
+        """The position at which the choice's next step starts."""
         return self.sequence.num_committed + self.tokens_in_flight
 
     @property
-    def missing(self) -> int:
+    def num_missing(self) -> int:
+        """How many more tokens must be computed before the next draw or the hand-off."""
         return self.target + self.draws_in_flight - self.position
 
     @property
     def has_work(self) -> bool:
-        """Whether it needs a step after those in flight."""
+        """Whether the choice needs another step after those in flight."""
         if self.request.send:
-            return bool(self.missing) and not self.is_ending
+            return bool(self.num_missing) and not self.is_ending
         return len(self.generated) + self.draws_in_flight < self.max_tokens and not self.is_ending
 
     @property
@@ -113,13 +115,19 @@ class Choice:
 
     @property
     def num_draws(self) -> int:
-        """How many tokens it draws once nothing is missing."""
+        """How many tokens its next draw yields. The first yields one for each of `n` choices."""
         if self.request.send:
             return 0
         return 1 if self.has_drawn else self.request.n
 
+    def prompt(self, num_tokens: int | None = None) -> Prompt:
+        """The prompt, or its first `num_tokens`, as the transceiver and the store take it."""
+        end = len(self.request.prompt) if num_tokens is None else num_tokens
+        # The sequence's array of tokens is much faster to read than the request's list.
+        return Prompt(self.sequence.chain.tokens[:end], salt=self.request.salt)
+
     def tokens(self, count: int) -> list[int]:
-        """Those of its next step."""
+        """The token ids for the choice's next step, as in `Step.token_ids`."""
         if self.draws_in_flight:
             return [~self.last_draw]
         prompt, start = self.request.prompt, self.position
@@ -127,7 +135,7 @@ class Choice:
         return prompt[start : start + count] + self.generated[generated]
 
     def draws(self, row: int) -> list[Draw]:
-        """Its own draw first, then those of the choices that will fork from it."""
+        """The choice's own draw, followed by one for each choice that will fork from it."""
         request, num_drawn = self.request, len(self.generated) + self.draws_in_flight
         banned = tuple(request.stop_tokens) if num_drawn < request.min_tokens else ()
         return [
@@ -136,17 +144,32 @@ class Choice:
         ]
 
     def scoring(self, row: int, count: int) -> Scoring | None:
-        """That of its next step."""
+        """What to score in the choice's next step, if anything."""
         if self.scores and self.has_unscored:
             start = self.position + 1
             if targets := self.request.prompt[start : start + count]:
                 return Scoring(row, targets, self.scores.num_top)
         return None
 
+    def take_scores(self) -> Scores | None:
+        """Return the prompt's scores, if they were asked for, and stop keeping them."""
+        scores, self.scores = self.scores, None
+        return scores.records if scores else None
+
+    def reset_sequence(self) -> None:
+        """Start over with a sequence that has no pages and expects no KV."""
+        self.sequence, self.num_incoming = new_sequence(self.request), 0
+
+    def stop(self) -> None:
+        """Generate nothing more. This sets `is_ending` if a step in flight must be waited for."""
+        if self.guide:
+            self.guide.has_ended = True
+        self.is_ending = bool(self.tokens_in_flight) and not self.request.send
+
     def mark(self, stage: Stage, now_s: float) -> None:
-        """A request's trail follows its first choice."""
-        if self.request.trail and not self.index:
-            self.request.trail.begin(stage, now_s)
+        """Record that the request enters `stage`. Only its first choice is recorded."""
+        if self.request.timeline and not self.index:
+            self.request.timeline.begin(stage, now_s)
 
     def fork(self, index: int, sequence: Sequence) -> Choice:
         return Choice(

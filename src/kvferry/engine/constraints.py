@@ -1,7 +1,8 @@
-"""Which tokens a choice may draw next, under a grammar, a list of allowed tokens or bad words.
+"""Computes which tokens a choice may draw next, given a grammar, allowed tokens or bad words.
 
-The answer is a *mask*: one bit for each token, lowest bit first. On a GPU the masks of a step are
-computed while its forward pass runs, on llguidance's threads and without the GIL.
+The answer is a *mask*: one bit for each token, lowest bit first, set if the token is allowed. On a
+GPU, a step's masks are computed during its forward pass, on llguidance's threads and without the
+GIL.
 """
 
 from __future__ import annotations
@@ -24,14 +25,18 @@ if TYPE_CHECKING:
 Masks = NDArray[np.uint8]
 
 _MAX_THREADS = 16
-# A mask takes up to two milliseconds, but an ambiguous grammar's can take a second, and the
-# whole batch waits for it. After a slow batch its grammars are timed one by one, and a request
-# fails once its masks have used up their allowance of CPU time.
-_USUAL_MASK_S, _SLOW_MASK_S, _BATCH_SLACK_S, _ALLOWANCE_S = 0.002, 0.005, 0.02, 0.25
+# An ambiguous grammar can take a second for one mask, and the whole batch waits for it. So when a
+# batch's masks take longer than usual plus some slack, its grammars are next timed one by one.
+_USUAL_MASK_S, _BATCH_SLACK_S = 0.002, 0.02
+# A timed request fails once its masks have exceeded `_SLOW_MASK_S` by `_ALLOWANCE_S` in total.
+_SLOW_MASK_S, _ALLOWANCE_S = 0.005, 0.25
 
 
 class Constraint:
-    """What all the choices of one request must obey. `matcher` is at its grammar's start."""
+    """The rules that all the choices of one request must obey.
+
+    `matcher` is at the start of its grammar and stays there: each `Guide` advances its own copy.
+    """
 
     def __init__(
         self,
@@ -43,11 +48,12 @@ class Constraint:
         self.matcher = matcher
         self.vocab_size = vocab_size
         self.error: str | None = None
-        """Why its grammar cannot go on. The request then fails."""
+        """Why no further token can be drawn. The scheduler then fails the request."""
         self.is_timed = False
+        """Whether its masks are computed and timed one at a time, because they may be slow."""
         self._excess_s = 0.0
         self._completions: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        """By all but the last token of a bad word: the tokens that would complete it."""
+        """Maps a bad word without its last token to the tokens that would complete a bad word."""
         for word in bad_words:
             self._completions[tuple(word[:-1])].append(word[-1])
         self._prefix_lengths = {len(prefix) for prefix in self._completions} - {0}
@@ -59,7 +65,7 @@ class Constraint:
             self._fixed_mask = np.packbits(bits, bitorder="little")
 
     def narrow(self, mask: Masks, generated: Sequence[int]) -> None:
-        """Clear what the lists of tokens rule out from a mask that the grammar has filled."""
+        """Clear the tokens that `allowed` and `bad_words` rule out, after the grammar's pass."""
         if self._fixed_mask is None and not self._completions:
             return
         if self._fixed_mask is not None:
@@ -81,35 +87,36 @@ class Constraint:
 
 
 class Guide:
-    """One choice's way through its request's constraint."""
+    """One choice's position in its request's constraint."""
 
     def __init__(self, constraint: Constraint) -> None:
         self.constraint = constraint
         self.has_ended = False
-        """Its choice has ended, though a step that was launched ahead may still draw for it."""
-        self._num_followed = 0
+        """The choice has ended. A step launched ahead may still draw for it, but needs no mask."""
+        self._num_consumed = 0
 
     @functools.cached_property
     def matcher(self) -> LLMatcher:
-        """Copied at the first draw, so that a choice that waits takes no memory for it."""
+        """The choice's own matcher. It is copied on first use, so a waiting choice has none."""
         assert self.constraint.matcher is not None
         return self.constraint.matcher.deep_copy()
 
     def take_new(self, generated: Sequence[int]) -> Sequence[int]:
-        """The tokens that the matcher has not been given yet."""
-        start, self._num_followed = self._num_followed, len(generated)
+        """Return the tokens that the matcher has not seen. The caller must feed them to it."""
+        start, self._num_consumed = self._num_consumed, len(generated)
         return generated[start:]
 
 
 def mask_bytes(vocab_size: int) -> int:
-    """llguidance writes whole 32-bit words."""
+    """The size of one mask. llguidance writes whole 32-bit words."""
     return -(-vocab_size // 32) * 4
 
 
 def fill_masks(guides: Mapping[Guide, Sequence[int]], masks: Masks) -> None:
-    """Write a row of `masks` for each guide, given the tokens that its choice has generated.
+    """Write one row of `masks` for each guide, given the tokens that its choice has generated.
 
-    A guide whose constraint has an `error` afterwards is allowed every token.
+    If a constraint has an `error`, its mask allows every token. The step then completes normally
+    for the other requests, and the scheduler discards this request's token.
     """
     masks[:] = 0xFF
     rows = [(guide, row) for row, guide in enumerate(guides) if guide.constraint.matcher]
@@ -134,7 +141,7 @@ def fill_masks(guides: Mapping[Guide, Sequence[int]], masks: Masks) -> None:
 
 
 def first_line(error: str) -> str:
-    """The rest of an llguidance error is a dump of its state."""
+    """The message of an llguidance error, without the dump of its state that follows."""
     return error.strip().partition("\n")[0]
 
 
@@ -142,7 +149,7 @@ def _fill_together(
     rows: list[tuple[Guide, int]], generated: Mapping[Guide, Sequence[int]], masks: Masks
 ) -> None:
     started_s, executor = time.monotonic(), _executor()
-    # A guide is asked once a token, so no matcher has more than one to catch up with.
+    # A mask is computed for every generated token, so each matcher is at most one token behind.
     drawn = [(each.matcher, token) for each, _ in rows for token in each.take_new(generated[each])]
     if drawn:
         executor.consume_token_par(drawn)

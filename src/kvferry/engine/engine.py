@@ -1,4 +1,4 @@
-"""The loop that runs the scheduler's steps, and its thread-safe door."""
+"""The engine's main loop, and the thread-safe methods through which other threads use it."""
 
 import logging
 import threading
@@ -12,13 +12,13 @@ from typing import TypeVar
 
 from kvferry.cache import KVCacheManager
 from kvferry.engine.choice import Choice
+from kvferry.engine.coalescing import OutputCoalescer
 from kvferry.engine.limits import SchedulerConfig
-from kvferry.engine.outbox import Outbox
 from kvferry.engine.pacing import Pacer
 from kvferry.engine.request import Output, Prefix, Request, RequestId
 from kvferry.engine.scheduler import Scheduler
 from kvferry.engine.stats import SchedulerStats
-from kvferry.engine.step import Launched, Step
+from kvferry.engine.step import Step, StepHandle
 from kvferry.handoff.core import HandoffCore
 from kvferry.memory import record_event
 from kvferry.store import KVStore
@@ -27,33 +27,38 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-# Nothing announces a deadline, or the end of a load from a lower tier or of a pause in decoding.
+# The loop polls, because nothing wakes it when a deadline passes, a load from a lower tier ends,
+# or a pause in decoding is over.
 _BUSY_POLL_S = 0.001
 _IDLE_POLL_S = 0.25
 
 
 class Engine:
-    """One thread calls `run`. Any thread may call the rest, also while the model runs.
+    """Runs the scheduler's steps on a model.
 
-    `wake` must be set whenever the transceiver or the store has news.
+    One thread calls `run`. Any thread may call the other methods, even while the model runs. The
+    caller must set `wake` whenever the transceiver or the store makes progress.
     """
 
     def __init__(
         self,
         config: SchedulerConfig,
         cache: KVCacheManager,
-        launch: Callable[[Step], Launched],
+        launch: Callable[[Step], StepHandle],
         transceiver: HandoffCore,
         wake: threading.Event,
         pacer: Pacer,
         store: KVStore | None,
     ) -> None:
-        self._fence = partial(record_event, cache.memory.device)
-        self._scheduler = Scheduler(config, cache, transceiver, time.monotonic, self._fence, store)
+        self._record_event = partial(record_event, cache.memory.device)
+        self._scheduler = Scheduler(
+            config, cache, transceiver, time.monotonic, self._record_event, store
+        )
         self.source = self._scheduler.source
-        """What a receiver needs, beside a request's label, to know its ticket ahead."""
+        """Identifies this engine. With a request's label, a receiver derives the ticket from it."""
         self._run_step = launch
-        # On the CPU a launch runs the whole step, which would only delay the tokens before it.
+        # Running ahead means launching a step before the previous one is completed. On the CPU a
+        # launch computes the whole step, so that would only delay the previous step's tokens.
         self._runs_ahead = cache.memory.device.is_cuda
         self._wake = wake
         self._pacer = pacer
@@ -67,7 +72,10 @@ class Engine:
             return self._scheduler.is_idle
 
     def submit(self, request: Request) -> RequestId:
-        """Never waits. A ticket is claimed at once, so that no long step can outlast its lease."""
+        """Queue a request without blocking. Raises `RefusedError` or `QueueFullError`.
+
+        Its ticket is claimed without waiting for the step in flight, which could outlast the lease.
+        """
         choice = self._scheduler.accept(request, len(self._accepted))
         self._accepted.append(choice)
         self._queue_if_unlocked()
@@ -81,7 +89,7 @@ class Engine:
         return self._call_later(lambda: action(self._scheduler.cache))
 
     def lend(self, prompt: list[int], salt: str | None) -> Future[Prefix | None]:
-        """Pin what the cache has of a prompt, until it is fetched or declined or its lease ends."""
+        """Offer a prompt's cached prefix to a peer, until it is fetched, declined or expires."""
         return self._call_later(partial(self._scheduler.lend, prompt, salt))
 
     def stats(self) -> SchedulerStats:
@@ -89,13 +97,14 @@ class Engine:
             return self._scheduler.stats()
 
     def run(self, emit: Callable[[list[Output]], object], until: Callable[[], bool]) -> None:
-        """Run steps and pass on their outputs. `until` is asked before each step or pause."""
-        running: Launched | None = None
-        outbox = Outbox(emit)
+        """Run steps and pass their outputs to `emit`, until `until()` is true between steps."""
+        running: StepHandle | None = None
+        coalescer = OutputCoalescer(emit)
         while not until():
             self._wake.clear()
             with self._locked():
-                # Later ones wait for the next turn, so that a chain of them cannot keep the lock.
+                # Actions that are queued meanwhile wait for the next iteration, so that a chain of
+                # them cannot keep the lock for ever.
                 for _ in range(len(self._between_steps)):
                     self._queue_accepted()  # a cancel must find its request
                     self._between_steps.popleft()()
@@ -103,24 +112,28 @@ class Engine:
                 if self._runs_ahead or not running:
                     step = self._scheduler.schedule(may_decode)
                 busy = self._scheduler.needs_polling or not may_decode
-                # Prompts that wait while nothing runs are waiting for decode to make room.
+                # If nothing runs, the queued prompts are waiting for decode to fetch earlier ones
+                # and free their pages. Reporting them would slow decode, and so prolong the wait.
                 self._pacer.show_backlog(self._scheduler.num_to_send if step or running else 0)
             if step and may_decode:
                 self._pacer.note_decode_step()
-            # If the last step has ended before the next is launched, the GPU is waiting for us.
+            # If a step ends before the next is launched, the GPU is waiting for the host.
             is_behind = step is not None and running is not None and running.has_ended()
-            self._flush(outbox, may_hold=is_behind)
+            self._flush(coalescer, may_delay=is_behind)
             if step is None and running is None:
                 self._wake.wait(_BUSY_POLL_S if busy else _IDLE_POLL_S)
                 continue
             running = self._advance(running, step)
-            self._flush(outbox, may_hold=is_behind)
+            self._flush(coalescer, may_delay=is_behind)
         if running:
             self._advance(running, None)
-        self._flush(outbox, may_hold=False)
+        self._flush(coalescer, may_delay=False)
 
-    def _advance(self, running: Launched | None, step: Step | None) -> Launched | None:
-        """Launch `step` behind the one that is running, and then complete that one."""
+    def _advance(self, running: StepHandle | None, step: Step | None) -> StepHandle | None:
+        """Launch `step`, complete the `running` step, and then queue the sampling of `step`.
+
+        Sampling comes last because penalties and grammars need the previous step's tokens.
+        """
         try:
             try:
                 launched = None if step is None else self._run_step(step)
@@ -133,7 +146,7 @@ class Engine:
                 launched.draw()
         except Exception as error:
             logger.exception("a step failed, and its requests with it")
-            self._fence().synchronize()  # raises, and ends the worker, if the device is lost
+            self._record_event().synchronize()  # raises, and ends the worker, if the device is lost
             with self._locked():
                 self._scheduler.abort(f"the model failed to run: {type(error).__name__}")
             return None
@@ -141,7 +154,7 @@ class Engine:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Whoever has the lock queues the requests that were submitted meanwhile."""
+        """Take the lock, and queue the requests that `submit` could not, before and after."""
         try:
             with self._lock:
                 self._queue_accepted()
@@ -161,10 +174,10 @@ class Engine:
             self._scheduler.add(self._accepted.popleft())
             self._wake.set()
 
-    def _flush(self, outbox: Outbox, *, may_hold: bool) -> None:
+    def _flush(self, coalescer: OutputCoalescer, *, may_delay: bool) -> None:
         with self._locked():
             outputs = self._scheduler.take_outputs()
-        outbox.post(outputs, may_hold=may_hold)
+        coalescer.post(outputs, may_delay=may_delay)
 
     def _later(self, action: Callable[[], None]) -> None:
         self._between_steps.append(action)

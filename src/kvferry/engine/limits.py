@@ -1,4 +1,4 @@
-"""The scheduler's settings, and the requests that they rule out."""
+"""The scheduler's settings, and the check that refuses requests which could never finish."""
 
 from typing import Literal
 
@@ -12,18 +12,18 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_model_len: int
     max_batch_size: int = 64
-    """Rows in a step. Index slots beyond these let hand-offs arrive while the batch is full."""
+    """The most sequences in a step. Spare index slots let KV arrive while the batch is full."""
     max_batch_tokens: int = 2048
     max_scored_tokens: int | None = None
-    """Prompt tokens that one step may score. None is all of its tokens."""
+    """The most prompt tokens that one step may score. None means `max_batch_tokens`."""
     max_queue: int = 4096
     patience_s: float = 1.0
-    """A request that has waited this long takes the room of those that overtook it."""
+    """A request that has waited this long for memory may preempt the ones that overtook it."""
     on_handoff_failure: Literal["recompute", "fail"] = "recompute"
 
 
 def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> int:
-    """Refuse a request that can never finish. For any other, return the most it may generate."""
+    """Return how many tokens the request may generate, or raise `RefusedError`."""
     length, least = len(request.prompt), max(request.max_tokens or 1, request.min_tokens)
     if not length:
         raise RefusedError("prompt", "the prompt is empty")
@@ -38,11 +38,11 @@ def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> i
             "min_tokens", f"min_tokens={request.min_tokens} exceeds max_tokens={request.max_tokens}"
         )
 
-    # The last token that is drawn is never run, and needs no room.
-    room = cache.max_tokens(None if request.send else config.max_batch_tokens) + 1
+    # The last generated token never goes through the model, so it needs no room in the cache.
+    cache_limit = cache.max_tokens(None if request.send else config.max_batch_tokens) + 1
     for needed, limit, what, flag in (
         (least, config.max_model_len, "the maximum context length is", "--max-model-len"),
-        (1 if request.send else least, room, "the cache can hold", "--cache-size"),
+        (1 if request.send else least, cache_limit, "the cache can hold", "--cache-size"),
     ):
         if length + needed > limit:
             raise RefusedError(
@@ -62,4 +62,4 @@ def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> i
         raise RefusedError("prompt_logprobs", f"the model has only {config.vocab_size} tokens")
     if request.min_tokens and len(request.stop_tokens) == config.vocab_size:
         raise RefusedError("min_tokens", "min_tokens cannot be met when every token is a stop")
-    return request.max_tokens or min(config.max_model_len, room) - length
+    return request.max_tokens or min(config.max_model_len, cache_limit) - length

@@ -1,8 +1,8 @@
-"""Spaces out decode steps while prompts queue for a prefill worker on the same GPU.
+"""Slows decoding while prompts are queued for a prefill worker on the same GPU.
 
 A GPU gives each busy process an equal share of its time. A decode step reads all the weights
-however few sequences it has, so during a burst of prompts, decoding as fast as it can takes half
-of the card from prefill, for little. Fewer and fuller steps serve everyone sooner.
+however few sequences it has. So during a burst of prompts, decoding at full speed takes half of the
+GPU from prefill and gains little. Fewer and fuller decode steps serve everyone sooner.
 """
 
 import mmap
@@ -14,30 +14,34 @@ from msgspec import Struct
 
 from kvferry.memory import host
 
-# The least time between two decode steps. A few prompts are ordinary traffic, and cause none.
+# Each queued prompt beyond the first few, which are ordinary traffic, adds to the least time
+# between two decode steps.
 _FREE_PROMPTS = 6
 _GAP_PER_PROMPT_S = 0.01
-# Longer than any step, so that only the word of a dead or stopped worker runs out.
-_TRUSTED_S = 2.0
+# An older backlog is ignored. This is longer than any step, so only a dead or stopped worker's is.
+_STALE_AFTER_S = 2.0
 _SEAT_BYTES = 16
 
 
 class Seat(Struct, frozen=True):
-    """A worker's place in the memory through which one GPU's workers show their backlogs."""
+    """One worker's entry in the shared memory where the workers of a GPU post their backlogs."""
 
     fd: int
     number: int
 
 
 def make_seats(count: int) -> list[Seat]:
-    """They share one descriptor, which the caller owns."""
+    """Make the shared memory for `count` workers. The caller must close the one `fd` they share."""
     fd = host.memory_file("kvferry-backlogs")
     os.ftruncate(fd, count * _SEAT_BYTES)
     return [Seat(fd, number) for number in range(count)]
 
 
 class Pacer:
-    """Without a seat, the worker has its device to itself and never waits."""
+    """Posts this worker's backlog, and tells from the others' whether it may decode now.
+
+    Without a seat, the worker has its device to itself and never waits.
+    """
 
     def __init__(
         self, seat: Seat | None, max_gap_s: float, clock: Callable[[], float] = time.monotonic
@@ -51,7 +55,7 @@ class Pacer:
         self._stepped_at_s = clock()
 
     def show_backlog(self, num_prompts: int) -> None:
-        """How many prompts this worker is computing, or is about to, for other workers."""
+        """Post how many context-only requests this worker has yet to finish."""
         self._shown_at_s[self._number] = self._clock()
         self._backlogs[self._number] = num_prompts
 
@@ -60,7 +64,7 @@ class Pacer:
         backlog = sum(
             num_prompts
             for number, num_prompts in enumerate(self._backlogs)
-            if number != self._number and now_s - self._shown_at_s[number] < _TRUSTED_S
+            if number != self._number and now_s - self._shown_at_s[number] < _STALE_AFTER_S
         )
         gap_s = min((backlog - _FREE_PROMPTS) * _GAP_PER_PROMPT_S, self._max_gap_s)
         return now_s - self._stepped_at_s >= gap_s

@@ -9,38 +9,42 @@ from kvferry.cache import Priority
 from kvferry.engine.constraints import Constraint
 from kvferry.engine.prompt_scores import Scores
 from kvferry.engine.step import Logprobs, SamplingParams
-from kvferry.engine.trail import Trail
+from kvferry.engine.timeline import Timeline
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Failure, Receipt
 
 RequestId = NewType("RequestId", int)
-"""Minted by the scheduler, in order of arrival."""
+"""Assigned by the scheduler, in order of arrival."""
 
 FinishReason = Literal["stop", "length"]
 
 
 class Order(StrEnum):
-    """When the ticket of a context-only request is issued."""
+    """When a context-only request gets its ticket."""
 
     CONTEXT_FIRST = "context_first"
     """When prefill ends."""
     GENERATION_FIRST = "generation_first"
-    """At admission, so that the receiver can copy each chunk as it is finished."""
+    """At admission, so that the receiver can copy each prefill chunk as it is finished."""
 
 
 class Prefix(Struct, frozen=True):
-    """The start of a prompt, which a worker has pinned in its cache and offers under a ticket."""
+    """A loan: the start of a prompt, which another worker has pinned and offers under a ticket."""
 
     ticket: str
     num_tokens: int
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """One prompt. With `send` it is context-only, with `ticket` generation-init."""
+    """One prompt, and what to do with it.
+
+    With `send` the request is context-only: it computes KV for another worker. With `ticket`, or
+    `source` and `label`, it is generation-init: it receives that KV and generates from it.
+    """
 
     prompt: list[int]
     max_tokens: int | None = None
-    """None is as many as the model and the cache can hold."""
+    """None means as many as the context length and the cache allow."""
     min_tokens: int = 0
     n: int = 1
     sampling: SamplingParams = SamplingParams()
@@ -48,26 +52,31 @@ class Request(Struct, frozen=True, kw_only=True):
     stop_tokens: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     prompt_logprobs: int | None = None
-    """Score the prompt's tokens, each beside this many of the likeliest. No cache has scores."""
+    """If set, report each prompt token's logprob, and this many of the likeliest alternatives.
+
+    Scores are not cached, so the whole prompt is computed.
+    """
     salt: str | None = None
     priorities: tuple[Priority, ...] = ()
     send: Order | None = None
     """Compute the prompt's KV, and offer it under a ticket."""
     ticket: str | None = None
-    """Fetch that KV instead of computing it."""
+    """Receive the prompt's KV under this ticket, instead of computing it."""
     label: str | None = None
-    """Makes the ticket known ahead: to the sender, and to a receiver that also has `source`."""
+    """A random string from which both sides derive the ticket, before prefill has answered."""
     source: str | None = None
-    """The sending engine's `source`. With `label`, it stands for the ticket."""
+    """The sending engine's `Engine.source`. Together with `label`, it replaces `ticket`."""
     prefix: Prefix | None = None
-    """From another engine's `lend`. It is fetched if that is worth it, and otherwise declined."""
-    trail: Trail | None = None
+    """A loan from another engine's `lend`. It is declined unless fetching it saves time."""
+    timeline: Timeline | None = None
+    """Where the engine records when each stage of the request begins."""
 
     @property
     def receives(self) -> bool:
-        """A prompt of one token gets no ticket, so there is none to wait for under its label."""
-        is_foretold = self.source is not None and self.label is not None and len(self.prompt) > 1
-        return self.ticket is not None or is_foretold
+        """Whether the request is generation-init."""
+        # Prefill issues no ticket for a prompt of one token, so there is none to derive.
+        is_labelled = self.source is not None and self.label is not None and len(self.prompt) > 1
+        return self.ticket is not None or is_labelled
 
 
 class RefusedError(KVFerryError):
@@ -79,10 +88,12 @@ class RefusedError(KVFerryError):
 
 
 class QueueFullError(KVFerryError):
-    """The request can be served later."""
+    """The queue is full. The same request may be accepted later."""
 
 
 class Token(Struct, frozen=True):
+    """One generated token of one choice."""
+
     request_id: RequestId
     choice: int
     token: int
@@ -94,16 +105,17 @@ class Token(Struct, frozen=True):
 
 
 class Scored(Struct, frozen=True):
-    """Comes before the first token of a request that has `prompt_logprobs`."""
+    """The prompt's scores. If `prompt_logprobs` is set, they come before the first token."""
 
     request_id: RequestId
     scores: Scores
 
 
 class Issued(Struct, frozen=True):
-    """The answer to a context-only request.
+    """The ticket of a context-only request.
 
-    It has no ticket if the prompt is a single token, or has more scores than a hand-off carries.
+    `ticket` is None if the prompt is a single token, or has more scores than fit in a hand-off's
+    payload. The decode worker then computes the prompt itself.
     """
 
     request_id: RequestId
@@ -112,7 +124,7 @@ class Issued(Struct, frozen=True):
 
 
 class Failed(Struct, frozen=True):
-    """The request has ended, with all its choices."""
+    """The request has failed, and all its choices have ended."""
 
     request_id: RequestId
     cause: Literal[
@@ -122,12 +134,12 @@ class Failed(Struct, frozen=True):
 
 
 class HandoffEnded(Struct, frozen=True):
-    """For accounting. It may come after the request's last output, or its cancellation."""
+    """The outcome of a hand-off, for metrics and logs. It may come after the request has ended."""
 
     request_id: RequestId
     direction: Literal["sent", "received"]
     outcome: Receipt | Failure
-    trail: Trail | None = None
+    timeline: Timeline | None = None
 
 
 Output = Token | Scored | Issued | Failed | HandoffEnded

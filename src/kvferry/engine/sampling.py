@@ -12,16 +12,16 @@ from numpy.typing import ArrayLike
 from kvferry.engine.constraints import Guide, fill_masks, mask_bytes
 from kvferry.engine.step import Draw, Logprobs, Sample, SamplingParams
 
-# Outside these, dividing float32 logits overflows. Below the least, sampling is greedy anyway.
+# Dividing float32 logits by a temperature outside this range overflows. Below it, draws are greedy.
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-5, 1e30
-# Finite, so that a banned token still beats those that a guide has ruled out.
+# The penalty is finite, so that a banned token still beats the tokens that a guide has ruled out.
 _BAN = 1e35
 
 
-class Drawn:
-    """The answers to some draws, each from its row of `logits`. Nothing here waits for the device.
+class DrawnTokens:
+    """Samples one token for each draw from its row of `logits`, without waiting for the device.
 
-    `positions` are those of the tokens to draw.
+    `positions` are the positions that the new tokens will have in their sequences.
     """
 
     def __init__(
@@ -34,12 +34,15 @@ class Drawn:
             params = [draws[row].params for row in rows]
             tokens[index] = _draw(scores[index].float(), params, [positions[row] for row in rows])
         self._counts = {i: n for i, d in enumerate(draws) if (n := d.params.logprobs) is not None}
-        # A logit of minus infinity is how some models rule a token out.
+        # Only the largest logit must be finite: some models rule tokens out with minus infinity.
         found = tokens, logits.amax(1), *_logprobs(logits, tokens, self._counts)
         self._on_host = [each.to("cpu", non_blocking=True) for each in found]
 
     def read(self) -> tuple[list[Sample], list[int]]:
-        """Once the device has got this far: the samples, and the draws whose logits are broken."""
+        """Return the samples, and the indices of the draws whose logits are not finite.
+
+        The caller must first wait for the device.
+        """
         tokens, greatest, *found = (each.tolist() for each in self._on_host)
         logprobs = {
             row: Logprobs(chosen, tuple(zip(ids[:count], values[:count], strict=True)))
@@ -50,12 +53,12 @@ class Drawn:
 
 
 def _upload(values: ArrayLike, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Without waiting for the forward pass, so that these launches overlap it."""
+    """Copy values to the device of `like`, without waiting for the forward pass."""
     return torch.as_tensor(values, dtype=dtype).to(like.device, non_blocking=True)
 
 
 def _argmax(scores: torch.Tensor) -> torch.Tensor:
-    """On the CPU, NumPy's is vectorised and torch's is not. The same holds for sorting."""
+    """On the CPU, NumPy's argmax and sort are vectorised, and torch's are not."""
     if scores.is_cpu:
         return torch.from_numpy(scores.float().numpy().argmax(axis=1))
     return scores.argmax(dim=1)
@@ -68,7 +71,7 @@ def _descending(scores: torch.Tensor) -> torch.Tensor:
 
 
 def _adjusted(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-    """The logits after bias, penalties and bans, which touch few of them."""
+    """Apply bias, penalties and bans. Only the few logits that they affect are computed."""
     vocab_size = logits.shape[1]
     edits = [
         _edits(draw, row * vocab_size, vocab_size)
@@ -93,7 +96,7 @@ def _guided(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     if not guides:
         return scores
     width = mask_bytes(next(iter(guides)).constraint.vocab_size)
-    # From pinned memory, since a large copy from any other waits for the forward pass.
+    # Use pinned memory, because a large copy from pageable memory waits for the forward pass.
     masks = torch.empty(len(guides) + 1, width, dtype=torch.uint8, pin_memory=scores.is_cuda)
     fill_masks(guides, masks.numpy()[:-1])
     masks.numpy()[-1] = 0xFF  # for the draws that have no guide
@@ -103,7 +106,7 @@ def _guided(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
 
 
 def _unpack(masks: torch.Tensor, rows: list[int], like: torch.Tensor) -> torch.Tensor:
-    """Those rows of the masks, as booleans of the shape and on the device of `like`."""
+    """Expand `masks[rows]` to booleans, with the shape and device of `like`."""
     if like.is_cpu:
         bits = np.unpackbits(masks.numpy()[rows], axis=1, count=like.shape[1], bitorder="little")
         return torch.from_numpy(bits.view(bool))
@@ -113,7 +116,7 @@ def _unpack(masks: torch.Tensor, rows: list[int], like: torch.Tensor) -> torch.T
 
 
 def _edits(draw: Draw, offset: int, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The places that one draw changes, and [3, places]: their bias, divisor and penalty."""
+    """The flat indices of the logits that a draw changes, and [3, n]: bias, divisor and penalty."""
     params, biases = draw.params, dict(draw.params.logit_bias)
     prompt = draw.prompt if params.repetition_penalty != 1 else ()
     generated = draw.generated if params.has_penalties else ()
@@ -135,9 +138,9 @@ def _edits(draw: Draw, offset: int, vocab_size: int) -> tuple[np.ndarray, np.nda
 
 
 def _draw(scores: torch.Tensor, params: list[SamplingParams], positions: list[int]) -> torch.Tensor:
-    """The largest score after adding Gumbel noise is a sample of the softmax.
+    """Sample by the Gumbel-max trick: the largest score plus Gumbel noise follows the softmax.
 
-    Unlike a walk along the cumulative sum, it is not swayed by rounding in the other logits, so
+    Unlike a search in the cumulative sum, this is not affected by rounding in the other logits. So
     a seed gives the same text however the sequence was batched or its KV was computed.
     """
     temperatures = [[min(each.temperature, _MAX_TEMPERATURE)] for each in params]
@@ -164,7 +167,7 @@ def _least_kept(scores: torch.Tensor, params: list[SamplingParams]) -> torch.Ten
     """[rows, 1]: the lowest score that top-k and then top-p keep. Ties with it are kept too."""
     vocab_size = scores.shape[1]
     top_k = _upload([[min(p.top_k or vocab_size, vocab_size)] for p in params], scores, torch.int64)
-    # A rounded sum can reach 1 early, so a top_p of 1 is put out of its reach.
+    # Rounding can bring the cumulative sum to 1 early, so a top_p of 1 becomes 2, which keeps all.
     top_p = _upload([[p.top_p if p.top_p < 1 else 2] for p in params], scores, torch.float32)
     ranked = _descending(scores)
     ranked.masked_fill_(ranked < ranked.gather(1, top_k - 1), -torch.inf)
@@ -175,7 +178,7 @@ def _least_kept(scores: torch.Tensor, params: list[SamplingParams]) -> torch.Ten
 def _logprobs(
     logits: torch.Tensor, tokens: torch.Tensor, counts: dict[int, int]
 ) -> tuple[torch.Tensor, ...]:
-    """For the rows that ask: the chosen token's, and the values and the ids of the likeliest."""
+    """For the draws in `counts`: the chosen token's logprob, and the top logprobs and their ids."""
     if not counts:
         return ()
     index = _upload(list(counts), logits, torch.int64)

@@ -1,7 +1,8 @@
-"""Writes to the store what a sequence leaves in the cache when it ends.
+"""Frees each sequence that has ended, and writes its KV to the store in the background.
 
-The sequence is freed first, so its index slot and its reusable pages are available at once. A save
-then pins the cached prefix, as a loan to a peer does, and gives way when requests need the room.
+The sequence is freed first, so its index slot is available at once and its pages are in the prefix
+cache. A save then pins that cached prefix, as a loan to a peer does. Saves are cancelled when
+requests need their pages.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from kvferry.store.saving import GRACE_S
 
 class _Save(NamedTuple):
     job: Job[bool]
-    held: Sequence
+    pinned: Sequence
     started_s: float
 
 
@@ -26,24 +27,27 @@ class Saves:
         self,
         store: KVStore | None,
         cache: KVCacheManager,
-        fence: Callable[[], Event | None],
+        record_event: Callable[[], Event | None],
         clock: Callable[[], float],
     ) -> None:
-        self._store, self._cache, self._fence, self._clock = store, cache, fence, clock
+        self._store, self._cache = store, cache
+        self._record_event, self._clock = record_event, clock
         self._open: list[_Save] = []
-        self._is_position_bound = any(group.window or group.state for group in cache.groups)
+        self._cannot_rewind = any(group.window or group.state for group in cache.groups)
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def free(self, sequence: Sequence, prompt_tokens: int) -> None:
-        """Free a sequence, and save it at each position from which a later prompt may go on.
+    def free_and_save(self, sequence: Sequence, prompt_tokens: int) -> None:
+        """Free a sequence, and save its KV at each position where a later prompt may continue.
 
-        Those are its end, its prompt's end, and where it parted from an earlier prompt.
+        Those positions are its end, its prompt's end, and the end of its prefix hit. Nothing is
+        saved for a loan, whose `prompt_tokens` is 0.
         """
         end = sequence.num_committed
-        # A repeat of the prompt must run its last token, which windows and state cannot undo.
-        positions = {sequence.num_cached, min(prompt_tokens - self._is_position_bound, end), end}
+        # A repeat of the prompt has to compute the last token again. Windows and recurrent state
+        # cannot be rewound to do that, so they are saved one token before the prompt's end.
+        positions = {sequence.num_cached, min(prompt_tokens - self._cannot_rewind, end), end}
         self._cache.free_resources(sequence)
         if self._store is not None and prompt_tokens:
             for position in sorted(positions):
@@ -54,28 +58,33 @@ class Saves:
         for save in [save for save in self._open if save.job.done()]:
             self._end(save)
 
-    def give_way(self, *, at_once: bool) -> bool:
-        """Cancel the oldest save, if there is one. Unless `at_once`, it first has its grace."""
-        if not self._open or not (at_once or self._clock() - self._open[0].started_s >= GRACE_S):
+    def cancel_oldest(self, *, ignore_grace: bool) -> bool:
+        """Cancel the oldest save to release its pages, and return whether one was cancelled.
+
+        A save that is younger than `GRACE_S` is spared, unless `ignore_grace` is set.
+        """
+        if not self._open:
+            return False
+        if not ignore_grace and self._clock() - self._open[0].started_s < GRACE_S:
             return False
         self._end(self._open[0])
         return True
 
-    def _save(self, store: KVStore, held: Sequence, position: int) -> None:
+    def _save(self, store: KVStore, pinned: Sequence, position: int) -> None:
         cache = self._cache
-        if not cache.pin_prefix(held, position):
+        if not cache.pin_prefix(pinned, position):
             return
         if (
-            held.state is SequenceState.ACTIVE
-            and held.num_cached > position - cache.tokens_per_page
+            pinned.state is SequenceState.ACTIVE
+            and pinned.num_cached > position - cache.tokens_per_page
         ):
-            prompt = Prompt(held.chain.tokens[: held.num_cached], held.salt)
-            job = store.save(prompt, cache.pages(held), self._fence())
-            self._open.append(_Save(job, held, self._clock()))
+            prompt = Prompt(pinned.chain.tokens[: pinned.num_cached], pinned.salt)
+            job = store.save(prompt, cache.pages(pinned), self._record_event())
+            self._open.append(_Save(job, pinned, self._clock()))
         else:
-            cache.free_resources(held)
+            cache.free_resources(pinned)
 
     def _end(self, save: _Save) -> None:
         save.job.cancel()
         self._open.remove(save)
-        self._cache.free_resources(save.held)
+        self._cache.free_resources(save.pinned)

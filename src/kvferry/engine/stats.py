@@ -1,4 +1,4 @@
-"""What a scheduler holds, and what it has done since it started."""
+"""The scheduler's current load, and its totals since it started."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -20,14 +20,14 @@ class HandoffTotals:
 
 
 class Origins(dict[str, int]):
-    """Prompt tokens by where their KV came from. Each is counted once."""
+    """Counts prompt tokens by where their KV came from. Each token is counted once."""
 
     def __init__(self) -> None:
         names = "device", "host", "disk", "store", "peer", "handoff", "computed"
         super().__init__(dict.fromkeys(names, 0))
 
     def count(self, sequence: Sequence, prompt_tokens: int, fetched_from: str) -> None:
-        """The sequence has committed all that it will not compute."""
+        """Count a prompt whose cached and fetched tokens are committed, before any is computed."""
         for tier, num_tokens in sequence.num_loaded.items():
             self[tier.value] += num_tokens
         self["device"] += sequence.num_cached - sum(sequence.num_loaded.values())

@@ -1,4 +1,8 @@
-"""What the scheduler asks of the model in one step, and what comes back: plain data, no torch."""
+"""The interface between the scheduler and the model: a `Step` goes in, and a `Result` comes out.
+
+Neither uses torch. A *row* here is the index of a sequence in the step. A token's *features* are
+the input of the output head at that token, which is usually the last hidden state.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,17 +24,17 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
-    """Tokens that are less likely than this share of the likeliest are dropped."""
+    """Drop the tokens whose probability is below this fraction of the likeliest token's."""
     seed: int | None = None
     """With a seed, a draw depends only on it, the token's position and the logits."""
     presence_penalty: float = 0.0
     """Subtracted from the logit of each token that has been generated."""
     frequency_penalty: float = 0.0
-    """The same, once for each time that it was generated."""
+    """Subtracted from a token's logit once for each time that the token has been generated."""
     repetition_penalty: float = 1.0
     """Scales down the logit of each token that is in the prompt or has been generated."""
     logit_bias: tuple[tuple[int, float], ...] = ()
-    """(token, amount added to its logit)."""
+    """Pairs of a token and the amount to add to its logit."""
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
 
@@ -55,58 +59,62 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 
 
 class Draw(Struct, frozen=True):
-    """Asks for the token that follows one sequence's last token in the step."""
+    """A request to sample the token that follows one sequence's last token in the step."""
 
     row: int
-    """Which of the step's sequences, after which come its `handed`. Several draws may name one."""
+    """The sequence to draw for. Rows of `Step.handed` follow those of the computed sequences.
+
+    With `n` above 1, several draws have the same row.
+    """
     params: SamplingParams
     prompt: Sequence[int] = ()
     generated: Sequence[int] = ()
-    """This and `prompt` are read only once the step before has ended."""
+    """The choice's live list. It is read only after the previous step's token has been appended."""
     banned: Sequence[int] = ()
-    """Drawn only if the guide allows nothing else, such as the end of text before `min_tokens`."""
+    """Tokens to avoid, such as stops before `min_tokens`, unless the guide allows nothing else."""
     guide: Guide | None = None
 
 
 class Scoring(Struct, frozen=True):
-    """Asks for the log-probabilities of the prompt tokens that follow a sequence's new tokens."""
+    """A request for the logprobs of the prompt tokens that follow a sequence's new tokens."""
 
     row: int
     targets: Sequence[int]
-    """The token after each of its new tokens, as far as the prompt goes."""
+    """For each new token of the sequence, the prompt token after it, as long as there is one."""
     num_top: int
 
 
 class Handed(Struct, frozen=True):
-    """A sequence whose prompt another worker has run, so that only its first draw is left."""
+    """A sequence whose prompt was handed off by a prefill worker, so it only needs a draw."""
 
     features: bytes
-    """The input of the output head at its last token."""
+    """The features of the prompt's last token."""
     length: int
 
 
 class Step(Struct, frozen=True, kw_only=True):
-    """One forward pass over the new tokens of some sequences, in any order of long and short."""
+    """One forward pass over the new tokens of some sequences. Prefills and decodes may be mixed."""
 
     token_ids: NDArray[np.int32]
     """[num_tokens]: each sequence's new tokens, one sequence after another.
 
-    `~i` stands for the token of the previous step's draw `i`, which may still be on the device.
+    A negative id `~i` stands for the token of the previous step's draw `i`, which may not have
+    reached the host yet.
     """
     starts: NDArray[np.int32]
-    """[num_sequences]: the position of its first new token. The KV before that is in its pages."""
+    """[num_sequences]: the position of each one's first new token. Earlier KV is in its pages."""
     counts: NDArray[np.int32]
-    """[num_sequences]: how many new tokens it has, at least 1. The step writes their KV."""
+    """[num_sequences]: each one's number of new tokens, at least 1. The step writes their KV."""
     page_tables: tuple[NDArray[np.int32], ...]
-    """Per layer group, [num_sequences, any width], indexed by position // tokens_per_page.
+    """For each layer group, [num_sequences, any width], indexed by position // tokens_per_page.
 
-    Only entries for the new tokens and for `group.visible(start)` are read. A state group has
-    one page a sequence, which holds its state before `starts`, and afterwards that after the step.
+    Only the entries for the new tokens and for `group.visible(start)` are read. A state group has
+    one page for each sequence. It contains the state at `starts`, and the step updates it in place.
     """
     draws: tuple[Draw, ...] = ()
     handed: tuple[Handed, ...] = ()
     exports: tuple[int, ...] = ()
-    """The sequences whose features another worker will draw from."""
+    """The rows whose last token's features are to be returned, for a hand-off."""
     scorings: tuple[Scoring, ...] = ()
 
 
@@ -115,7 +123,7 @@ class Logprobs(Struct, frozen=True):
 
     chosen: float
     top: tuple[tuple[int, float], ...]
-    """(token, logprob), likeliest first."""
+    """Pairs of a token and its logprob, likeliest first."""
 
 
 class Sample(Struct, frozen=True):
@@ -126,20 +134,23 @@ class Sample(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True):
+    """What the model returns for a `Step`."""
+
     samples: Sequence[Sample] = ()
+    """One for each of the step's `draws`."""
     features: Sequence[bytes] = ()
-    """For each of the step's `exports`."""
+    """One for each of the step's `exports`."""
     broken_rows: frozenset[int] = frozenset()
-    """Those whose features or logits have a NaN or an infinity."""
+    """The rows whose features or logits contain a NaN or an infinity."""
     scores: Sequence[Scores] = ()
-    """For each of the step's `scorings`."""
+    """One for each of the step's `scorings`."""
 
 
-class Launched(Protocol):
-    """A step whose forward pass is on its way. Call `draw` first, and `result` last."""
+class StepHandle(Protocol):
+    """A step whose forward pass has been launched. Call `draw` first, and `result` last."""
 
     def draw(self) -> None:
-        """Queue the sampling. It must come before the next step is launched."""
+        """Queue the sampling on the device. Call this before launching the next step."""
 
     def has_ended(self) -> bool:
         """Whether `result` would return at once."""

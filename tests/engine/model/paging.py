@@ -1,4 +1,4 @@
-"""Pages for the model's tests, as awkward as a cache manager may ever make them."""
+"""Pages for the model's tests, in the most awkward arrangement that a cache manager may produce."""
 
 import contextlib
 import os
@@ -41,7 +41,7 @@ class ScatteredPages(contextlib.ExitStack):
         self.memory = KVMemory.from_pools(groups, self.pools, tokens_per_page)
 
     def step(self, spans, token_ids=None, draws=()):
-        """`spans` maps sequences to (start, end). What they no longer see is taken from them."""
+        """`spans` maps sequences to (start, end). Pages behind a window are taken away."""
         starts, ends = np.array(list(spans.values()), np.int32).T
         for sequence, (start, _) in spans.items():
             self._spoil_behind_window(sequence, start)

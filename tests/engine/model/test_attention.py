@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvferry.engine.model.batch import PackedBatch, Shape, locate_layers, pageless_step
-from kvferry.engine.model.hooks import Scores
+from kvferry.engine.model.hooks import ScoreParams
 from kvferry.engine.model.paged import kernels_for
 from kvferry.memory import HOST, Buffer, Device, LayerGroup
 from tests.engine.model.paging import ScatteredPages, in_the_interpreter
@@ -100,7 +100,7 @@ def attend(case, kernels, memory, step, inputs, sink_logits=None):
         query,
         key,
         value,
-        Scores(case.head_dim**-0.5, case.softcap, sinks),
+        ScoreParams(case.head_dim**-0.5, case.softcap, sinks),
     )[0, : len(step.token_ids)]
 
 

@@ -25,7 +25,7 @@ def share():
 
 
 def logits_of(model):
-    """After a prompt, and after one more token."""
+    """The logits after a prompt, and after one more token."""
     draws = [Draw(0, SamplingParams(temperature=0))]
     with ScatteredPages(model.facts.groups, model.device, 8, 1, 48) as pages:
         runner = ModelRunner(model, pages.memory, max_batch_size=1, max_model_len=48)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from kvferry.engine import holds
+from kvferry.engine import handoffs
 from tests.serve.worker.harness import GREEDY, prompt_of, running, wait_until
 from tests.tiny_models import reference_logits, save_tiny_model
 
@@ -67,7 +67,7 @@ def test_decode_scores_a_prompt_itself_if_the_scores_do_not_come(llama):
         check(decode.post(unscored | scoring(prompt)), llama, prompt)
         assert decode.status.handoffs.recomputed == 1
 
-        with mock.patch.object(holds, "_MAX_SCORE_BYTES", 100):
+        with mock.patch.object(handoffs, "_MAX_SCORE_BYTES", 100):
             too_many = prefill.prefill(scoring(prompt))
         assert too_many["kv_transfer_params"]["ticket"] is None
         check(decode.post(too_many), llama, prompt)

@@ -1,4 +1,4 @@
-"""A step as the kernels read it: index arrays that are made once and serve every layer."""
+"""A step in the form that the kernels read: index arrays, built once and used by every layer."""
 
 import math
 from typing import NamedTuple, Self
@@ -11,16 +11,16 @@ from kvferry.engine.step import Step
 from kvferry.memory import NO_PAGE, KVMemory
 
 TILE_TOKENS = 64
-"""Attention works on tiles: runs of at most this many of one sequence's new tokens."""
+"""Attention works on tiles. A tile is at most this many consecutive new tokens of one sequence."""
 NO_WINDOW = 1 << 30
 
 
 class LayerPages(NamedTuple):
-    """Where one layer's KV lies, in bytes, and how much of it a token sees."""
+    """The addresses and strides of one layer's KV, in bytes, and its window."""
 
     key_base: int
     value_base: int
-    """That of the keys, if the layer keeps a latent."""
+    """Equal to `key_base` if the layer keeps a latent."""
     page_stride: int
     key_head_stride: int
     key_token_stride: int
@@ -34,7 +34,7 @@ class LayerPages(NamedTuple):
 
 
 def locate_layers(memory: KVMemory) -> dict[int, LayerPages]:
-    """The layers that keep a key and a value, or a latent, by their numbers."""
+    """Locate each attention layer's KV, by layer number. Recurrent state is left out."""
     layers = {}
     for number, layout in enumerate(memory.layouts):
         group, last = layout.group, layout.group.num_buffers - 1
@@ -53,18 +53,18 @@ def locate_layers(memory: KVMemory) -> dict[int, LayerPages]:
     return layers
 
 
-class Batch(NamedTuple):
-    """Views of one int64 buffer, so that a step costs one upload.
+class DeviceBatch(NamedTuple):
+    """A step's index arrays on the device. They are views of one int64 tensor, uploaded at once.
 
     A token's page is `pages[table_start + position // tokens_per_page * num_groups + group]`.
-    `NO_PAGE` there is neither written nor read, which is how padding and warm-up touch no KV.
-    A state group's one page stands at every position. A tile that is padding has no tokens.
+    Kernels neither write nor read `NO_PAGE`, so padding and warm-up touch no KV. A state group's
+    one page is repeated at every position. A padding tile has no tokens.
     """
 
     token_ids: torch.Tensor  # [num_tokens]
     positions: torch.Tensor  # [num_tokens]
     table_starts: torch.Tensor  # [num_tokens]
-    wanted: torch.Tensor  # each sequence's last token, then each token before a scored one
+    wanted: torch.Tensor  # each sequence's last token, then those that predict a scored token
     num_decoding: torch.Tensor  # [1]: the decode tiles that are not padding
     decode_tiles: torch.Tensor  # [n, 4]: first token, count (1), its position, its table start
     prefill_tiles: torch.Tensor  # [n, 4]: the same, for sequences with several new tokens
@@ -73,7 +73,7 @@ class Batch(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The sizes that a step is padded to, so that one CUDA graph can run many."""
+    """The sizes that a step is padded to, so that one CUDA graph serves many steps."""
 
     num_tokens: int
     num_sequences: int
@@ -82,7 +82,7 @@ class Shape(NamedTuple):
 
 
 class PackedBatch(NamedTuple):
-    """A `Batch` on the host, before its upload."""
+    """A `DeviceBatch` on the host, before its upload."""
 
     buffer: torch.Tensor
     sections: tuple[tuple[int, tuple[int, ...]], ...]
@@ -107,12 +107,12 @@ class PackedBatch(NamedTuple):
         spans = tuple(map(slice, (ends - step.counts[long]).tolist(), ends.tolist()))
         return cls(torch.from_numpy(buffer), tuple(zip(offsets, shapes, strict=True)), spans)
 
-    def view(self, buffer: torch.Tensor) -> Batch:
-        """The batch, in a buffer that holds or will hold a copy of this one."""
+    def view(self, buffer: torch.Tensor) -> DeviceBatch:
+        """The batch as views of `buffer`, into which the caller copies `self.buffer`."""
         *fixed, (pages_at, _) = self.sections
         tensors = (buffer[at:][: math.prod(shape)].view(shape) for at, shape in fixed)
-        # A CUDA graph keeps these views, and later steps have more pages.
-        return Batch._make([*tensors, buffer[pages_at:], self.prefill_spans])
+        # `pages` takes all the rest, since a CUDA graph keeps this view for steps with more pages.
+        return DeviceBatch._make([*tensors, buffer[pages_at:], self.prefill_spans])
 
 
 def pageless_step(counts: list[int], num_groups: int) -> Step:
@@ -127,7 +127,7 @@ def pageless_step(counts: list[int], num_groups: int) -> Step:
 
 
 def _index_arrays(step: Step, tokens_per_page: int) -> list[NDArray[np.integer]]:
-    """`Batch`'s tensors, in its order. Padding is zeros, so the pages start with `NO_PAGE`."""
+    """`DeviceBatch`'s tensors, in order. Padding has table start 0, where `NO_PAGE` is put."""
     counts = step.counts
     ends = counts.cumsum()
     rows = np.arange(len(counts)).repeat(counts)
@@ -141,7 +141,7 @@ def _index_arrays(step: Step, tokens_per_page: int) -> list[NDArray[np.integer]]
     pages = np.stack([table[used] for table in tables], axis=1)
     table_starts = ((num_pages.cumsum() - num_pages + 1) * len(step.page_tables))[rows]
 
-    # Late tiles read the most, and a launch ends sooner if they start first.
+    # A sequence's last tiles read the most KV, so the kernel ends sooner if they start first.
     firsts = np.flatnonzero(offsets % TILE_TOKENS == 0)[::-1]
     sizes = np.minimum(ends[rows[firsts]] - firsts, TILE_TOKENS)
     tiles = np.stack([firsts, sizes, positions[firsts], table_starts[firsts]], axis=1)

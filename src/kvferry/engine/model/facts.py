@@ -1,4 +1,4 @@
-"""What a model's config says of it, and whether it can be served, without reading a weight."""
+"""Finds out a model's shape and limits, and whether it can be served, without reading weights."""
 
 import contextlib
 import hashlib
@@ -21,22 +21,27 @@ from transformers import (
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
+from kvferry.engine.model.discovery import (
+    DISCOVERY_NAME,
+    OWN_ATTENTION,
+    Refusal,
+    discover_structure,
+)
 from kvferry.engine.model.structure import Structure
-from kvferry.engine.model.tracing import OWN_ATTENTION, TRACING_NAME, Refusal, trace
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device, LayerGroup
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _UNSTATED_LENGTH = 1 << 17
-"""The longest context of a model that has only recurrent layers, and so states none."""
-# These choose their frequencies by the longest sequence in the batch, so KV could not be reused.
+"""The context length of a model that has only recurrent layers and whose config gives none."""
+# These RoPE types pick frequencies by the batch's longest sequence, so KV could not be reused.
 _BATCH_DEPENDENT_ROPE = {"dynamic", "longrope"}
 # Keys of config.json that say how it was saved, not what the model computes.
 _INCIDENTAL_KEYS = {"_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 
 
 class ModelFacts(Struct, frozen=True, kw_only=True):
-    """All that is needed to plan a model's memory and to check requests for it."""
+    """What is needed to plan a model's memory and to check requests, before the model is loaded."""
 
     name: str
     """A hub name or a folder."""
@@ -52,7 +57,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     token_activation_bytes: int
 
     def activation_bytes(self, max_step_tokens: int, max_batch_size: int) -> int:
-        """An estimate, on the high side, of what a step needs beside the weights and the KV."""
+        """A generous estimate of the memory that a step needs beside the weights and the KV."""
         # Sampling with top-p holds about twelve float32 copies of the logits at its peak.
         sampling = max_batch_size * self.vocab_size * 4 * 16
         return (max_step_tokens + max_batch_size) * self.token_activation_bytes + sampling
@@ -61,8 +66,8 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 def inspect_model(name: str, device: Device, dtype: str = "auto") -> ModelFacts:
     """Read a hub model's or a folder's config, or raise a `KVFerryError` that says why not."""
     _check_device(device)
-    # Left on, these put a progress bar and a table of weights around a one-line error, and advise
-    # installing kernels that we replace.
+    # Otherwise transformers buries a one-line error under a progress bar and a table of weights,
+    # and advises installing kernels that kvferry replaces.
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
     with failing_as(f"cannot read model {name!r}"):
@@ -78,18 +83,18 @@ def inspect_model(name: str, device: Device, dtype: str = "auto") -> ModelFacts:
         with refusing(name, config.model_type):
             skeleton = _skeleton(config, dtype)
             sizes = {path: weight.numel() for path, weight in skeleton.named_parameters()}
-            structure = trace(skeleton)
+            structure = discover_structure(skeleton)
             max_length = _max_length(text, structure)
         unused = tuple(f"{path}." for path in structure.unused_paths)
         num_weights = sum(size for path, size in sizes.items() if not path.startswith(unused))
         item_bytes = getattr(torch, dtype).itemsize
-        essence = {key: value for key, value in saved.items() if key not in _INCIDENTAL_KEYS}
+        relevant = {key: value for key, value in saved.items() if key not in _INCIDENTAL_KEYS}
         stated = (getattr(each, "eos_token_id", None) for each in (config, text))
         eos = generation.get("eos_token_id", next((e for e in stated if e is not None), None))
         return ModelFacts(
             name=name,
             model_type=config.model_type,
-            config_digest=hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest(),
+            config_digest=hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest(),
             dtype=dtype,
             structure=structure,
             groups=structure.groups(dtype),
@@ -107,7 +112,7 @@ def read_config(name: str) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    """A multimodal checkpoint is loaded by the class that saved it, which knows its names."""
+    """A multimodal checkpoint needs the class that saved it, which knows its weights' names."""
     multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     is_saved_whole = multimodal and multimodal.__name__ in (config.architectures or ())
     if is_saved_whole or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -117,7 +122,7 @@ def auto_class(config: Any) -> Any:
 
 @contextlib.contextmanager
 def failing_as(summary: str) -> Iterator[None]:
-    """Turn whatever transformers raises for a bad model, of any type and length, into one line."""
+    """Turn any exception that transformers raises for a bad model into a one-line error."""
     try:
         yield
     except KVFerryError:
@@ -128,7 +133,7 @@ def failing_as(summary: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def refusing(name: str, model_type: str) -> Iterator[None]:
-    """A model that transformers can build, but that fails in our hands, is refused by its type."""
+    """Turn a `Refusal`, or a failure of the model's code, into an error that names its type."""
     try:
         yield
     except (KVFerryError, MemoryError, torch.OutOfMemoryError):
@@ -150,7 +155,7 @@ def _check_device(device: Device) -> None:
 
 
 def _read_json(name: str, filename: str) -> dict[str, Any] | None:
-    """The hub is asked only for what the local cache knows nothing of, which keeps starts quick."""
+    """Read a model's JSON file, if it has it. For a quick start, try the local cache first."""
     if Path(name).is_dir():
         path = Path(name, filename)
         return json.loads(path.read_bytes()) if path.exists() else None
@@ -178,30 +183,30 @@ def _check_config(config: Any, text: Any) -> None:
 
 
 def _skeleton(config: Any, dtype: str) -> Any:
-    """The model without weights, ready to be traced."""
+    """Build the model without weights, for `discover_structure`."""
     try:
         with torch.device("meta"):
             return auto_class(config).from_config(
                 config,
                 dtype=getattr(torch, dtype),
-                attn_implementation=TRACING_NAME,
+                attn_implementation=DISCOVERY_NAME,
                 experts_implementation="eager",
                 trust_remote_code=False,
             )
-    except KeyError as error:  # it looks its attention up in a table of its own
-        raise Refusal(OWN_ATTENTION) if error.args == (TRACING_NAME,) else error from None
+    except KeyError as error:  # the model looks its attention up in a table of its own
+        raise Refusal(OWN_ATTENTION) if error.args == (DISCOVERY_NAME,) else error from None
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
-    """The parameters are given once, or once for each type of layer."""
+    """The RoPE parameters, which a config gives either once or for each type of layer."""
     rope = getattr(config, "rope_parameters", None) or {}
     return [part for part in (rope, *rope.values()) if isinstance(part, dict)]
 
 
 def _max_length(config: Any, structure: Structure) -> int:
-    """A config with YaRN may still state the length that its model had before."""
+    """The context length. A config with YaRN may still state the length before the extension."""
     stated = getattr(config, "max_position_embeddings", None)
-    if not stated and structure.attenders:
+    if not stated and structure.attention_calls:
         raise Refusal("its config has no max_position_embeddings")
     extended = (
         int(
@@ -223,7 +228,7 @@ def _choose_dtype(asked: str, config: Any) -> str:
 
 
 def _activation_width(config: Any, structure: Structure) -> int:
-    """Elements alive for each token in a layer's widest part, its MLP, with room to fragment."""
+    """The elements in use per token in the MLP, a layer's widest part, plus some to spare."""
     inner = structure.widest_linear or 4 * config.hidden_size
     experts = getattr(config, "num_experts_per_tok", None) or 1
     return int(6 * inner * experts + 12 * config.hidden_size)

@@ -1,8 +1,8 @@
-"""Replaces chains of small operations by single kernels, knowing no model by name.
+"""Replaces chains of small operations with single kernels, without any code for a specific model.
 
-Each link of such a chain costs microseconds however little it does, and together they are a fifth
-of a decode step. A replacement is kept only if it is seen to give the original's answers, and
-passes to the original any call whose tensors are unlike the ones that it was tried on.
+Each operation costs microseconds however little it does, and together they take a fifth of a decode
+step. A replacement is used only if it matches the original on test inputs. It falls back to the
+original for any call whose tensors differ in kind from those inputs.
 """
 
 import inspect
@@ -18,7 +18,10 @@ _ROTATION = "apply_rotary_pos_emb"
 
 
 class FusedKernels(Protocol):
-    """They compute in float32. Inputs share one dtype, and their last dimension is contiguous."""
+    """One device's fused kernels, which compute in float32.
+
+    A call's inputs have the same dtype, and are contiguous in their last dimension.
+    """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: int) -> Tensor:
         """Normalise the last dimension, and scale it by `weight + offset`."""
@@ -34,7 +37,7 @@ class FusedKernels(Protocol):
 
 
 def fused_kernels_for(device: Device, dtype: str) -> FusedKernels | None:
-    """On the CPU only bfloat16 has them: float32 is for exactness there, not for speed."""
+    """On the CPU only bfloat16 is fused, since float32 is chosen there for exactness, not speed."""
     if device.is_cuda:
         from kvferry.engine.model.cuda import fusion as on_gpu
 
@@ -47,17 +50,17 @@ def fused_kernels_for(device: Device, dtype: str) -> FusedKernels | None:
 
 
 class Trial:
-    """Tries a replacement against the original."""
+    """Compares a replacement with the original on random inputs."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
         self._generator = torch.Generator().manual_seed(0)
 
     def probe(self, *shape: int) -> Tensor:
-        """Three tokens: one so small that an epsilon shows, one so large that a clamp does."""
+        """Three random tokens. A tiny one exposes an epsilon, and a large one exposes a clamp."""
         sizes = torch.tensor([1e-3, 1, 16])[:, None]
         noise = torch.randn(*shape[:-1], 3, shape[-1], generator=self._generator)
-        return ((noise + 1) * sizes).to(self.device, self.dtype)  # a mean of 0 hides a layer norm
+        return ((noise + 1) * sizes).to(self.device, self.dtype)  # at mean 0, LayerNorm = RMSNorm
 
     def agree(self, original: Forward, fused: Forward, *inputs: Tensor) -> bool:
         try:
@@ -72,7 +75,7 @@ class Trial:
         return self._are_close(found, expected)
 
     def _are_close(self, found: Tensor, expected: Tensor) -> bool:
-        """Row by row, to within a few roundings."""
+        """Compare each vector along the last dimension, allowing for a few rounding errors."""
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             return False
         tolerance = max(2 * torch.finfo(self.dtype).eps, 1e-5)

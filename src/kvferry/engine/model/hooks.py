@@ -1,4 +1,4 @@
-"""The two places where an unmodified model calls us: attention, and its recurrent mixers."""
+"""The two hooks through which an unmodified model calls kvferry: attention and recurrent mixers."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,25 +14,25 @@ from kvferry.engine.model.structure import Mixer
 ATTENTION_NAME = "kvferry"
 
 
-class Scores(NamedTuple):
+class ScoreParams(NamedTuple):
     """How the products of queries and keys become attention's scores."""
 
     scale: float
     softcap: float = 0.0
-    """Scores are squashed to within this. 0 leaves them alone."""
+    """Scores are capped smoothly at plus or minus this value. 0 means no cap."""
     sink_logits: Tensor | None = None
-    """[num_query_heads]: a score that has no value."""
+    """[num_query_heads]: an extra score that takes part in the softmax but has no value vector."""
 
 
 class Context(Protocol):
-    """Gives the tokens of one forward pass what came before them. Layers call it in order."""
+    """Gives one forward pass its sequences' earlier KV and state. Layers call it in order."""
 
     def attend(
         self,
         query: Tensor,  # [1, num_query_heads, num_tokens, key_dim]
         key: Tensor,  # [1, num_heads, num_tokens, key_dim]
         value: Tensor,  # [1, num_heads, num_tokens, value_dim]
-        scores: Scores,
+        scores: ScoreParams,
     ) -> Tensor:
         """Returns [1, num_tokens, num_query_heads, value_dim]."""
 
@@ -40,10 +40,10 @@ class Context(Protocol):
         """Returns [1, num_tokens, width]."""
 
     def tokens_still_needed(self) -> Tensor | None:
-        """The indices of those whose features are wanted, once no layer will read the others."""
+        """The indices of the tokens whose features are wanted. None while layers need them all."""
 
 
-# Some models pass no keyword argument down to their layers, so it cannot travel as one.
+# The context cannot be a keyword argument, because some models pass none down to their layers.
 _context: ContextVar[Context] = ContextVar("context")
 
 
@@ -81,7 +81,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    scores = Scores(scaling or query.shape[3] ** -0.5, float(softcap or 0), s_aux)
+    scores = ScoreParams(scaling or query.shape[3] ** -0.5, float(softcap or 0), s_aux)
     if absorbed := vars(module).get("absorbed"):
         output = _context.get().attend(absorbed.query(query), key, value, scores)
         return absorbed.output(output), None

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvferry.engine.model.checks import run_alone
+from kvferry.engine.model.checks import run_isolated
 from kvferry.engine.model.facts import ModelFacts
 from kvferry.engine.model.hooks import current_context
 
 
 def trim_last_mlp(module: nn.Module, facts: ModelFacts, device: torch.device) -> None:
-    """A model whose last MLP does more than map each token to one like it is left as it is."""
+    """Trim the last MLP, if it is called once and maps one tensor to another of the same shape."""
     mlps = [part for name, part in module.named_modules() if name.endswith(".mlp")]
     if not mlps:
         return
@@ -36,5 +36,5 @@ def trim_last_mlp(module: nn.Module, facts: ModelFacts, device: torch.device) ->
         return output.new_zeros(x.shape).index_copy_(1, wanted, output)
 
     mlp.forward = observed
-    run_alone(module, facts, device)
+    run_isolated(module, facts, device)
     mlp.forward = trimmed if calls == [True] else original

@@ -1,8 +1,9 @@
-"""Multi-head latent attention (MLA), over the latent itself.
+"""Makes multi-head latent attention (MLA) attend over the latent itself.
 
 transformers expands the latent into a key and a value for each head. Both expansions are linear, so
-the key's can be applied to the query instead, and the value's to the output. Attention then has one
-KV head, whose key is the latent with its positional part, and whose value is the latent.
+the key's can be applied to the query instead, and the value's to the output. This is known as
+absorbing them. Attention then has one KV head, whose key is the latent with its positional part,
+and whose value is the latent.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvferry.engine.model.structure import Attender
-from kvferry.engine.model.tracing import Refusal
+from kvferry.engine.model.discovery import Refusal
+from kvferry.engine.model.structure import AttentionCall
 
 
 class Absorbed(NamedTuple):
@@ -26,11 +27,11 @@ class Absorbed(NamedTuple):
         return (attended.transpose(1, 2) @ self.to_value).transpose(1, 2)
 
 
-def absorb(module: Any, attender: Attender) -> None:
-    """Make an attention module pass its latent on as it is, and leave `absorbed` on it."""
-    weight, rank = module.kv_b_proj.weight, attender.value_dim
-    probe = torch.randn(1, 1, 3, attender.key_dim, generator=torch.Generator().manual_seed(0))
-    latent, rope = probe.to(weight).split([rank, attender.key_dim - rank], -1)
+def absorb(module: Any, call: AttentionCall) -> None:
+    """Stop a module from expanding its latent, and set `module.absorbed` for the attention hook."""
+    weight, rank = module.kv_b_proj.weight, call.value_dim
+    probe = torch.randn(1, 1, 3, call.key_dim, generator=torch.Generator().manual_seed(0))
+    latent, rope = probe.to(weight).split([rank, call.key_dim - rank], -1)
     key, value = module.expand_kv(latent, rope)
     num_heads, value_dim = value.shape[1], value.shape[3]
     heads = weight.view(num_heads, -1, rank)

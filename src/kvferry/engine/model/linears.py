@@ -1,4 +1,4 @@
-"""Makes a model's linear layers cheaper to call, knowing no model by name."""
+"""Makes a model's linear layers cheaper to call, without any code for a specific model."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-# What transformers calls the linear layers that read one tensor, in the order that it calls them.
+# transformers' names for linear layers that have the same input, in the order that they run.
 _SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
@@ -15,7 +15,7 @@ _SIBLINGS = (
 
 
 def replace_linears(model: nn.Module) -> None:
-    """Merge the layers that read one tensor, and prepack weights where the CPU gains by it."""
+    """Merge layers that have the same input, and prepack weights where that helps on the CPU."""
     # Only parents are listed, so that each weight that is replaced is freed at once.
     for parent in [module for module in model.modules() if any(module.children())]:
         for siblings in _siblings(parent):
@@ -28,7 +28,7 @@ def replace_linears(model: nn.Module) -> None:
 
 
 def merged_parameters(model: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """The lists of parameters that `replace_linears` joins. It copies none that lie end to end."""
+    """The lists of parameters that `replace_linears` joins. Adjacent ones need no copy."""
     for parent in model.modules():
         for siblings in _siblings(parent):
             yield [linear.weight for linear in siblings.values()]
@@ -44,7 +44,7 @@ def _siblings(parent: nn.Module) -> Iterator[dict[str, nn.Linear]]:
 
 
 def _joined(parts: list[torch.Tensor]) -> nn.Parameter:
-    """The parts one under another: a view if they already lie so in one storage, else a copy."""
+    """Concatenate the parts, as a view if they are already adjacent in one storage."""
     first, last = parts[0], parts[-1]
     lie_end_to_end = (
         all(part.is_contiguous() for part in parts)
@@ -66,7 +66,7 @@ def _fastest_linear(linear: nn.Linear) -> nn.Module:
 
 
 class _MergedLinears:
-    """Several linear layers as one product, made when the first of them is given a new tensor."""
+    """Runs several linear layers as one product, when any of them is called with a new input."""
 
     def __init__(self, linears: list[nn.Linear]) -> None:
         self._sizes = [linear.out_features for linear in linears]

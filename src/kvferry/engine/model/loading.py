@@ -38,7 +38,7 @@ class Model(Struct, frozen=True):
     facts: ModelFacts
     device: Device
     model_id: str
-    """Equal wherever the config, the dtype and the weights are, whatever the path or the device."""
+    """Identifies the config, the dtype and the weights, whatever their path and device."""
     head: Head
     """Turns the features that `forward` returns into logits."""
 
@@ -66,7 +66,7 @@ class Model(Struct, frozen=True):
 
 @contextlib.contextmanager
 def running_on(device: Device) -> Iterator[None]:
-    """Triton launches on the calling thread's current device, wherever its arguments lie."""
+    """Enter inference mode and select the device: Triton launches on the thread's current one."""
     current = torch.cuda.device(device.index) if device.is_cuda else contextlib.nullcontext()
     with torch.inference_mode(), current:
         yield
@@ -94,7 +94,8 @@ def load_model(
 ) -> Model:
     """Load the checkpoint (`auto`), or make the same random weights in every process (`dummy`).
 
-    With `shared`, which is from `share_weights` on this device, the model runs on those instead.
+    If `shared` is given, the model uses those weights instead. They must come from `share_weights`
+    on the same device.
     """
     with _loading(facts, device, load_format):
         if shared is None:
@@ -114,10 +115,11 @@ def load_model(
 
 
 def _adapt(module: torch.nn.Module, facts: ModelFacts, device: Device) -> None:
-    """Only this model's modules change; transformers' classes and functions stay as they are."""
-    latents = {each.latent_path: each for each in facts.structure.attenders if each.latent_path}
-    for path, attender in latents.items():
-        absorb(module.get_submodule(path), attender)
+    """Install hooks and faster kernels on this model's modules, not on transformers' classes."""
+    calls = facts.structure.attention_calls
+    latents = {call.latent_path: call for call in calls if call.latent_path}
+    for path, call in latents.items():
+        absorb(module.get_submodule(path), call)
     replace_linears(module)
     trial = Trial(getattr(torch, facts.dtype), torch.device(str(device)))
     if kernels := fused_kernels_for(device, facts.dtype):
@@ -134,17 +136,17 @@ def _adapt(module: torch.nn.Module, facts: ModelFacts, device: Device) -> None:
 
 
 def _fuse_state_update(mixer: torch.nn.Module, trial: Trial) -> bool:
-    """Imported here, because a build of torch for the CPU comes without Triton."""
+    """The import is deferred, because torch's CPU build comes without Triton."""
     from kvferry.engine.model.state_fusion import fuse_state_update
 
     return fuse_state_update(mixer, trial)
 
 
 def _fingerprint(module: torch.nn.Module) -> str:
-    """Covers every bit of every weight, at the speed of the device that holds them.
+    """Hash every bit of every weight, on the device that the weights are on.
 
-    Each run of words is summed with odd random multipliers, modulo 2**64, and the sums are hashed.
-    That catches mistakes; it does not stop someone who sets out to forge a match.
+    Each slice of a weight is summed with odd random multipliers, modulo 2**64, and the totals are
+    hashed. That catches mistakes, but does not stop a deliberate forgery.
     """
     weights = [weight for _, weight in sorted(module.named_parameters())]
     odd = np.random.PCG64(0).random_raw(_FINGERPRINT_WORDS) | np.uint64(1)
@@ -153,6 +155,6 @@ def _fingerprint(module: torch.nn.Module) -> str:
     sums = []
     for weight in weights:
         words = weight.reshape(-1).view(torch.int16 if weight.itemsize == 2 else torch.int32)
-        for run in words.split(_FINGERPRINT_WORDS):
-            sums.append(products[: len(run)].copy_(run).mul_(multipliers[: len(run)]).sum())
+        for part in words.split(_FINGERPRINT_WORDS):
+            sums.append(products[: len(part)].copy_(part).mul_(multipliers[: len(part)]).sum())
     return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()[:32]

@@ -1,12 +1,12 @@
-"""One step's view of the pages: where each layer's attention and recurrent state lie."""
+"""Directs each attention call and each mixer of a forward pass to its pages."""
 
 from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
 
-from kvferry.engine.model.batch import Batch, LayerPages, locate_layers
-from kvferry.engine.model.hooks import Scores
+from kvferry.engine.model.batch import DeviceBatch, LayerPages, locate_layers
+from kvferry.engine.model.hooks import ScoreParams
 from kvferry.engine.model.recurrent import MixerCall, StatePages
 from kvferry.engine.model.structure import Structure
 from kvferry.memory import Device, KVMemory
@@ -16,13 +16,13 @@ class Kernels(Protocol):
     """One device's attention over one batch."""
 
     def attend(
-        self, layer: LayerPages, query: Tensor, key: Tensor, value: Tensor, scores: Scores
+        self, layer: LayerPages, query: Tensor, key: Tensor, value: Tensor, scores: ScoreParams
     ) -> Tensor:
-        """Write the new KV to its pages, then attend over the pages. Shapes are `Context`'s."""
+        """Write the new KV to its pages, then attend over them. For shapes, see `Context`."""
 
 
-def kernels_for(device: Device) -> Callable[[Batch], Kernels]:
-    """Imported here, because a build of torch for the CPU comes without Triton."""
+def kernels_for(device: Device) -> Callable[[DeviceBatch], Kernels]:
+    """Import the device's kernels only now, because torch's CPU build comes without Triton."""
     if device.is_cuda:
         from kvferry.engine.model.cuda.attention import CudaKernels
 
@@ -33,15 +33,15 @@ def kernels_for(device: Device) -> Callable[[Batch], Kernels]:
 
 
 class Places:
-    """What is the same in every step."""
+    """The addresses of each layer's KV and state, which are the same in every step."""
 
     def __init__(self, structure: Structure, memory: KVMemory) -> None:
         layers = locate_layers(memory)
         self.kernels = kernels_for(memory.device)
-        self.attenders = [layers[attender.layer] for attender in structure.attenders]
-        self.num_calls = len(structure.attenders) + len(structure.mixers)
+        self.layers_by_call = [layers[call.layer] for call in structure.attention_calls]
+        self.num_calls = len(structure.attention_calls) + len(structure.mixers)
         self.states: dict[tuple[int, str], tuple[int, int, int]] = {}
-        """By layer and role: the group, the address in page 0, and the stride of pages."""
+        """Maps (layer, role) to the layer group, the address in page 0, and the page stride."""
         for number, layout in enumerate(memory.layouts):
             group = layout.group
             names = [(layer, each.role) for layer in group.layers for each in group.all_buffers]
@@ -52,17 +52,17 @@ class Places:
 class PagedContext:
     """The `Context` of one step."""
 
-    def __init__(self, places: Places, batch: Batch) -> None:
+    def __init__(self, places: Places, batch: DeviceBatch) -> None:
         self._places, self._batch = places, batch
-        self._attenders = iter(places.attenders)
+        self._layers = iter(places.layers_by_call)
         self._calls_left = places.num_calls
         self._kernels = places.kernels(batch)
         self._state_pages: dict[int, Tensor] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: ScoreParams) -> Tensor:
         query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
         self._calls_left -= 1
-        return self._kernels.attend(next(self._attenders), query, key, value, scores)
+        return self._kernels.attend(next(self._layers), query, key, value, scores)
 
     def mix(self, call: MixerCall) -> Tensor:
         self._calls_left -= 1
@@ -88,7 +88,7 @@ class PagedContext:
         return output.transpose(0, 1)
 
     def _states(self, call: MixerCall, tokens: Tensor | slice) -> list[StatePages]:
-        """Those of the sequences that these tokens belong to."""
+        """The state pages of the sequences that these tokens belong to."""
         states = []
         for state in call.mixer.states:
             group, base, page_stride = self._places.states[call.mixer.layer, state.role]

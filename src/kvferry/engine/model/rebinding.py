@@ -1,4 +1,4 @@
-"""Makes one module's own code call other functions, and leaves its class and its file alone."""
+"""Makes one module's `forward` call other functions, without patching its class or its file."""
 
 import inspect
 import types
@@ -11,7 +11,7 @@ Forward = Callable[..., Any]
 
 
 def function_called(module: nn.Module, name: str) -> Forward | None:
-    """A global function that the module's forward pass calls, or that a helper of it does."""
+    """The global function `name`, if the module's `forward` or one of its helpers calls it."""
     forward = inspect.unwrap(type(module).forward)
     callers = forward, *(helper for _, helper in _helpers(forward))
     is_called = any(name in each.__code__.co_names for each in callers)
@@ -19,7 +19,7 @@ def function_called(module: nn.Module, name: str) -> Forward | None:
 
 
 def rebound(module: nn.Module, functions: dict[str, Forward]) -> Forward:
-    """The module's forward pass, calling `functions` in place of the globals of those names."""
+    """A copy of the module's `forward` that calls `functions` in place of the globals so named."""
     forward = inspect.unwrap(type(module).forward)
     names = dict(forward.__globals__)
     for name, helper in _helpers(forward):
@@ -30,7 +30,7 @@ def rebound(module: nn.Module, functions: dict[str, Forward]) -> Forward:
 
 
 def _helpers(function: Any) -> Iterator[tuple[str, Any]]:
-    """The functions of its own file that it calls."""
+    """The functions that `function` calls and that are defined in the same file."""
     for name in function.__code__.co_names:
         helper = function.__globals__.get(name)
         if isinstance(helper, nn.Module):  # the `kernels` package wraps those that it can replace

@@ -1,7 +1,7 @@
-"""Runs a recurrent mixer on state that lies in pages.
+"""Runs a recurrent mixer on state that is kept in pages.
 
-A mixer knows nothing of packed sequences, and would let each run into the next. So it is called
-once for each sequence with several new tokens, and once for the batch of those with one.
+A mixer knows nothing of packed sequences, and would carry one sequence's state into the next. So it
+is called once for each sequence with several new tokens, and once for all those with one.
 """
 
 import math
@@ -12,16 +12,18 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from kvferry.engine.model.structure import Mixer, State
+from kvferry.engine.model.structure import Mixer, StateTensor
 
 
 class StatePages(NamedTuple):
-    """One tensor of state for some sequences: `base + pages[i] * page_stride`, in bytes.
+    """Where one state tensor is for some sequences: sequence `i` has it at the byte address below.
+
+        base + pages[i] * page_stride
 
     `NO_PAGE` reads as zeros, and is not written.
     """
 
-    state: State
+    state: StateTensor
     base: int
     page_stride: int
     pages: Tensor
@@ -36,7 +38,7 @@ class StatePages(NamedTuple):
         self._move(tensor.to(getattr(torch, self.state.dtype)).contiguous(), to_pages=True)
 
     def clone(self) -> "StatePages":
-        """A mixer may copy its state before updating it, for a history that we do not keep."""
+        """Copy nothing. A mixer clones its state only for a history that kvferry does not keep."""
         return self
 
     def _move(self, tensor: Tensor, to_pages: bool) -> None:
@@ -66,7 +68,7 @@ class MixerCall:
         kwargs: dict[str, Any],
         takes_pages: bool,
     ) -> None:
-        """With `takes_pages`, the mixer passes its recurrent state only to a kernel of ours."""
+        """`takes_pages` means that a fused kernel updates the recurrent state in its pages."""
         self.mixer = mixer
         self._forward = forward
         self._num_positional = len(args)
@@ -78,9 +80,10 @@ class MixerCall:
     def run(
         self, select: Callable[[Tensor], Tensor], states: Sequence[StatePages] | None
     ) -> Tensor:
-        """Run the tokens that `select` takes from each [1, num_tokens, ...], from `states` on.
+        """Run the mixer on some tokens, starting from `states` and updating them.
 
-        Without states they are the start of a sequence, and nothing is kept of them.
+        `select` picks the tokens out of each argument of shape [1, num_tokens, ...]. If `states` is
+        None, the tokens start a sequence and their state is not kept.
         """
         tokens = self.input.shape[:2]
         arguments = {
@@ -102,6 +105,7 @@ class MixerCall:
         return output
 
     def like_original(self, output: Tensor) -> Any:
+        """Wrap `output` in a tuple if the mixer's own `forward` returns one."""
         return output if self._other_outputs is None else (output, *self._other_outputs)
 
     def _value_of(self, pages: StatePages) -> Tensor | StatePages:
@@ -109,7 +113,7 @@ class MixerCall:
 
 
 def _layer(states: Sequence[StatePages], values: list[Tensor | StatePages]) -> Any:
-    """A layer of transformers' cache. It always has a previous state, which at first is zeros."""
+    """Build a layer of transformers' cache. It always has a previous state, zeros at the start."""
     count = 1 + max(pages.state.index for pages in states)
     layer = _PagedLayer(number_of_states=count)
     layer.has_previous_state = dict.fromkeys(range(count), True)

@@ -6,9 +6,9 @@ import logging
 import torch
 from msgspec.structs import replace
 
-from kvferry.engine.model.batch import Batch, PackedBatch, Shape, pageless_step
+from kvferry.engine.model.batch import DeviceBatch, PackedBatch, Shape, pageless_step
 from kvferry.engine.model.cuda.graphs import Graphs, decode_shapes, prefill_shapes
-from kvferry.engine.model.launched import LaunchedStep, rows_of
+from kvferry.engine.model.launched_step import LaunchedStep, rows_of
 from kvferry.engine.model.loading import Model, running_on
 from kvferry.engine.model.paged import PagedContext, Places
 from kvferry.engine.model.scoring import Scorer
@@ -21,10 +21,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 class ModelRunner:
-    """A model joined to the memory that holds its KV. One thread may use it at a time.
+    """A model together with the memory for its KV. Only one thread may use it at a time.
 
-    Making one runs steps of up to `max_step_tokens` and captures the graphs, but touches no page.
-    Meanwhile other threads may use the GPU, but CUDA forbids them to wait for the whole device.
+    The constructor warms up with steps of up to `max_step_tokens` and captures the CUDA graphs,
+    without touching any page. Other threads may use the GPU meanwhile, but CUDA forbids them to
+    synchronize the whole device during a capture.
     """
 
     def __init__(
@@ -52,29 +53,29 @@ class ModelRunner:
                 return
             self._warm_up(min(max_step_tokens, self._max_model_len), max_batch_size)
             has_graphs = self._capture(memory, decode_shapes(max_batch_size), "decoding")
-            # A recurrent mixer is called once for each prompt, which no one graph could do.
+            # A mixer is called once for each prefilling sequence, and a graph cannot vary that.
             if has_graphs and not model.facts.structure.mixers:
                 self._capture(memory, prefill_shapes(max_batch_size, max_step_tokens), "prefilling")
 
     def launch(self, step: Step) -> LaunchedStep:
-        """Begin to write the step's KV. On a GPU the work goes to the current stream."""
+        """Start the step's forward pass. On a GPU the work is queued on the current stream."""
         with running_on(self._model.device):
             features, scorer = self._features(step)
         return LaunchedStep(step, features, scorer, self._model, self._keep_drawn)
 
     def run(self, step: Step) -> list[Sample]:
-        """Write the step's KV and answer its draws."""
+        """Run the whole step, wait for it, and return its samples."""
         (launched := self.launch(step)).draw()
         return list(launched.result().samples)
 
     def logits(self, step: Step) -> torch.Tensor:
-        """Write the step's KV. Returns [num_draws, vocab_size], valid until the next step."""
+        """Run the forward pass, and return [num_draws, vocab_size], valid until the next step."""
         with running_on(self._model.device):
             features, _ = self._features(step)
             return self._model.head(rows_of(features, [draw.row for draw in step.draws]))
 
     def _features(self, step: Step) -> tuple[torch.Tensor, Scorer | None]:
-        """Those of each sequence and then those that were handed over, and the prompts' scores."""
+        """Run the forward pass. Return the features of each of the step's rows, and the scorer."""
         parts, scorer = [], None
         if len(step.counts) or not step.handed:
             self._check_step(step)
@@ -82,10 +83,10 @@ class ModelRunner:
             parts.append(graphs.run(step) if graphs else self._run_eagerly(step))
         if step.scorings:
             parts[0], scored = parts[0].tensor_split([len(step.counts)])
-            # The worker has set aside memory for as many rows of logits as it may draw from.
+            # Memory is set aside for `max_batch_size` tokens' logits, so score that many at once.
             scorer = Scorer(step.scorings, scored, self._model.head, len(self._drawn))
         if step.handed:
-            like = self._sample_features
+            like = self._example_features
             if any(len(each.features) != like.nbytes for each in step.handed):
                 raise ValueError(f"a hand-off must bring {like.nbytes} bytes of features")
             data = bytearray().join(each.features for each in step.handed)
@@ -98,27 +99,27 @@ class ModelRunner:
         buffer = packed.buffer.pin_memory() if self._model.device.is_cuda else packed.buffer
         return self._forward(packed.view(buffer.to(str(self._model.device), non_blocking=True)))
 
-    def _forward(self, batch: Batch) -> torch.Tensor:
+    def _forward(self, batch: DeviceBatch) -> torch.Tensor:
         ids = batch.token_ids
         ids = torch.where(ids < 0, self._drawn[(~ids).clamp_(min=0)], ids)
         context = PagedContext(self._places, batch)
         return self._model.forward(ids, batch.positions, batch.wanted, context)
 
     def _keep_drawn(self, tokens: torch.Tensor) -> None:
-        """The next step reads them from here, before they have reached the host.
+        """Keep the drawn tokens on the device, where a step that is launched ahead reads them.
 
-        A step with more draws than rows has forks, and no step is launched behind one of those.
+        Only a step with forks has more draws than fit here, and the next step always waits for it.
         """
         self._num_drawn = min(len(tokens), len(self._drawn))
         self._drawn[: self._num_drawn] = tokens[: self._num_drawn]
 
     def _warm_up(self, num_tokens: int, num_rows: int) -> None:
-        """Kernels are compiled or loaded when first used, and cuBLAS has some for each size."""
+        """Run steps of many sizes, since each size may compile or load other kernels."""
         for halvings in range(num_tokens.bit_length()):
             features = self._run_eagerly(
                 pageless_step([num_tokens >> halvings, 1], self._num_groups)
             )
-        self._sample_features = features[0].clone()
+        self._example_features = features[0].clone()
         for halvings in range(num_rows.bit_length()):
             self._model.head(features[:1].repeat(num_rows >> halvings, 1))
         draws = (
@@ -137,7 +138,7 @@ class ModelRunner:
         return True
 
     def _check_step(self, step: Step) -> None:
-        """On a GPU, an index out of range would end every request, and not say why."""
+        """Check on the host. On a GPU, a bad index would fail every request without saying why."""
         if not len(step.counts) or step.counts.min() < 1 or step.starts.min() < 0:
             raise ValueError("a step needs sequences, each with a start and a new token")
         if step.counts.sum() != len(step.token_ids):
@@ -166,7 +167,7 @@ def _check_memory(model: Model, memory: KVMemory) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Or glibc hands each layer's activations back to the kernel, and faults in the next's."""
+    """Stop glibc from unmapping each layer's activations, only to fault pages in for the next."""
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
     mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -1,4 +1,4 @@
-"""Scores the tokens of prompts, a slice at a time so that few rows of logits exist at once."""
+"""Computes prompt scores, a slice of tokens at a time to bound the memory for logits."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from kvferry.engine.step import Scoring
 
 
 class Scorer:
-    """`features` has a row for each target of each scoring. Making one waits for nothing."""
+    """Queues the scoring of a step's prompt tokens, without waiting for the device.
+
+    `features` has one row for each target of each scoring, in order.
+    """
 
     def __init__(
         self, scorings: Sequence[Scoring], features: torch.Tensor, head: Head, slice_rows: int
@@ -30,7 +33,7 @@ class Scorer:
         self._on_host = [torch.cat(each).to("cpu", non_blocking=True) for each in columns]
 
     def read(self) -> list[Scores]:
-        """Once the device has got this far: the records of each scoring."""
+        """Return the records of each scoring. The caller must first wait for the device."""
         logprobs, ranks, top_logprobs, top_tokens = (each.numpy() for each in self._on_host)
         found, start = [], 0
         for scoring in self._scorings:

@@ -1,8 +1,8 @@
 """Runs the gated delta rule and Mamba-2's scan as single kernels, on state that stays in its pages.
 
-In torch each passes over its state a dozen times, after copying it out of its pages. A mixer that
-is changed here is given `StatePages` in place of its state. Given a tensor, it runs as it did.
-A decode step of the convolution that comes before either becomes one kernel too.
+The torch versions copy the state out of its pages and then pass over it a dozen times. A mixer that
+is changed here can be given `StatePages` in place of its state. Given a tensor, it runs as before.
+The decode step of the convolution that precedes either recurrence also becomes one kernel.
 """
 
 import math
@@ -17,15 +17,15 @@ from kvferry.engine.model.cuda.state import convolve_step, delta_rule, scan
 from kvferry.engine.model.fusion import Trial
 from kvferry.engine.model.rebinding import Forward, function_called, rebound
 from kvferry.engine.model.recurrent import StatePages
-from kvferry.engine.model.structure import State
+from kvferry.engine.model.structure import StateTensor
 
 _HEADS, _WIDTH = 2, 16  # the shape of a trial
 _CONVOLUTION = "causal_conv1d_update"
 
-_Run = Callable[[Any], tuple[Tensor, Any]]
+_Recurrence = Callable[[Any], tuple[Tensor, Any]]
 """Takes a state, and returns the output and the next state."""
-_Family = dict[str, tuple[Forward, Callable[[Forward, Trial], _Run]]]
-"""By the names of transformers' functions: the replacement, and how to try it."""
+_Family = dict[str, tuple[Forward, Callable[[Forward, Trial], _Recurrence]]]
+"""Maps the name of a transformers function to its replacement and a builder of its trial."""
 
 
 def fuse_state_update(mixer: nn.Module, trial: Trial) -> bool:
@@ -89,7 +89,7 @@ def _scan(original: Forward, *inputs: Tensor, **options: Any) -> Any:
 
 
 def _scan_step(original: Forward, state: Any, *inputs: Tensor, **options: Any) -> Any:
-    """Its caller repeats each head's numbers along the head's width."""
+    """The caller repeats each head's parameters along its width, so only the first is used."""
     if not isinstance(state, StatePages):
         return original(state, *inputs, **options)
     x, dt, decay, b, c, skip = inputs
@@ -99,7 +99,7 @@ def _scan_step(original: Forward, state: Any, *inputs: Tensor, **options: Any) -
     return output if (gate := options.get("z")) is None else output * nn.functional.silu(gate)
 
 
-def _try_delta_rule(rule: Forward, trial: Trial) -> _Run:
+def _try_delta_rule(rule: Forward, trial: Trial) -> _Recurrence:
     inputs = [trial.probe(1, _HEADS, _WIDTH).transpose(1, 2) for _ in range(3)]
     gates = trial.probe(1, _HEADS).float().sigmoid()
     options = {"g": -gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
@@ -107,20 +107,20 @@ def _try_delta_rule(rule: Forward, trial: Trial) -> _Run:
 
 
 def _scan_probes(trial: Trial) -> list[Tensor]:
-    """Three tokens' x, dt, B and C, then each head's decay, skip weight and bias of dt."""
+    """Test inputs: x, dt, B and C for three tokens, then each head's decay, skip and dt bias."""
     x, b, c = (trial.probe(1, _HEADS, _WIDTH).transpose(1, 2) for _ in range(3))
     decay, skip, dt_bias = torch.tensor([[-0.5, -0.1], [1, 2], [0.25, -1]], device=trial.device)
     return [x, trial.probe(1, _HEADS).tanh().float(), b, c, decay, skip, dt_bias]
 
 
-def _try_scan(function: Forward, trial: Trial) -> _Run:
+def _try_scan(function: Forward, trial: Trial) -> _Recurrence:
     x, dt, b, c, decay, skip, dt_bias = _scan_probes(trial)
     options = {"D": skip, "dt_bias": dt_bias, "dt_softplus": True, "dt_limit": (0.5, 1.25)}
     options |= {"chunk_size": _WIDTH, "return_final_states": True}
     return lambda state: function(x, dt, decay, b, c, initial_states=state, **options)
 
 
-def _try_scan_step(function: Forward, trial: Trial) -> _Run:
+def _try_scan_step(function: Forward, trial: Trial) -> _Recurrence:
     x, dt, b, c, *of_heads = _scan_probes(trial)
     dt, decay, skip, dt_bias = (
         each[..., None].expand(*each.shape, _WIDTH) for each in (dt[:, 1], *of_heads)
@@ -129,11 +129,11 @@ def _try_scan_step(function: Forward, trial: Trial) -> _Run:
     return lambda state: (function(state, *inputs, dt_bias=dt_bias, dt_softplus=True), state)
 
 
-def _agrees(run: _Run, trial: Trial) -> bool:
+def _agrees(run: _Recurrence, trial: Trial) -> bool:
     shape = (_HEADS, _WIDTH, _WIDTH)
     state = torch.linspace(-1, 1, math.prod(shape), device=trial.device).view(1, *shape)
     page = torch.zeros(1, dtype=torch.int64, device=trial.device)
-    pages = StatePages(State("recurrent", 0, shape, "float32"), state.data_ptr(), 0, page)
+    pages = StatePages(StateTensor("recurrent", 0, shape, "float32"), state.data_ptr(), 0, page)
     return trial.agree(
         lambda: tuple(each.flatten(1).float() for each in run(state.clone())),
         lambda: (run(pages)[0].flatten(1).float(), state.flatten(1)),

@@ -1,4 +1,4 @@
-"""What a model's layers keep from one step to the next, and the layer groups that hold it."""
+"""Describes the KV and state that a model's layers keep, and arranges them in layer groups."""
 
 import math
 from typing import Literal
@@ -11,26 +11,26 @@ from kvferry.memory.groups import ELEMENT_BYTES
 _ROW_BYTES = 512
 
 
-class Attender(Struct, frozen=True):
+class AttentionCall(Struct, frozen=True):
     """One call of the attention function."""
 
     layer: int
-    """The layer whose KV it reads. That is an earlier one's where layers share their KV."""
+    """The layer whose KV the call reads. Where layers share KV, this is the earlier layer."""
     num_heads: int
     key_dim: int
     value_dim: int
     window: int | None
     latent_path: str | None = None
-    """With MLA, the name of its module. Its value is then the start of its key."""
+    """With MLA, the name of the attention module. The value is then the start of the key."""
 
 
-class State(Struct, frozen=True):
+class StateTensor(Struct, frozen=True):
     """One tensor of a mixer's state, as transformers' cache names it."""
 
     kind: Literal["conv", "recurrent"]
     index: int
     shape: tuple[int, ...]
-    """For one sequence."""
+    """The shape for one sequence."""
     dtype: str
 
     @property
@@ -38,7 +38,7 @@ class State(Struct, frozen=True):
         return f"{self.kind}_{self.index}" if self.index else self.kind
 
     def buffer(self) -> Buffer:
-        """No rank shards it, so every state is cut into like heads, which one kernel can copy."""
+        """The state as a buffer. It is never sharded, so its heads are sized for copy kernels."""
         size = math.prod(self.shape)
         head_dim = math.gcd(size, _ROW_BYTES // ELEMENT_BYTES[self.dtype])
         num_rows = math.gcd(size // head_dim, 128)
@@ -53,37 +53,38 @@ class Mixer(Struct, frozen=True):
     cache_argument: int | str
     """The position or the keyword under which the module takes transformers' cache."""
     layer: int
-    states: tuple[State, ...]
+    states: tuple[StateTensor, ...]
 
 
 class Structure(Struct, frozen=True):
-    """Calls are in the order of a forward pass."""
+    """The attention calls and mixers of a model, in the order of a forward pass."""
 
-    attenders: tuple[Attender, ...]
+    attention_calls: tuple[AttentionCall, ...]
     mixers: tuple[Mixer, ...]
     unused_paths: tuple[str, ...]
     """Parts that text never reaches, such as a vision tower."""
     widest_linear: int
+    """The largest output width of a linear layer, apart from the output head."""
 
     def groups(self, dtype: str) -> tuple[LayerGroup, ...]:
-        kv: dict[tuple[object, ...], dict[int, Attender]] = {}
-        for each in self.attenders:
+        kv: dict[tuple[object, ...], dict[int, AttentionCall]] = {}
+        for each in self.attention_calls:
             shape = each.num_heads, each.key_dim, each.value_dim, bool(each.latent_path)
             kv.setdefault((*shape, each.window), {})[each.layer] = each
-        by_layer: dict[int, tuple[State, ...]] = {}
+        by_layer: dict[int, tuple[StateTensor, ...]] = {}
         for mixer in self.mixers:
             by_layer[mixer.layer] = by_layer.get(mixer.layer, ()) + mixer.states
         recurrent: dict[tuple[Buffer, ...], list[int]] = {}
         for layer, states in by_layer.items():
-            recurrent.setdefault(tuple(map(State.buffer, states)), []).append(layer)
+            recurrent.setdefault(tuple(map(StateTensor.buffer, states)), []).append(layer)
         return (
             *(_kv_group(layers, dtype) for layers in kv.values()),
             *(LayerGroup(layers=tuple(n), buffers=b, state=True) for b, n in recurrent.items()),
         )
 
 
-def _kv_group(attenders: dict[int, Attender], dtype: str) -> LayerGroup:
-    layers, first = tuple(attenders), next(iter(attenders.values()))
+def _kv_group(calls: dict[int, AttentionCall], dtype: str) -> LayerGroup:
+    layers, first = tuple(calls), next(iter(calls.values()))
     if first.latent_path or first.key_dim == first.value_dim:
         return LayerGroup(
             layers=layers,

@@ -36,7 +36,7 @@ def with_own_weights(facts: ModelFacts, device: Device, load_format: str) -> nn.
 
 
 def write_shared_weights(facts: ModelFacts, device: Device, load_format: str) -> SharedTensors:
-    """The weights go from the host straight to their places, so the device holds one copy."""
+    """Copy the weights from the host straight into shared memory, so the device has one copy."""
     is_dummy = load_format == "dummy"
     module = _build(facts, "cpu") if is_dummy else _read_checkpoint(facts)
     shared = allocate_like(_tensors(module), device, merged_parameters(module))
@@ -53,7 +53,7 @@ def write_shared_weights(facts: ModelFacts, device: Device, load_format: str) ->
 
 
 def with_shared_weights(facts: ModelFacts, shared: SharedTensors) -> nn.Module:
-    """The parameters are read-only, and are tied as they were in the process that wrote them."""
+    """Build the model on shared weights. They are read-only, and tied as in the writing process."""
     module, sources = _build(facts, "meta"), shared.map()
     blanks = _tensors(module)
     if _shapes(blanks) != _shapes(sources):
@@ -85,11 +85,14 @@ def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
 
 
 def _read_checkpoint(facts: ModelFacts) -> nn.Module:
-    """The model on the host."""
+    """Load the checkpoint on the host, from local files if they are there."""
 
     def load(*, local_files_only: bool) -> nn.Module:
         module, report = auto_class(read_config(facts.name)).from_pretrained(
-            facts.name, local_files_only=local_files_only, output_loading_info=True, **_how(facts)
+            facts.name,
+            local_files_only=local_files_only,
+            output_loading_info=True,
+            **_load_options(facts),
         )
         used = _without_unused(module, facts)
         if missing := sorted(used.state_dict().keys() & report["missing_keys"]):
@@ -104,15 +107,15 @@ def _read_checkpoint(facts: ModelFacts) -> nn.Module:
 
 
 def _build(facts: ModelFacts, device_name: str) -> nn.Module:
-    """The model with its parameters unset. The host gives no memory to those until they are."""
+    """Build the model with uninitialised parameters, which take no host memory until written."""
     config = read_config(facts.name)
     with torch.device(device_name), no_init_weights():
-        module = auto_class(config).from_config(config, **_how(facts))
+        module = auto_class(config).from_config(config, **_load_options(facts))
     module.tie_weights()
     return _without_unused(module, facts)
 
 
-def _how(facts: ModelFacts) -> dict[str, Any]:
+def _load_options(facts: ModelFacts) -> dict[str, Any]:
     return {
         "dtype": getattr(torch, facts.dtype),
         "attn_implementation": ATTENTION_NAME,
@@ -121,11 +124,11 @@ def _how(facts: ModelFacts) -> dict[str, Any]:
 
 
 def _fill_with_noise(facts: ModelFacts, weights: dict[str, Tensor]) -> None:
-    """Repeats one block of the host's noise: torch's own generators differ between devices."""
+    """Fill the weights with noise from the host, as torch's generators differ between devices."""
     spread = getattr(read_config(facts.name).get_text_config(), "initializer_range", 0.02)
-    block = np.random.RandomState(0).normal(0, spread, _NOISE_PERIOD)
+    pattern = np.random.RandomState(0).normal(0, spread, _NOISE_PERIOD)
     device = next(iter(weights.values())).device
-    noise = torch.from_numpy(block).to(getattr(torch, facts.dtype)).to(device)
+    noise = torch.from_numpy(pattern).to(getattr(torch, facts.dtype)).to(device)
     for name, weight in weights.items():
         if weight.dim() == 1 and name.endswith("weight"):  # a norm's scale
             weight.fill_(1)

@@ -22,7 +22,7 @@ from kvferry.engine import (
     Token,
 )
 from kvferry.engine.prompt_scores import Scores
-from kvferry.engine.trail import Trail
+from kvferry.engine.timeline import Timeline
 from kvferry.handoff import Failure
 from kvferry.serve.api import ApiError, RequestLog
 from kvferry.serve.worker.output_processor import Delta, OutputProcessor
@@ -54,7 +54,7 @@ class Generation:
         """How many choices have not yet had their last token returned by `take`."""
         self._worker, self._prepared = worker, prepared
         self._log = RequestLog.current()
-        self._trails: list[Trail] = []
+        self._timelines: list[Timeline] = []
         self._arrived_s = arrived_s
         self._outputs: deque[Output] = deque()
         self._wakeup: asyncio.Future[None] | None = None
@@ -90,11 +90,11 @@ class Generation:
         while (position := len(self._positions)) < len(self.prompts):
             if position:
                 await asyncio.sleep(0)
-            tokens, trail = self.prompts[position].tokens, Trail(self._log.id)
-            request = replace(self._prepared.request, prompt=tokens, trail=trail)
+            tokens, timeline = self.prompts[position].tokens, Timeline(self._log.id)
+            request = replace(self._prepared.request, prompt=tokens, timeline=timeline)
             try:
                 self._positions[self._worker.submit(request, self._on_output)] = position
-                self._trails.append(trail)
+                self._timelines.append(timeline)
             except RefusedError as error:
                 raise ApiError(400, str(error), param=error.field) from None
             except QueueFullError as error:
@@ -114,8 +114,8 @@ class Generation:
 
     def _finish_log(self) -> None:
         log, now_s = self._log, time.monotonic()
-        for trail in self._trails:
-            for (stage, started_s), (_, ended_s) in pairwise([*trail.stages, ("", now_s)]):
+        for timeline in self._timelines:
+            for (stage, started_s), (_, ended_s) in pairwise([*timeline.stages, ("", now_s)]):
                 log.add_stage(stage, started_s, ended_s)
         log.facts |= {
             "prompt_tokens": self.prompt_tokens,

@@ -115,7 +115,7 @@ class Worker:
                 self.offers.ended(output.request_id)
                 self.metrics.observe_handoff(output)
                 if isinstance(output.outcome, Failure):
-                    about = {"request_id": output.trail.client_id} if output.trail else None
+                    about = {"request_id": output.timeline.client_id} if output.timeline else None
                     reason = str(output.outcome)
                     logger.info("KV was not %s: %r", output.direction, reason, extra=about)
             if listener := self._listeners.get(output.request_id):

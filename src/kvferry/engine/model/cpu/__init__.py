@@ -1,1 +1,1 @@
-"""Compiled loops for the host."""
+"""The CPU's kernels, compiled with Numba. `jit.py` and `intrinsics.py` are what they build on."""

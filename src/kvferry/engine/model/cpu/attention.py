@@ -2,9 +2,10 @@
 # mypy: disallow-untyped-decorators=false
 """Paged attention in compiled loops, on torch's own threads and without the GIL.
 
-As on the GPU, a tile's rows are (token, query head) pairs that share a KV head. Keys are read from
-their pages a block at a time, widened to float32 in scratch space that stays in the core's cache.
-Shapes and dtypes are run-time values, so that Numba compiles this once and keeps it on disk.
+As on the GPU, each row of a tile's query matrix is a (token, query head) pair. `share` query heads
+use one KV head, and are computed together. Keys are read from their pages `_BLOCK_KEYS` at a time,
+and widened to float32 in scratch space that stays in the core's cache. Shapes and dtypes are
+run-time values, so that Numba compiles this once and keeps it on disk.
 """
 
 import math
@@ -13,11 +14,11 @@ import numba
 import numpy as np
 import torch
 
-from kvferry.engine.model.batch import NO_WINDOW, Batch, LayerPages
+from kvferry.engine.model.batch import NO_WINDOW, DeviceBatch, LayerPages
 from kvferry.engine.model.cpu import intrinsics
 from kvferry.engine.model.cpu.intrinsics import LANES, PATCH_COLUMNS, PATCH_ROWS, larger, pointer
 from kvferry.engine.model.cpu.jit import LOG2_E, exp2, inner, run_on_threads, threaded_kernel
-from kvferry.engine.model.hooks import Scores
+from kvferry.engine.model.hooks import ScoreParams
 
 _DTYPE_CODES = {
     torch.float32: intrinsics.FLOAT32,
@@ -50,7 +51,7 @@ _CALL = np.dtype(
 class CpuKernels:
     """`Kernels` on the host."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: DeviceBatch) -> None:
         self._tiles = torch.cat([batch.prefill_tiles, batch.decode_tiles])
         self._pages = batch.pages
 
@@ -60,7 +61,7 @@ class CpuKernels:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        scores: Scores,
+        scores: ScoreParams,
     ) -> torch.Tensor:
         _, num_query_heads, num_tokens, key_dim = query.shape
         num_heads, value_dim, item_bytes = key.shape[1], value.shape[3], key.itemsize
@@ -88,7 +89,7 @@ def _round_up(number, multiple):
 
 @inner
 def _tile(call, index):
-    """Its first token, its count of tokens, its first position and its table's start."""
+    """The tile's first token, number of tokens, first position and table start."""
     fields = pointer(call.tiles + 32 * index, np.int64)
     return fields[0], fields[1], fields[2], fields[3]
 
@@ -173,7 +174,7 @@ def _read_block(call, keys, values, rows, table_start, head, start):
         for dim in range(0, key_dim, LANES):
             intrinsics.transpose_square(keys, values, i, dim)
     for i in range(len(rows)):
-        if rows[i, 1] != rows[i, 0]:  # else it is a latent, and is there already
+        if rows[i, 1] != rows[i, 0]:  # a latent's value is its key, which is already in `values`
             _read_row(values, i, rows[i, 1], value_format)
 
 
@@ -221,7 +222,7 @@ def _attend_tile(call, tile, head):
     widest = _round_up(max(key_dim, value_dim), PATCH_COLUMNS)
 
     queries, weighted = _scratch(padded_rows, key_dim), _scratch(padded_rows, padded_dim)
-    keys = _scratch(widest, _BLOCK_KEYS + LANES)  # the margin spreads it over the cache's sets
+    keys = _scratch(widest, _BLOCK_KEYS + LANES)  # the margin avoids CPU cache set conflicts
     values, scores = _scratch(_BLOCK_KEYS, widest), _scratch(padded_rows, _BLOCK_KEYS)
     maxima, totals = np.full(num_rows, _NO_MAXIMUM), np.zeros(num_rows, np.float32)
     rows = np.empty((_BLOCK_KEYS, 2), np.int64)

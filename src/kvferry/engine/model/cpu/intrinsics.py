@@ -1,6 +1,6 @@
 # mypy: disallow-untyped-defs=false, disallow-untyped-calls=false
 # mypy: disallow-untyped-decorators=false
-"""What the CPU's loops need and Numba cannot say, in LLVM IR that suits any processor."""
+"""Operations that the CPU's kernels need and Numba cannot express, in portable LLVM IR."""
 
 from llvmlite import ir
 from numba import types
@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 LANES = 16
 """The float32 values in a cache line, and in the widest vector register."""
 PATCH_ROWS, PATCH_COLUMNS = 4, 2 * LANES
-"""A patch of a matrix product: as much of it as stays in vector registers."""
+"""The size of a *patch*: the part of a matrix product that fits in vector registers."""
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 
 _PREFETCH_BYTES = 4096
@@ -59,7 +59,10 @@ def larger(typing_context, a, b):
 
 @intrinsic(prefer_literal=True)
 def widen(typing_context, matrix, row, column, address, dtype, count):
-    """Read a constant `count` of values, of `FLOAT32` and so on, to `matrix[row, column:]`."""
+    """Convert `count` values of `dtype` at `address` to float32, in `matrix[row, column:]`.
+
+    `count` must be a constant. `dtype` is `FLOAT32`, `BFLOAT16` or `FLOAT16`.
+    """
     width = count.literal_value
     floats, shorts, words = (ir.VectorType(element, width) for element in (_FLOAT, _INT16, _INT32))
 
@@ -193,7 +196,7 @@ def _add_product(builder, total, scalar, vector):
 
 
 def _prefetch(builder, address):
-    hints = map(_INT32, (0, 2, 1))  # for reading, into the second level, as data
+    hints = map(_INT32, (0, 2, 1))  # for reading, into the L2 cache, as data
     line = builder.inttoptr(address, cgutils.voidptr_t)
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *hints)
 

@@ -1,9 +1,9 @@
 # mypy: disallow-untyped-defs=false, disallow-untyped-calls=false
 # mypy: disallow-untyped-decorators=false
-"""How these loops are compiled and spread over threads, and the arithmetic that they share.
+"""How the CPU's kernels are compiled and spread over threads, and the arithmetic that they share.
 
-Numba's cache on disk follows only the file of the cached function: after an edit here or in
-`intrinsics`, touch the files that use it.
+Numba's disk cache checks only the file that defines the cached function. So after editing this file
+or `intrinsics.py`, touch the files that use them.
 """
 
 import ctypes
@@ -20,13 +20,13 @@ LOG2_E = math.log2(math.e)
 _EXP2_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
 
 inner = numba.njit(fastmath=True, error_model="numpy", _nrt=False, forceinline=True)
-"""For inner loops: without the reference counts that each array passed on would update."""
+"""Compiles an inlined helper, without the reference counting of arrays that would slow it."""
 kernel = numba.njit(fastmath=True, error_model="numpy", cache=True, nogil=True)
-"""For a loop that Python calls."""
+"""Compiles a kernel that Python calls."""
 threaded_kernel = numba.cfunc("void(voidptr)", cache=True, error_model="numpy")
-"""For one that `run_on_threads` calls. It takes the address of a record of its arguments."""
+"""Compiles a kernel for `run_on_threads`. It takes the address of a record of its arguments."""
 
-# Numba's `prange` would start a second pool of threads, to fight torch's for the same cores.
+# Use torch's OpenMP threads. Numba's `prange` would start others, which compete for the same cores.
 _omp_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _omp_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 

@@ -1,6 +1,6 @@
 # mypy: disallow-untyped-defs=false, disallow-untyped-calls=false
 # mypy: disallow-untyped-decorators=false
-"""A bfloat16 linear layer whose weights are laid out once for the products that will read them."""
+"""A bfloat16 linear layer whose weights are prepacked for the CPU's matrix products."""
 
 import numba
 import numpy as np
@@ -17,8 +17,8 @@ from kvferry.engine.model.cpu.jit import (
     threaded_kernel,
 )
 
-# Setting up a call of oneDNN takes as long as reading a megabyte. A weight up to this size is kept
-# twice, to have our own loop multiply a few rows by it.
+# Setting up a oneDNN call takes as long as reading a megabyte. So a weight up to this size is also
+# kept in a second layout, for our own kernel to use when the input has only a few tokens.
 _SMALL_WEIGHT_BYTES = 4 << 20
 _FEW_ROWS = 8
 _PANELS_PER_TASK = 4
@@ -33,7 +33,7 @@ def can_pack() -> bool:
 
 
 class PackedLinear(nn.Module):
-    """Holds its weight in oneDNN's layout, to which torch otherwise converts at every call."""
+    """Keeps its weight in oneDNN's layout, to which torch would otherwise convert at every call."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class PackedLinear(nn.Module):
 
 
 def _to_panels(weight: torch.Tensor) -> torch.Tensor:
-    """[panel, depth, LANES, 2], as `multiply_panel` reads it: one stream, from start to end."""
+    """Reorder to [panel, depth, LANES, 2], so that `multiply_panel` reads sequentially."""
     return weight.view(-1, 2, LANES, weight.shape[1]).permute(0, 3, 2, 1).contiguous()
 
 

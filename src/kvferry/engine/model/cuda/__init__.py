@@ -1,1 +1,1 @@
-"""Triton kernels and CUDA graphs."""
+"""The GPU's Triton kernels, and the CUDA graphs (`graphs.py`) that launch a whole step."""

@@ -2,13 +2,14 @@
 # mypy: disallow-untyped-decorators=false
 """Paged attention in Triton.
 
-One kernel serves prefill and decode. Its rows are (token, query head) pairs that share a KV head,
-so each page is read once for all of them. A prefill tile has rows enough for several programs. A
-decode tile has few, so its keys are split between programs instead, and a second kernel joins them.
-How many ways is worked out on the device, as one CUDA graph serves batches of many sizes.
+One kernel serves prefill and decode. Each row of its query matrix is a (token, query head) pair.
+The query heads that share a KV head are computed together, so a page is read once for all of them.
+A prefill tile has enough rows for several programs. A decode tile has few, so its keys are split
+between programs instead, and a second kernel joins the results. The number of splits is computed on
+the device, because one CUDA graph serves batches of many sizes.
 
-A latent is read once too: its first `V_DIM` elements serve as both key and value, and the rest,
-its tail, only as key.
+An MLA latent is also read only once. Its first `V_DIM` elements are both key and value, and the
+rest, the *tail*, is only key.
 """
 
 import math
@@ -18,12 +19,12 @@ import torch
 import triton
 import triton.language as tl
 
-from kvferry.engine.model.batch import NO_WINDOW, TILE_TOKENS, Batch, LayerPages
-from kvferry.engine.model.hooks import Scores
+from kvferry.engine.model.batch import NO_WINDOW, TILE_TOKENS, DeviceBatch, LayerPages
+from kvferry.engine.model.hooks import ScoreParams
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-# Decode aims for this many programs: a few for each multiprocessor of a large GPU. Only half as
-# many with wide heads fit there at once.
+# Decode aims for this many programs, a few for each multiprocessor of a large GPU. With wide heads
+# only half as many fit at once.
 _DECODE_PROGRAMS = 512
 _MIN_SPLITS, _MAX_SPLITS = 2, tl.constexpr(32)
 
@@ -62,7 +63,7 @@ def _power_of_2(at_least: int) -> int:
 class CudaKernels:
     """`Kernels` on a GPU. Launches depend on the batch's shapes alone, so they can be captured."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: DeviceBatch) -> None:
         self._batch = batch
 
     def attend(
@@ -71,7 +72,7 @@ class CudaKernels:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        scores: Scores,
+        scores: ScoreParams,
     ) -> torch.Tensor:
         batch = self._batch
         _, num_query_heads, num_tokens, key_dim = query.shape
@@ -259,7 +260,7 @@ def _attend(
         for block in range(first_block * is_masked, end_block if is_masked else first_block):
             first_key = (block + tl.where(block < sink_blocks, 0, skipped_blocks)) * KEYS
             keys = first_key + tl.arange(0, KEYS)
-            # Rows outside these were never written, and one NaN there would spoil the products.
+            # Other keys may never have been written, and one NaN among them would spoil the result.
             needed = keys < end
             if WINDOW:
                 needed &= (keys >= start) | (keys < SINK_TOKENS)

@@ -1,4 +1,4 @@
-"""CUDA graphs of all but the largest steps, which would wait on Python to launch their kernels."""
+"""Captures steps as CUDA graphs. Without them, all but the largest steps are bound by launches."""
 
 import bisect
 from collections.abc import Callable, Iterator
@@ -6,25 +6,25 @@ from contextlib import contextmanager
 
 import torch
 
-from kvferry.engine.model.batch import TILE_TOKENS, Batch, PackedBatch, Shape, pageless_step
+from kvferry.engine.model.batch import TILE_TOKENS, DeviceBatch, PackedBatch, Shape, pageless_step
 from kvferry.engine.step import Step
 from kvferry.memory import KVMemory
 
 _MAX_DECODE_BATCH = 512
 _DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, _MAX_DECODE_BATCH, 16))
-# Past these, the GPU takes longer over a step than Python does, for all but small models.
+# In larger steps the GPU takes longer than Python's launches do, except with small models.
 _PREFILL_SIZES = (16, 32, *range(64, 1280, 64), *range(1280, 2305, 128))
 
 
 def decode_shapes(max_batch_size: int) -> list[Shape]:
-    """Of steps in which each sequence has one new token."""
+    """The shapes to capture for steps in which each sequence has one new token."""
     largest = min(max_batch_size, _MAX_DECODE_BATCH)
     sizes = [size for size in _DECODE_SIZES if size < largest] + [largest]
     return [Shape(size, size, size, 0) for size in sizes]
 
 
 def prefill_shapes(max_batch_size: int, max_step_tokens: int) -> list[Shape]:
-    """Of any other steps."""
+    """The shapes to capture for steps in which some sequence has several new tokens."""
     sizes = _PREFILL_SIZES[: bisect.bisect_left(_PREFILL_SIZES, max_step_tokens) + 1]
     shapes = []
     for size in sizes:
@@ -34,8 +34,8 @@ def prefill_shapes(max_batch_size: int, max_step_tokens: int) -> list[Shape]:
 
 
 @contextmanager
-def _waited_for(stream: torch.cuda.Stream) -> Iterator[None]:
-    """After a failure too, since the buffers that its kernels read are then freed and reused."""
+def _synchronized_on_exit(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Wait for the stream even after a failure, since the tensors that it reads are then freed."""
     try:
         yield
     finally:
@@ -43,15 +43,15 @@ def _waited_for(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 class Graphs:
-    """One graph for each of some shapes, in ascending order. A step is padded to the next of them.
+    """One graph for each of `shapes`, which ascend. A step is padded to the smallest that fits.
 
-    All read one input buffer and write one output buffer. Pools never move, so the graphs stay
-    valid as those grow and shrink.
+    All the graphs read one input tensor and write one output tensor. Pools never move, so the
+    graphs stay valid when the pools grow and shrink.
     """
 
     def __init__(
         self,
-        forward: Callable[[Batch], torch.Tensor],
+        forward: Callable[[DeviceBatch], torch.Tensor],
         memory: KVMemory,
         shapes: list[Shape],
         max_model_len: int,
@@ -70,7 +70,7 @@ class Graphs:
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), _waited_for(stream):
+        with torch.cuda.stream(stream), _synchronized_on_exit(stream):
             for shape, packed in reversed(batches.items()):
                 self._upload(packed)
                 batch = packed.view(self._input)
@@ -93,12 +93,12 @@ class Graphs:
         return has_tiles and fits and not step.scorings
 
     def run(self, step: Step) -> torch.Tensor:
-        """Every sequence's features, valid until the next call."""
+        """Replay a graph and return every sequence's features, valid until the next call."""
         shape = self._shapes[bisect.bisect_left(self._shapes, (len(step.token_ids),))]
         self._upload(PackedBatch.of(step, self._tokens_per_page, shape))
         self._graphs[shape].replay()
         return self._features[: len(step.counts)]
 
     def _upload(self, packed: PackedBatch) -> None:
-        """From pinned memory, since a large copy from any other waits for the step before."""
+        """Use pinned memory: a large copy from pageable memory waits for the previous step."""
         self._input[: len(packed.buffer)].copy_(packed.buffer.pin_memory(), non_blocking=True)

@@ -1,6 +1,6 @@
 # mypy: disallow-untyped-defs=false, disallow-incomplete-defs=false, disallow-untyped-calls=false
 # mypy: disallow-untyped-decorators=false
-"""Triton kernels on recurrent state that lies in pages."""
+"""Triton kernels that read and update recurrent state in its pages."""
 
 import torch
 import triton
@@ -83,9 +83,10 @@ def convolve_step(
 
 
 def _tile(num_tokens: int) -> tuple[int, int, int]:
-    """How much of a head's output one program makes, its warps, and the tokens that it loads ahead.
+    """One program's share of a head's output, its warps, and how many tokens it loads ahead.
 
-    A step of one token is bound by memory. A longer one is a chain, so it takes small tiles.
+    A step of one token is bound by memory. A longer step is sequential in its tokens, so it uses
+    small tiles to get more programs.
     """
     return (32, 4, 1) if num_tokens == 1 else (4, 1, 4)
 

@@ -1,4 +1,4 @@
-"""The second half of a step: from its features to what the scheduler is told."""
+"""The second half of a step: sampling from its features, and reading the `Result` back."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ import torch
 
 from kvferry.engine.model.loading import Model, running_on
 from kvferry.engine.model.scoring import Scorer
-from kvferry.engine.sampling import Drawn
+from kvferry.engine.sampling import DrawnTokens
 from kvferry.engine.step import Result, Step
 from kvferry.memory import record_event
 
@@ -19,7 +19,7 @@ def rows_of(features: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
 
 
 class LaunchedStep:
-    """Implements `Launched`. `keep_drawn` is given the tokens while they are on the device."""
+    """Implements `StepHandle`. `keep_drawn` gets the drawn tokens while they are on the device."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class LaunchedStep:
     ) -> None:
         self._step, self._features, self._model = step, features, model
         self._scorer, self._keep_drawn = scorer, keep_drawn
-        self._drawn: Drawn | None = None
+        self._drawn: DrawnTokens | None = None
         self._is_finite: torch.Tensor | None = None
         self._exported: torch.Tensor | None = None
 
@@ -42,9 +42,9 @@ class LaunchedStep:
             if rows:
                 lengths = (step.starts + step.counts).tolist() + [h.length for h in step.handed]
                 logits = self._model.head(rows_of(features, rows))
-                self._drawn = Drawn(logits, step.draws, [lengths[row] for row in rows])
+                self._drawn = DrawnTokens(logits, step.draws, [lengths[row] for row in rows])
                 self._keep_drawn(self._drawn.tokens)
-            # A prompt's earlier chunks draw nothing, and their KV must not be cached if it is NaN.
+            # A sequence that draws nothing has no logits to check, but NaN KV must not be cached.
             if len(set(rows)) < len(features):
                 self._is_finite = features.amax(1).isfinite().to("cpu", non_blocking=True)
             if step.exports:

@@ -1,7 +1,7 @@
-"""Finds a model's structure by watching one forward pass, for which it needs no weights.
+"""Finds a model's structure by watching one forward pass, which needs no weights.
 
-A config does not tell all, and its fields differ from model to model. What the layers ask of
-transformers' cache, masks and attention function is the same for all.
+Configs leave things out, and their fields differ from model to model. But every model uses
+transformers' cache, masks and attention function in the same way, so those calls are observed.
 """
 
 import inspect
@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
-from kvferry.engine.model.structure import Attender, Mixer, State, Structure
+from kvferry.engine.model.structure import AttentionCall, Mixer, StateTensor, Structure
 
-TRACING_NAME = "kvferry_tracing"
+DISCOVERY_NAME = "kvferry_discovery"
 OWN_ATTENTION = "transformers' class for it does not take a registered attention function"
 
 _NUM_TOKENS = 7
@@ -32,34 +32,34 @@ _PLAIN_CACHE_LAYERS = {
     "LinearAttentionAndSlidingWindowAttentionLayer",
 }
 
-_current: ContextVar["_Tracer"] = ContextVar("tracer")
+_current: ContextVar["_Observer"] = ContextVar("observer")
 
 
 class Refusal(Exception):
-    """The model does something that would be served wrongly. The text says what."""
+    """The model does something that kvferry would serve wrongly. The message says what."""
 
 
-def trace(skeleton: Any) -> Structure:
-    """`skeleton` is a model on the meta device, with `TRACING_NAME` for its attention."""
+def discover_structure(skeleton: Any) -> Structure:
+    """`skeleton` must be on the meta device, with `DISCOVERY_NAME` as its attention function."""
     _give_zeros(skeleton)
-    tracer, tokens = _Tracer(skeleton), torch.arange(_NUM_TOKENS)[None]
+    observer, tokens = _Observer(skeleton), torch.arange(_NUM_TOKENS)[None]
     parameters = inspect.signature(skeleton.forward).parameters
     if missing := [name for name in ("input_ids", "logits_to_keep") if name not in parameters]:
         raise Refusal(f"its forward pass takes no {missing[0]}")
     names = (name for name in ("cache", "cache_params") if name in parameters)
-    cache = {next(names, "past_key_values"): tracer.cache}
-    token = _current.set(tracer)
+    cache = {next(names, "past_key_values"): observer.cache}
+    token = _current.set(observer)
     try:
         with torch.inference_mode(), _WithoutProducts() as products:
             inputs = {"input_ids": tokens, "position_ids": tokens, "logits_to_keep": tokens[0]}
             skeleton.eval()(**inputs, use_cache=True, **cache)
     finally:
         _current.reset(token)
-    return tracer.structure(products.widths - {skeleton.config.get_text_config().vocab_size})
+    return observer.structure(products.widths - {skeleton.config.get_text_config().vocab_size})
 
 
 def _give_zeros(skeleton: nn.Module) -> None:
-    """Each tensor becomes one zero that is repeated, which takes no memory."""
+    """Replace each meta tensor with a single zero expanded to its shape, which takes no memory."""
     for module in skeleton.modules():
         for tensors in (module._parameters, module._buffers, vars(module)):
             for name, tensor in tensors.items():
@@ -69,7 +69,7 @@ def _give_zeros(skeleton: nn.Module) -> None:
 
 
 class _WithoutProducts(TorchFunctionMode):
-    """Skips the large matrix products, which would first fill in the repeated zeros."""
+    """Notes the widths of matrix products and skips them, as they would allocate the zeros."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,7 +91,7 @@ class _Call(NamedTuple):
     arguments: dict[int | str, Any]
 
 
-class _Tracer:
+class _Observer:
     def __init__(self, skeleton: Any) -> None:
         self.cache = DynamicCache(config=skeleton.config)
         self._skeleton = skeleton
@@ -100,9 +100,9 @@ class _Tracer:
         self._masks: list[tuple[Tensor, Callable[..., Tensor], int | None]] = []
         self._cached_layers: list[int] = []
         self._expanded: tuple[Tensor, Tensor, int, int] | None = None
-        self._attended: list[tuple[Tensor, Tensor, Attender]] = []
+        self._attended: list[tuple[Tensor, Tensor, AttentionCall]] = []
         self._attending_paths: set[str] = set()
-        self._counting_paths: set[str] = set()
+        self._paths_reading_length: set[str] = set()
         self._updates: dict[tuple[int, str, int], _Call] = {}
         self._check_cache_layers()
         for path, module in skeleton.named_modules():
@@ -111,10 +111,10 @@ class _Tracer:
 
     def structure(self, widths: set[int]) -> Structure:
         mixers = self._mixers()
-        # KV that is cached and not passed to our function is attended to by the model itself.
+        # If KV was cached but never passed to our function, the model does its own attention.
         if self._cached_layers or not (self._attended or mixers):
             raise Refusal(OWN_ATTENTION)
-        if self._counting_paths & {*self._attending_paths, *(mixer.path for mixer in mixers)}:
+        if self._paths_reading_length & {*self._attending_paths, *(mixer.path for mixer in mixers)}:
             raise Refusal(
                 "its layers take a token's position from the length of the cache, as attention "
                 "temperature does, and sequences that share a step have no one length"
@@ -126,8 +126,8 @@ class _Tracer:
             and not any(_is_within(called, path) for called in self._called)
         ]
         unused = [a for a in towers if not any(a != b and _is_within(a, b) for b in towers)]
-        attenders = tuple(attender for _, _, attender in self._attended)
-        return Structure(attenders, mixers, tuple(unused), max(widths, default=0))
+        attention_calls = tuple(call for _, _, call in self._attended)
+        return Structure(attention_calls, mixers, tuple(unused), max(widths, default=0))
 
     def mask(self, mask_function: Callable[..., Tensor], dtype: Any, window: int | None) -> Tensor:
         mask = torch.zeros(1, 1, _NUM_TOKENS, _NUM_TOKENS, dtype=dtype)
@@ -145,26 +145,28 @@ class _Tracer:
             raise Refusal("its attention does not have one key and one value for each token")
         window, path = self._window(mask, options.get("sliding_window")), self._stack[-1].path
         earlier = next((each for k, v, each in self._attended if k is key and v is value), None)
-        attender = earlier or self._new_attender(key, value, window, path)
-        if attender.window != window:
+        call = earlier or self._new_attention_call(key, value, window, path)
+        if call.window != window:
             raise Refusal("layers that share their KV differ in their windows")
-        self._attended.append((key, value, attender))
+        self._attended.append((key, value, call))
         self._attending_paths.add(path)
         return query.new_zeros(1, _NUM_TOKENS, query.shape[1], value.shape[3])
 
-    def _new_attender(self, key: Tensor, value: Tensor, window: int | None, path: str) -> Attender:
+    def _new_attention_call(
+        self, key: Tensor, value: Tensor, window: int | None, path: str
+    ) -> AttentionCall:
         layer = self._cached_layers.pop() if self._cached_layers else None
         if layer is None or any(each.layer == layer for _, _, each in self._attended):
             raise Refusal("its layers do not cache their KV and attend to it once each")
-        attender = Attender(layer, key.shape[1], key.shape[3], value.shape[3], window)
+        call = AttentionCall(layer, key.shape[1], key.shape[3], value.shape[3], window)
         if self._expanded and self._expanded[0] is key and self._expanded[1] is value:
             rank, rope_dim = self._expanded[2:]
             shape = {"num_heads": 1, "key_dim": rank + rope_dim, "value_dim": rank}
-            return replace(attender, latent_path=path, **shape)
-        return attender
+            return replace(call, latent_path=path, **shape)
+        return call
 
     def _window(self, mask: Any, stated: int | None) -> int | None:
-        """transformers' plain attention obeys only the mask, so that is what must be matched."""
+        """Read the window from the mask, as transformers' eager attention obeys nothing else."""
         found = next((each for each in self._masks if each[0] is mask), None)
         if found is None:
             raise Refusal(
@@ -176,7 +178,7 @@ class _Tracer:
         keys = torch.arange(2 * span + 4)[None]
         try:
             visible = is_visible(zero, zero, queries, keys)
-        except IndexError:  # it looks each token up, to see whether it belongs to an image
+        except IndexError:  # the mask looks each token up, to see whether it is part of an image
             if stated != window:
                 raise Refusal("its attention has its own mask") from None
             keys = torch.arange(_NUM_TOKENS)[None]
@@ -189,7 +191,7 @@ class _Tracer:
         return window
 
     def _mixers(self) -> tuple[Mixer, ...]:
-        """A mixer is a module that updates state, with any such modules inside it."""
+        """Find the mixers: the outermost modules among those that updated recurrent state."""
         calls = list(self._updates.values())
         mixers: dict[tuple[str, int], Mixer] = {}
         for (layer, kind, index), call in self._updates.items():
@@ -204,7 +206,9 @@ class _Tracer:
                 raise Refusal("its recurrent state is not kept by a module that does only that")
             tensor = getattr(self.cache.layers[layer], f"{kind}_states")[index]
             dtype = str(tensor.dtype).removeprefix("torch.")
-            state = State("conv" if kind == "conv" else "recurrent", index, tensor.shape[1:], dtype)
+            state = StateTensor(
+                "conv" if kind == "conv" else "recurrent", index, tensor.shape[1:], dtype
+            )
             mixer = mixers.get((path, layer)) or Mixer(path, argument, layer, ())
             mixers[path, layer] = replace(mixer, states=(*mixer.states, state))
         if len({path for path, _ in mixers}) < len(mixers):
@@ -255,7 +259,7 @@ class _Tracer:
         watch("update", lambda given: self._cached_layers.append(given["layer_idx"]))
         watch("update_conv_state", state_of("conv"))
         watch("update_recurrent_state", state_of("recurrent"))
-        watch("get_seq_length", lambda _: self._counting_paths.add(self._stack[-1].path))
+        watch("get_seq_length", lambda _: self._paths_reading_length.add(self._stack[-1].path))
 
 
 def _is_within(path: str, outer: str) -> bool:
@@ -272,5 +276,5 @@ def _mask(mask_function: Any, dtype: Any, local_size: int | None = None, **_: An
     return _current.get().mask(mask_function, dtype, local_size)
 
 
-AttentionInterface.register(TRACING_NAME, _attention)
-AttentionMaskInterface.register(TRACING_NAME, _mask)
+AttentionInterface.register(DISCOVERY_NAME, _attention)
+AttentionMaskInterface.register(DISCOVERY_NAME, _mask)

@@ -1,8 +1,9 @@
-"""When each stage of a request began, for its log line and its trace."""
+"""A request's timeline: when each of its stages began, for its log line and its trace."""
 
 from enum import StrEnum
 
-# A request that is preempted again and again must not grow without bound.
+# Bounds the timeline of a request that is preempted over and over. Later stages are not recorded,
+# so their time counts towards the last one that is.
 _MAX_STAGES = 64
 
 
@@ -16,8 +17,11 @@ class Stage(StrEnum):
     DECODE = "decode"
 
 
-class Trail:
-    """The scheduler appends to it, and any thread may read it. A stage lasts until the next."""
+class Timeline:
+    """The stages of one request, each of which lasts until the next begins.
+
+    Only the scheduler appends to `stages`. Any thread may read it.
+    """
 
     def __init__(self, client_id: str) -> None:
         self.client_id = client_id
