@@ -126,7 +126,10 @@ def fill_masks(guides: Mapping[Guide, Sequence[int]], masks: Masks) -> None:
     for guide, row in timed:
         if guide.constraint.error is None:
             started_s = time.thread_time()
-            guide.matcher.consume_tokens(list(guide.take_new(guides[guide])))
+            # Unlike `consume_tokens`, this accepts more end tokens after the grammar has ended,
+            # which a request with `ignore_eos` draws.
+            for token in guide.take_new(guides[guide]):
+                guide.matcher.consume_token(token)
             guide.matcher.unsafe_compute_mask_ptr(masks[row].ctypes.data, masks.shape[1])
             guide.constraint.note_mask_time(time.thread_time() - started_s)
     for row, (guide, generated) in enumerate(guides.items()):
