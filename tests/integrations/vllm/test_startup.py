@@ -1,5 +1,6 @@
 """What the connector reads from vLLM's configuration, and what it refuses."""
 
+import json
 import logging
 import shutil
 import subprocess
@@ -256,6 +257,11 @@ def test_a_model_is_the_same_at_any_path_and_in_the_hubs_cache(checkpoint, tmp_p
     copy = shutil.copytree(checkpoint, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
+    # vLLM downloads only the shards that the index names, though a repository may have more.
+    names = "a.safetensors", "b.safetensors", "consolidated.safetensors"
+    listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": "0"} for name in names}}
+    (repository / "trees").mkdir()
+    (repository / "trees" / f"{commit}.json").write_text(json.dumps(listing))
     configs = config(checkpoint), config(copy), config("harbour/ferry", cache_dir=tmp_path / "hub")
     assert len({identify_model(each, None) for each in configs}) == 1
 

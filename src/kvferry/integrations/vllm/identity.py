@@ -88,8 +88,8 @@ def _weight_files(model: ModelConfig, config: VllmConfig) -> list[Path]:
     name = model.model_weights or model.model
     if os.path.isfile(name):
         return [Path(name)]
+    folder = name if os.path.isdir(name) else _cached_snapshot(name, model, config)
     for pattern in _WEIGHT_PATTERNS:
-        folder = name if os.path.isdir(name) else _cached_snapshot(name, pattern, model, config)
         if folder and (files := sorted(Path(folder).glob(pattern))):
             return files
     raise KVFerryError(
@@ -98,7 +98,12 @@ def _weight_files(model: ModelConfig, config: VllmConfig) -> list[Path]:
     )
 
 
-def _cached_snapshot(name: str, pattern: str, model: ModelConfig, config: VllmConfig) -> str | None:
+def _cached_snapshot(name: str, model: ModelConfig, config: VllmConfig) -> str | None:
+    """Return the model's folder in the Hugging Face cache, or None.
+
+    This asks for no files, since the hub's client fails if any that was asked for is missing.
+    vLLM downloads only the weight files that it loads, and a repository may have others.
+    """
     from huggingface_hub import snapshot_download
 
     try:
@@ -106,8 +111,7 @@ def _cached_snapshot(name: str, pattern: str, model: ModelConfig, config: VllmCo
             name,
             revision=model.revision,
             cache_dir=config.load_config.download_dir,
-            allow_patterns=pattern,
-            ignore_patterns="*/*",
+            ignore_patterns="*",
             local_files_only=True,
         )
     except (OSError, ValueError):
