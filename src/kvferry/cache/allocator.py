@@ -18,7 +18,7 @@ class Backing(Protocol):
     @property
     def retired_bytes(self) -> int: ...
 
-    def claim(self, num_chunks: int) -> None:
+    def resize_as_owner(self, num_chunks: int) -> None:
         """Grow or shrink to `num_chunks`. Raises `OutOfMemoryError` if it cannot grow."""
 
 
@@ -98,7 +98,7 @@ class PageAllocator:
         if (added := capacity - self.capacity) > _MANY_PAGES:
             require_host_bytes(added * _FREE_PAGE_BYTES, f"the bookkeeping for {added:,} pages")
         if self.backing is not None:
-            self.backing.claim(num_chunks)
+            self.backing.resize_as_owner(num_chunks)
         self.free[:0] = range(capacity - 1, self.capacity - 1, -1)
         self._occupants += [_NOBODY] * (capacity - self.capacity)
         self.num_chunks, self.capacity = num_chunks, capacity
@@ -118,7 +118,7 @@ class PageAllocator:
         del self._occupants[capacity:]
         self.num_chunks, self.capacity = num_chunks, capacity
         if self.backing is not None:
-            self.backing.claim(num_chunks)
+            self.backing.resize_as_owner(num_chunks)
 
     def _take(self, count: int) -> list[int]:
         keep = len(self.free) - count

@@ -32,7 +32,7 @@ class ScratchFile:
         self._size_bytes = 0
         self._checksums: dict[int, int] = {}
 
-    def claim(self, num_chunks: int) -> None:
+    def resize_as_owner(self, num_chunks: int) -> None:
         """Resize the file. Space is allocated now, so a full disk shows here and not in a write."""
         size_bytes, descriptor = num_chunks * self._chunk_size, self._file.fileno()
         if size_bytes > self._size_bytes:

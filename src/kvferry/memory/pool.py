@@ -60,7 +60,7 @@ class Pool(Unique, ABC):
         """For each peer, the ids of the chunks that it may have mapped."""
         self._lock = threading.RLock()
         self._close_owner: weakref.WeakMethod[Callable[[], None]] | None = None
-        self._num_claimed = 0
+        self._num_owned = 0
         self._lifetime = Lifetime("pool")
         _open_pools[base] = weakref.ref(self)
 
@@ -95,9 +95,9 @@ class Pool(Unique, ABC):
         """
         self.check()
         num_chunks = as_int(num_chunks, "num_chunks")
-        if self._close_owner and self._close_owner() and num_chunks != self._num_claimed:
-            problem = f"a cache manager keeps pages in {self._num_claimed} chunks of this pool"
-            if num_chunks < self._num_claimed:
+        if self._close_owner and self._close_owner() and num_chunks != self._num_owned:
+            problem = f"a cache manager keeps pages in {self._num_owned} chunks of this pool"
+            if num_chunks < self._num_owned:
                 raise KVFerryError(f"{problem}, so it cannot have {num_chunks}: resize the manager")
             warn(f"{problem}, and will not use more: resize the manager")
         self._resize(num_chunks)
@@ -106,13 +106,13 @@ class Pool(Unique, ABC):
         """Internal: mark the pool as a cache manager's by giving its `close` method, or None."""
         self._close_owner = None if close_owner is None else weakref.WeakMethod(close_owner)
 
-    def claim(self, num_chunks: int) -> None:
-        """Internal: `resize` for the owning cache manager. Others cannot remove these chunks."""
+    def resize_as_owner(self, num_chunks: int) -> None:
+        """Internal: `resize` for the cache manager. Nobody else can remove these chunks."""
         self.check()
         try:
             self._resize(num_chunks)
         finally:
-            self._num_claimed = min(num_chunks, self.num_chunks)
+            self._num_owned = min(num_chunks, self.num_chunks)
 
     def _resize(self, num_chunks: int) -> None:
         if not 0 <= num_chunks * self.chunk_size <= self.reserved_bytes:

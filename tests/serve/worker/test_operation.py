@@ -148,7 +148,7 @@ def test_the_cache_is_resized_and_cleared_while_serving(llama):
 def before_each_growth(monkeypatch):
     """Takes a hook that is given a pool's next size. The cache grows by 64 KiB a step."""
     monkeypatch.setattr("kvferry.serve.worker.worker._GROWTH_STEP_BYTES", 64 << 10, raising=False)
-    claim = Pool.claim
+    claim = Pool.resize_as_owner
 
     def install(hook):
         def hooked(pool, num_chunks):
@@ -156,7 +156,7 @@ def before_each_growth(monkeypatch):
                 hook(num_chunks * pool.chunk_size)
             claim(pool, num_chunks)
 
-        monkeypatch.setattr(Pool, "claim", hooked)
+        monkeypatch.setattr(Pool, "resize_as_owner", hooked)
 
     return install
 
