@@ -7,7 +7,11 @@ from typer.testing import CliRunner
 from kvferry.bench.shapes import LLAMA_8B
 from kvferry.cli import app
 from kvferry.errors import KVFerryError
+from kvferry.replay.fleet import FleetConfig
+from kvferry.replay.report import Report
 from kvferry.replay.sample import sample_trace
+from kvferry.replay.sweep import sweep
+from kvferry.replay.trace import Trace
 
 
 def replay(*arguments):
@@ -75,6 +79,30 @@ def test_a_fleet_reports_where_tokens_came_from_and_who_did_the_work(trace):
     table = " ".join(replay(trace, *fleet).stdout.split())
     assert "hit rate device host peer store computed busiest" in table
     assert f"32,768 {result['hit_rate']:.2%}" in table
+
+
+@pytest.mark.parametrize("columns", ["30", "80"])
+def test_a_piped_table_has_one_whole_row_for_each_size(trace, tmp_path, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", columns)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    flags = ["--model", tmp_path, "--workers=2", "--host-cache-tokens=65536"]
+    flags += ["--store-tokens=65536", f"--cache-tokens={2**30}", "--cache-tokens=unlimited"]
+    *_, header, large, unlimited, _ = replay(trace, *flags).stdout.splitlines()
+    assert header.split()[-6:] == ["device", "host", "peer", "store", "computed", "busiest"]
+    assert large.split()[:2] == ["1,073,741,824", "131,072.00"]
+    assert len(large.split()) == len(unlimited.split()) == 9
+
+
+def test_a_plot_tells_the_devices_hits_from_the_stores_and_carries_the_warnings(trace):
+    axes = pytest.importorskip("matplotlib.figure").Figure().add_subplot()
+    with Trace(trace) as requests:
+        outcomes = sweep(requests, FleetConfig(tokens_per_page=512, store_tokens=None), [4096])
+    Report(requests, outcomes, model=None).draw(axes)
+    curves = {line.get_label(): line.get_ydata()[0] for line in axes.lines}
+    assert curves["device alone"] < curves["device + store"] == 100 * outcomes[0].hit_rate
+    assert axes.get_ylim() == (0, 100)
+    assert "Store: unlimited" in axes.get_title("left")
+    assert "would not fit in a cache of 4,096 tokens" in axes.get_title("left")
 
 
 def test_no_prefixes_and_oversized_prompts_are_warned_of(tmp_path):

@@ -69,7 +69,7 @@ class KVCacheManager(Unique):
         self._log = EventLog(config.tokens_per_page, listener, journal) if is_logged else None
         self._cache = PageCache(plans, self.groups, config, self._storage, self._log, clock)
         if isinstance(journal, Journal):
-            journal.attach(self.groups, self._cache.trees)
+            self._cache.attach_journal(journal)
         self._registry = SequenceRegistry(self._cache, table)
         self._admission = Admission(self._cache, self._registry, config.reuse)
         self._lifetime = (Lifetime if device else HarmlessLifetime)("cache manager")
@@ -113,7 +113,7 @@ class KVCacheManager(Unique):
         if step_tokens is not None and (step_tokens := as_int(step_tokens, "step_tokens")) < 1:
             warn(f"step_tokens is {step_tokens}, so the answer is for a prompt in a single step")
             step_tokens = None
-        return self._cache.device_quota.max_tokens(step_tokens)
+        return self._cache.max_tokens(step_tokens)
 
     def probe(self, sequence: Sequence) -> int:
         """Return how many leading tokens of the sequence are cached, in any tier.

@@ -13,6 +13,7 @@ from kvferry.cache.config import CacheConfig, Tier
 from kvferry.cache.events import EventLog
 from kvferry.cache.eviction import EvictionQueue
 from kvferry.cache.expiry import ExpiringPriorities
+from kvferry.cache.journal import Journal
 from kvferry.cache.mover import Mover
 from kvferry.cache.page import GONE, LOWEST_RANK, Page
 from kvferry.cache.prefix import PrefixTree
@@ -73,6 +74,9 @@ class PageCache:
         self.device_quota = self._device.quota
         self.capacity = self._count_capacity()
         """How many pages per layer group fit in the quotas of all tiers together."""
+
+    def attach_journal(self, journal: Journal) -> None:
+        journal.attach(self.groups, self.trees)
 
     # Pages
 
@@ -205,6 +209,9 @@ class PageCache:
         for tier in self._tiers:
             if tier.name is not Tier.DISK:
                 tier.quota.fill()
+
+    def max_tokens(self, step_tokens: int | None) -> int:
+        return self.device_quota.max_tokens(step_tokens)
 
     def resize(self, name: Tier, size_bytes: int, step_bytes: int) -> bool:
         if (tier := next((each for each in self._tiers if each.name == name), None)) is None:

@@ -115,7 +115,7 @@ def replay(
             groups=groups,
         )
         outcomes = sweep(requests, config, sizes or default_sizes(requests, config))
-    report = Report(requests, outcomes, has_model=bool(model))
+    report = Report(requests, outcomes, model)
     report.warnings += [caveat] if caveat else []
     for warning in report.warnings:
         print(f"warning: {warning}", file=sys.stderr)

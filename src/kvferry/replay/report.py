@@ -1,26 +1,28 @@
 """The outcomes of a sweep as a table, as JSON or as a plot."""
 
 import json
+import textwrap
 from typing import Any
 
 import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from kvferry.replay.fleet import ORIGINS, Outcome
+from kvferry.replay.fleet import Outcome
 from kvferry.replay.trace import Trace
 
 _ROOM_NOTE = (
     "These sizes hold prompts, served one at a time. Running requests need room on top: "
     "about concurrent requests x (prompt + output) tokens."
 )
+_TABLE_COLUMNS, _CAPTION_COLUMNS = 200, 110
 
 
 class Report:
-    """Presents a sweep. With `has_model`, the layer groups are real, so sizes are in bytes too."""
+    """Presents a sweep. If it used the layers of a `model`, sizes are in bytes too."""
 
-    def __init__(self, trace: Trace, outcomes: list[Outcome], has_model: bool) -> None:
-        self._trace, self._outcomes, self._has_model = trace, outcomes, has_model
+    def __init__(self, trace: Trace, outcomes: list[Outcome], model: str | None) -> None:
+        self._trace, self._outcomes, self._model = trace, outcomes, model
         self._config = outcomes[-1].config
         self.warnings = [
             f"{outcome.oversized_requests:,} of the prompts would not fit in a cache of "
@@ -69,29 +71,60 @@ class Report:
         rows = [self._cells(outcome) for outcome in self._outcomes]
         table = Table(box=None, pad_edge=False) if len(rows[0]) > 4 else Table()
         for name in rows[0]:
-            table.add_column(name, justify="right", overflow="fold")
+            table.add_column(name, justify="right")
         for row in rows:
             table.add_row(*row.values())
-        Console(highlight=False).print(*self._heading(), table, _ROOM_NOTE, sep="\n")
+        print(*self._heading(), sep="\n")
+        # To fit a terminal, or the 80 columns that it assumes for a pipe, rich would split numbers.
+        Console(highlight=False, width=_TABLE_COLUMNS).print(table)
+        print(_ROOM_NOTE)
 
     def draw(self, axes: Any) -> None:
-        """Plot the hit rate against the size of a device's cache, on matplotlib axes."""
-        points = {
-            (self._size_bytes(size) or 0) / 2**30 or size: 100 * each.hit_rate
-            for each in self._outcomes
-            if (size := each.config.cache_tokens)
-        }
+        """Plot the hit rate against the size of a device's cache, on matplotlib axes.
+
+        A plot gets passed around without the table, so it carries the settings and the warnings.
+        """
+        hit_rates = [outcome.hit_rate for outcome in self._outcomes]
+        if others := self._other_sources():
+            self._draw_curve(axes, hit_rates, " + ".join(["device", *others]), "C0")
+            on_device = [each.share(each.prompt_tokens["device"]) for each in self._outcomes]
+            self._draw_curve(axes, on_device, "device alone", "C1")
+        else:
+            self._draw_curve(axes, hit_rates, "device", "C0")
+        whose = " of each worker" if self._config.num_workers > 1 else ""
+        label = f"device cache{whose}, {'GiB' if self._model else 'tokens'} (log scale)"
+        if not self._outcomes[0].config.cache_tokens:
+            label = f"device cache{whose}: only an unlimited one was tried"
+            axes.set_xticks([])
+        axes.set(xlabel=label, ylabel="prefix hit rate, % of prompt tokens", ylim=(0, 100))
+        caption = [*self._heading(), *(f"Warning: {each}" for each in self.warnings), _ROOM_NOTE]
+        lines = [line for text in caption for line in textwrap.wrap(text, _CAPTION_COLUMNS)]
+        axes.set_title("\n".join(lines), loc="left", fontsize="small")
+        axes.grid(alpha=0.3)
+        axes.legend(title="hits from")
+
+    def _draw_curve(self, axes: Any, shares: list[float], label: str, color: str) -> None:
+        """Draw one share per outcome: a point for each size, and a dashed line for unlimited."""
+        points = {}
+        for outcome, share in zip(self._outcomes, shares, strict=True):
+            if size := outcome.config.cache_tokens:
+                points[self._config.bytes_for(size) / 2**30 if self._model else size] = 100 * share
         if points:
-            axes.plot(list(points), list(points.values()), marker="o", label=self._config.eviction)
+            axes.plot(list(points), list(points.values()), "o-", color=color, label=label)
             axes.set_xscale("log", base=2)
         if self._config.cache_tokens is None:
-            limit = 100 * self._outcomes[-1].hit_rate
-            axes.axhline(limit, color="gray", linestyle="--", label="unlimited")
-        whose = " of each worker" if self._config.num_workers > 1 else ""
-        label = f"cache size{whose}, {'GiB' if self._has_model else 'tokens'}"
-        axes.set(xlabel=label, ylabel="prefix hit rate, %", ylim=(0, None))
-        axes.grid(alpha=0.3)
-        axes.legend()
+            label += ", with an unlimited device cache"
+            axes.axhline(100 * shares[-1], color=color, linestyle="--", label=label)
+
+    def _other_sources(self) -> list[str]:
+        """The origins, besides a worker's own device, from which this fleet can get a hit."""
+        config = self._config
+        exists = {
+            "host": config.host_cache_tokens != 0,
+            "peer": config.num_workers > 1,
+            "store": config.store_tokens != 0,
+        }
+        return [origin for origin in exists if exists[origin]]
 
     def _heading(self) -> list[str]:
         trace, config = self._trace, self._config
@@ -99,6 +132,8 @@ class Report:
             f"{trace.num_requests:,} requests, {trace.input_tokens:,} input tokens, "
             f"{config.tokens_per_page} tokens a page, {config.eviction} eviction"
         ]
+        if self._model:
+            lines.append(f"Model: {self._model}")
         if config.num_workers > 1:
             lines.append(
                 f"{config.num_workers} workers, each with a cache, {config.policy} routing"
@@ -112,20 +147,14 @@ class Report:
     def _cells(self, outcome: Outcome) -> dict[str, str]:
         config = outcome.config
         cells = {"cache, tokens": f"{size:,}" if (size := config.cache_tokens) else "unlimited"}
-        if self._has_model:
-            cells["GiB"] = f"{config.bytes_for(size) / 2**30:,.2f}" if size else ""
-        has_origin = {
-            "host": config.host_cache_tokens != 0,
-            "peer": config.num_workers > 1,
-            "store": config.store_tokens != 0,
-        }
-        if not any(has_origin.values()):
+        if self._model:
+            cells["GiB"] = f"{config.bytes_for(size) / 2**30:,.2f}" if size else "unlimited"
+        if not (others := self._other_sources()):
             cells["hit tokens"] = f"{outcome.hit_tokens:,}"
             return cells | {"hit rate": f"{outcome.hit_rate:.2%}"}
         cells["hit rate"] = f"{outcome.hit_rate:.2%}"
-        for origin in ORIGINS:
-            if has_origin.get(origin, True):
-                cells[origin] = f"{outcome.share(outcome.prompt_tokens[origin]):.1%}"
+        for origin in ("device", *others, "computed"):
+            cells[origin] = f"{outcome.share(outcome.prompt_tokens[origin]):.1%}"
         if config.num_workers > 1:
             cells["busiest"] = f"{outcome.balance()['most_computed_tokens_over_mean']:.2f}x"
         return cells
@@ -137,4 +166,4 @@ class Report:
         return f"{num_tokens:,} tokens" + (f", {size_bytes / 2**30:,.2f} GiB" if size_bytes else "")
 
     def _size_bytes(self, num_tokens: int | None) -> int | None:
-        return self._config.bytes_for(num_tokens) if self._has_model and num_tokens else None
+        return self._config.bytes_for(num_tokens) if self._model and num_tokens else None
