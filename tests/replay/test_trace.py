@@ -220,6 +220,8 @@ def test_an_ambiguous_date_matters_only_if_times_do(read):
     [
         (MOONCAKE + '\n{"input_length": 5', "line 4: not valid JSON"),
         (MOONCAKE + "[" * 100_000, "line 3: not valid JSON"),
+        ('\n{"requests": [\n{"in": 1},\n{"in" 2}\n]}', "line 2: not valid JSON.*on line 4"),
+        ('{"requests": [\n{"in": 1},\n', "line 1: not valid JSON.*at the end of the file"),
         (MOONCAKE + "7", "line 3: expected an object"),
         (MOONCAKE + '{"hash_ids": []}', "line 3: input_length is missing"),
         (MOONCAKE.replace("1024", "-3"), "line 2: the input length.*-3"),

@@ -151,6 +151,10 @@ def _json_records(parts: Iterator[str], line: int) -> Iterator[tuple[int, Record
                     text, start = longer, 0
                     continue
                 reason = getattr(error, "msg", "a number or a nesting is too large")
+                if more_lines := text.count("\n", start, getattr(error, "pos", start)):
+                    reason += (
+                        ", at the end of the file" if is_cut else f", on line {line + more_lines}"
+                    )
                 raise LineError(line, f"not valid JSON ({reason})") from None
             if not isinstance(value, dict):
                 raise LineError(line, "expected an object with input_length and hash_ids")
