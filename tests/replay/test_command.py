@@ -99,7 +99,7 @@ def test_a_plot_tells_the_devices_hits_from_the_stores_and_carries_the_warnings(
         outcomes = sweep(requests, FleetConfig(tokens_per_page=512, store_tokens=None), [4096])
     Report(requests, outcomes, model=None).draw(axes)
     curves = {line.get_label(): line.get_ydata()[0] for line in axes.lines}
-    assert curves["device alone"] < curves["device + store"] == 100 * outcomes[0].hit_rate
+    assert curves["of which device"] < curves["device + store"] == 100 * outcomes[0].hit_rate
     assert axes.get_ylim() == (0, 100)
     assert "Store: unlimited" in axes.get_title("left")
     assert "would not fit in a cache of 4,096 tokens" in axes.get_title("left")

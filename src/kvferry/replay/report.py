@@ -88,7 +88,7 @@ class Report:
         if others := self._other_sources():
             self._draw_curve(axes, hit_rates, " + ".join(["device", *others]), "C0")
             on_device = [each.share(each.prompt_tokens["device"]) for each in self._outcomes]
-            self._draw_curve(axes, on_device, "device alone", "C1")
+            self._draw_curve(axes, on_device, "of which device", "C1")
         else:
             self._draw_curve(axes, hit_rates, "device", "C0")
         whose = " of each worker" if self._config.num_workers > 1 else ""
@@ -112,6 +112,8 @@ class Report:
         if points:
             axes.plot(list(points), list(points.values()), "o-", color=color, label=label)
             axes.set_xscale("log", base=2)
+            if max(points) < 4 * min(points):  # The axis may span fewer than two powers of two.
+                axes.set_xticks(list(points))
         if self._config.cache_tokens is None:
             label += ", with an unlimited device cache"
             axes.axhline(100 * shares[-1], color=color, linestyle="--", label=label)
