@@ -4,7 +4,6 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from kvferry.bench.report import Report, Row
 from kvferry.cli import app
 from kvferry.errors import KVFerryError
 
@@ -17,7 +16,8 @@ def bench(*arguments):
 def test_the_benchmark_prints_one_json_object():
     report = json.loads(bench("--json").stdout)
     assert report["machine"]["cores"] >= 1
-    assert {row["system"] for row in report["rows"]} == {"kvferry", "limit"}
+    assert {row["system"] for row in report["rows"]} >= {"kvferry", "limit"}
+    assert sum(row.get("bytes_per_page", 0) > 0 for row in report["rows"]) == 3
     assert all(row["seconds"] > 0 for row in report["rows"])
     assert report["rows"][0]["hit_rate"] > 0
     assert any("vllm was left out" in note for note in report["notes"])
@@ -26,12 +26,3 @@ def test_the_benchmark_prints_one_json_object():
 def test_an_interpreter_without_vllm_is_named():
     with pytest.raises(KVFerryError, match="No module named"):
         bench(f"--vllm-python={sys.executable}")
-
-
-def test_a_report_shows_names_as_they_are(tmp_path, capsys):
-    pytest.importorskip("matplotlib")
-    name, plot = r"[/bold] $\x$", tmp_path / "times.svg"
-    Report("Times", [Row(name, "ours", 0.002, {"size_bytes": 4096})]).show(plot=plot)
-    output = capsys.readouterr().out
-    assert all(text in output for text in (name, "2 ms", "4,096"))
-    assert name in plot.read_text()

@@ -1,7 +1,7 @@
 import pytest
 
-from kvferry.bench.connector import read_metric
 from kvferry.bench.connector_blocks import bench_blocks
+from kvferry.bench.vllm_systems import read_metric
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST
 

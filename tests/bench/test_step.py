@@ -3,14 +3,15 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from kvferry.bench.step import CPU_WORKLOAD, run_step_benchmark
+from kvferry.bench.step import CPU_WORKLOAD, bench_step
 from kvferry.cli.bench import app
 from kvferry.errors import KVFerryError
 from kvferry.memory import HOST
 from tests.tiny_models import save_tiny_model
 
 
-def test_the_command_times_every_case_for_both_systems(tmp_path):
+def test_the_command_times_every_case_for_both_systems(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvferry.bench.step._PROBE_FLOATS", 1 << 16)
     folder = save_tiny_model(tmp_path)
     options = ["--device", "cpu", "--requests", "2", "--repeats", "1", "--json"]
     result = CliRunner().invoke(app, ["step", folder, *options], catch_exceptions=False)
@@ -33,4 +34,4 @@ def test_the_command_times_every_case_for_both_systems(tmp_path):
 def test_a_model_that_is_too_short_for_the_workload_is_refused(tmp_path):
     folder = save_tiny_model(tmp_path, max_position_embeddings=100)
     with pytest.raises(KVFerryError, match="320 tokens is past the model's limit of 100"):
-        run_step_benchmark(folder, HOST, "float32", CPU_WORKLOAD, repeats=1)
+        bench_step(folder, HOST, "float32", CPU_WORKLOAD, repeats=1)

@@ -15,8 +15,8 @@ from kvferry.memory import HOST
 from kvferry.transport import TransferOp
 from tests.transport.owner import needs_nixl
 
-VERB_ROWS = [
-    *(f"{verb} to received" for verb in ("receive", "expect", "publish")),
+CALL_ROWS = [
+    *(f"{call} to received" for call in ("receive", "expect", "publish")),
     *("publish, new cache pages", "publish, sent before"),
 ]
 
@@ -56,9 +56,9 @@ def test_the_check_after_a_copy_notices_one_misplaced_piece():
     source, target = side.buffer("nixl").view(2, -1, 4096)
     sources, targets = case.order(1 << 20)
     target[targets] = source[sources]
-    assert side.has_landed("nixl", case, False)
+    assert side.has_landed("nixl", case)
     target[7] = target[8]
-    assert not side.has_landed("nixl", case, False)
+    assert not side.has_landed("nixl", case)
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_the_handoff_benchmark_runs_every_case(in_this_process, monkeypatch):
     report = handoff.bench_handoff(HOST, 32, repeats=1)
     assert [row.system for row in report.rows] == [
         *["limit", "kvferry", "kvferry, back to back", "kvferry, prefill busy"],
-        *VERB_ROWS * 2,
+        *CALL_ROWS * 2,
         *["Llama, 400 tokens", "Qwen3.5-9B"] * 2,
         *["equal layouts", "kvferry"] * 3,
         *["32 tokens", "320 tokens", "context-first", "generation-first"],
@@ -92,10 +92,10 @@ def test_the_handoff_benchmark_runs_every_case(in_this_process, monkeypatch):
     assert report.notes[2] == "nixl is left out: it is not installed"
 
 
-def test_a_quick_handoff_benchmark_times_each_verb_at_three_lengths(in_this_process):
+def test_a_quick_handoff_benchmark_times_each_call_at_three_lengths(in_this_process):
     rows = handoff.bench_handoff(HOST, 128, repeats=1, quick=True).rows
     cases = ["128 tokens", "32 tokens", "16 tokens"]
-    assert [(row.case, row.system) for row in rows[:-4]] == list(product(cases, VERB_ROWS))
+    assert [(row.case, row.system) for row in rows[:-4]] == list(product(cases, CALL_ROWS))
     assert [row.system for row in rows[-4:]] == ["Llama, 432 tokens", "Qwen3.5-9B"] * 2
     assert all(row.details["woken_ms"] > 0 for row in rows)
 
@@ -112,12 +112,12 @@ def test_the_handoff_benchmark_notices_pages_in_the_wrong_order(in_this_process,
 def test_a_rank_with_a_cache_scatters_new_prompts_and_reuses_the_pages_of_a_repeat(rank):
     shard = ranks.Shard(512, has_cache=True)
     rank.open(shard)
-    held, pages, num_cached = rank._shards[shard], [], []
+    side, pages, num_cached = rank._shards[shard], [], []
     for salt in "aabbcc":
         rank.place(shard, Prompt(range(512), salt=salt))
         rank.publish(512)
-        pages.append(held.pages.tolist())
-        num_cached.append(held.sequence.num_cached)
+        pages.append(side.pages.tolist())
+        num_cached.append(side.sequence.num_cached)
     assert num_cached == [0, 512] * 3
     assert pages[::2] == pages[1::2]
     assert (abs(np.diff(pages)) == 1).mean() < 0.25

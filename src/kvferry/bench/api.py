@@ -1,7 +1,6 @@
 """`kvferry bench api`: what a JSON schema and tracing cost a server that is busy."""
 
 import contextlib
-import statistics
 import sysconfig
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -9,18 +8,22 @@ from pathlib import Path
 from aiohttp import web
 from msgspec.structs import replace
 
-from kvferry.bench.report import Report, Row
-from kvferry.bench.serve_load import Driver, random_requests, succeeded, summarize
-from kvferry.bench.serve_systems import Running, System, kvferry_system, running
+from kvferry.bench.report import Report, gpu_name
+from kvferry.bench.serve_load import Driver
+from kvferry.bench.serve_systems import System, kvferry_system, running
 from kvferry.bench.shapes import model_or_shape
+from kvferry.bench.turns import take_turns_async
 from kvferry.errors import KVFerryError
+from kvferry.memory.allocate import pick_device
 from kvferry.serve.api import listen, serving, url_of
 
-_INPUT_TOKENS, _OUTPUT_TOKENS = 128, 128
+_LENGTHS = 128, 128
+"""The tokens in and out of each request."""
+_METHOD = "Figures are a client's, and medians of rounds. A time is for two requests a client."
 
 
-def _trips(**limit: int) -> dict[str, object]:
-    """The fields that ask for a list of records, which outlasts any answer."""
+def _schema_fields(**limit: int) -> dict[str, object]:
+    """Request fields that ask for a JSON list so long that no answer reaches its end."""
     fields = {
         "pier": {"enum": ["north", "south", "old harbour"]},
         "date": {"type": "string", "format": "date"},
@@ -50,46 +53,32 @@ async def compare_features(
                 _with_env(traced, OTEL_EXPORTER_OTLP_ENDPOINT=url),
             )
             async with running(*systems) as (first, second):
-                rows = await _take_turns(first, second, num_clients, rounds)
+                plain = first.driver
+                drivers = {
+                    "plain": plain,
+                    # A random model seldom ends a string, and masks are cheap inside one. With
+                    # maxLength it visits every field, and often nears the limit, which costs most.
+                    "schema": Driver(plain.client, plain.model, _schema_fields()),
+                    "schema with maxLength": Driver(
+                        plain.client, plain.model, _schema_fields(maxLength=60)
+                    ),
+                    "plain, traced": second.driver,
+                }
+                case = "{} in, {} out, {} at once".format(*_LENGTHS, num_clients)
+                rows = await take_turns_async(
+                    case,
+                    lambda d: d.throughput(num_clients, *_LENGTHS),
+                    drivers,
+                    rounds,
+                    warm_up=True,
+                )
             if not exports:
-                raise KVFerryError("no spans came: install kvferry[tracing]")
-    return Report(f"Serving {name} {'colocated' if colocated else 'as a pair'}", rows)
-
-
-async def _take_turns(plain: Running, traced: Running, num_clients: int, rounds: int) -> list[Row]:
-    client, model = plain.driver.client, plain.driver.model
-    drivers = {
-        "plain": plain.driver,
-        # A random model seldom ends a string, and masks are cheap inside one. With a limit it goes
-        # through every field again and again, and is often near the limit, where they cost most.
-        "schema": Driver(client, model, _trips()),
-        "schema with maxLength": Driver(client, model, _trips(maxLength=60)),
-        "plain, traced": traced.driver,
-    }
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in drivers}
-    for _ in range(1 + rounds):  # The first round warms up.
-        for name, driver in drivers.items():
-            requests = random_requests(2 * num_clients, _INPUT_TOKENS, _OUTPUT_TOKENS)
-            timings = await driver.closed_loop(requests, num_clients)
-            results[name].append(summarize(succeeded(timings)))
-
-    def median(name: str, figure: str) -> float:
-        return statistics.median(each[figure] for each in results[name][1:])
-
-    case = f"{_INPUT_TOKENS} in, {_OUTPUT_TOKENS} out, {num_clients} at once"
-    return [
-        Row(
-            case,
-            name,
-            median(name, "seconds"),
-            {
-                "tokens_per_s": median(name, "tokens_per_s"),
-                "of_plain": median(name, "tokens_per_s") / median("plain", "tokens_per_s"),
-                "first_token_p50_ms": median(name, "first_token_p50_ms"),
-            },
-        )
-        for name in drivers
-    ]
+                raise KVFerryError("the traced server exported no spans: install kvferry[tracing]")
+    plain_rate = rows[0].details["tokens_per_s"]
+    rows = [row.plus(of_plain=row.details["tokens_per_s"] / plain_rate) for row in rows]
+    title = f"Serving {name} {'colocated' if colocated else 'as a pair'}"
+    gpu = gpu_name(pick_device(device))
+    return Report(title, _METHOD, rows, plotted=("tokens_per_s",), gpu=gpu)
 
 
 def _with_env(system: System, **env: str) -> System:
@@ -98,7 +87,7 @@ def _with_env(system: System, **env: str) -> System:
 
 @contextlib.asynccontextmanager
 async def _collector() -> AsyncIterator[tuple[str, list[int]]]:
-    """An OTLP endpoint, and the size of each export that it has taken."""
+    """Yield the URL of an OTLP endpoint, and a list of the sizes of the exports that it gets."""
     sizes: list[int] = []
 
     async def take(request: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""The time of a step's attention alone, as the model's layers call it."""
+"""For `bench step`: record a step's attention calls, and time them without the other layers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from kvferry.bench.report import median_seconds
+from kvferry.bench.turns import time_calls
 from kvferry.engine.model import Model
 from kvferry.engine.model.batch import PackedBatch
 from kvferry.engine.model.hooks import ATTENTION_NAME, using
@@ -19,7 +19,7 @@ from kvferry.memory import KVMemory, record_event
 
 
 def attention_seconds(model: Model, memory: KVMemory, step: Step, repeats: int) -> float:
-    """It counts all layers, the writing of the new KV, and MLA's two extra products."""
+    """The time covers all layers, the writing of the new KV, and MLA's two extra products."""
     packed = PackedBatch.of(step, memory.layouts[0].tokens_per_page)
     batch = packed.view(packed.buffer.to(str(model.device)))
     places, attend = Places(model.facts.structure, memory), AttentionInterface()[ATTENTION_NAME]
@@ -48,7 +48,7 @@ def attention_seconds(model: Model, memory: KVMemory, step: Step, repeats: int) 
             launch()
             record_event(model.device).synchronize()
 
-        return median_seconds({"attention": run_and_wait}, repeats)["attention"]
+        return time_calls("attention", {"kvferry": run_and_wait}, repeats)[0].seconds
 
 
 def _as_graph(run: Callable[[], None]) -> Callable[[], None]:

@@ -1,6 +1,6 @@
 """vLLM's side of `kvferry bench cache`: a script for an interpreter that has vLLM.
 
-It imports nothing of kvferry. Each line of standard input is a workload, and gets a line in answer.
+It imports nothing of kvferry. It answers each line of standard input, a `Workload`, with one line.
 """
 
 import base64
@@ -13,7 +13,7 @@ from typing import Any
 
 
 def measure(workload: dict[str, Any]) -> tuple[float, int]:
-    """Seconds and hit tokens, with vLLM's default hash. Building its requests is not timed."""
+    """Return seconds and hit tokens. The hash is vLLM's default; making a `Request` is untimed."""
     import torch
     from vllm.sampling_params import SamplingParams
     from vllm.utils.hashing import sha256
@@ -24,14 +24,14 @@ def measure(workload: dict[str, Any]) -> tuple[float, int]:
 
     size = workload["tokens_per_page"]
     spec = FullAttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16)
-    # Its block 0 is a placeholder.
+    # vLLM reserves block 0 as a placeholder.
     config = KVCacheConfig(workload["num_pages"] + 1, [], [KVCacheGroupSpec(["layer"], spec)])
     longest = size * workload["num_pages"]
     manager = KVCacheManager(config, longest, scheduler_block_size=size, hash_block_size=size)
     init_none_hash(sha256)
     hasher, params = get_request_block_hasher(size, sha256), SamplingParams(max_tokens=1)
     gc.collect()
-    gc.freeze()  # As its engine does once it has started.
+    gc.freeze()  # vLLM's engine does this once it has started.
     for prompts in (workload["warm_up"], workload["timed"]):
         seconds, hit_tokens = 0.0, 0
         for index, packed in enumerate(prompts):

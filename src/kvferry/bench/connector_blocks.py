@@ -1,19 +1,17 @@
 """`kvferry bench connector`: the connector's ranks on tensors laid out as vLLM's, without vLLM."""
 
-import time
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from kvferry.bench.movers import NixlMover
 from kvferry.bench.partner import Partner
-from kvferry.bench.pieces import interleave
-from kvferry.bench.ranks import HEAD_DIM, MODEL_ID, NUM_HEADS, NUM_LAYERS, TOKEN_BYTES
-from kvferry.bench.report import Report, Row
+from kvferry.bench.report import Report, Row, gpu_name, with_rates
+from kvferry.bench.shapes import LLAMA_KV, MODEL_ID
+from kvferry.bench.turns import time_calls
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt, issue_ticket
 from kvferry.integrations.vllm.blocks import Blocks
@@ -24,18 +22,24 @@ from kvferry.integrations.vllm.sharding import Sharding
 from kvferry.integrations.vllm.tables import BlockTable
 from kvferry.integrations.vllm.worker import WorkerConnector
 from kvferry.memory import Device, record_event
-from kvferry.transport import MemoryDescs, TransferOp, load_key
+from kvferry.transport import load_key
 
 _BLOCK_SIZE = 16
-_BLOCK_BYTES = _BLOCK_SIZE * TOKEN_BYTES // NUM_LAYERS
 _LAYOUTS = ("LBHNC", "LBNHC")
-"""What both connectors ask vLLM for, and the token-major one that it otherwise prefers."""
+"""The axis order that our connector asks vLLM for, and the token-major one that vLLM prefers."""
+_METHOD = (
+    "A time is a median of whole hand-offs: the ticket, the source's checksums, the claim, the "
+    "copy, the confirmation, and the benchmark's own calls between processes."
+)
 
 
 def view_layers(
     buffer: torch.Tensor, layout: str, shape: Sequence[int], first_layer: int = 0
 ) -> dict[str, torch.Tensor]:
-    """Cut a flat buffer as vLLM does. `layout` orders the axes of `shape`, which are LBHNC."""
+    """Cut a flat buffer into layers as vLLM does, with the axes stored in the order of `layout`.
+
+    `shape` is always in the order LBHNC: layer, block, head, token, and K and V's channels.
+    """
     stored = buffer.view([shape["LBHNC".index(axis)] for axis in layout])
     layers = stored.permute([layout.index(axis) for axis in "LBHNC"])
     return {f"model.layers.{n}.self_attn.attn": each for n, each in enumerate(layers, first_layer)}
@@ -54,8 +58,9 @@ class _Server:
     def __init__(self, device: Device, num_tokens: int, seed: int) -> None:
         torch.set_num_threads(1)
         num_used = num_tokens // _BLOCK_SIZE
-        self._shape = NUM_LAYERS, 2 * num_used, NUM_HEADS, _BLOCK_SIZE, 2 * HEAD_DIM
-        size_bytes = 2 * num_tokens * TOKEN_BYTES
+        block = LLAMA_KV.num_heads, _BLOCK_SIZE, 2 * LLAMA_KV.head_dim
+        self._shape = len(LLAMA_KV.layers), 2 * num_used, *block
+        size_bytes = 2 * num_tokens * LLAMA_KV.token_bytes
         with nullcontext() if device.is_cuda else MappableCache(size_bytes):
             self._buffer = torch.zeros(size_bytes, dtype=torch.int8, device=str(device))
         self._device, self._prompt = device, Prompt(list(range(num_tokens)))
@@ -67,7 +72,7 @@ class _Server:
         words.random_() if is_random else words.zero_()
         record_event(self._device).synchronize()
 
-    def block_sums(self) -> list[int]:
+    def checksums(self) -> list[int]:
         blocks = self._buffer.view(torch.int64).view(*self._shape[:2], -1)
         return blocks.sum(dim=2)[:, self._blocks].flatten().tolist()
 
@@ -94,76 +99,33 @@ class _Server:
         for failure in rank.take_outcomes().failed.values():
             raise KVFerryError(f"the hand-off failed: {failure}")
 
-    def open_nixl(self) -> tuple[bytes, MemoryDescs]:
-        """One piece for each block of each layer, as in vLLM's NixlConnector."""
-        base, size_bytes = self._buffer.data_ptr(), len(self._buffer)
-        self._nixl = NixlMover(tcp_only=False)
-        self._nixl.register(MemoryDescs.on(self._device, [(base, size_bytes)]))
-        layers = range(base, base + size_bytes, size_bytes // NUM_LAYERS)
-        pieces = [(at + n * _BLOCK_BYTES, _BLOCK_BYTES) for at in layers for n in self._blocks]
-        self._pieces = MemoryDescs.on(self._device, pieces)
-        return self._nixl.describe(), self._pieces
-
-    def connect_nixl(self, description: bytes, pieces: MemoryDescs) -> None:
-        self._nixl.connect(description)
-        self._their_pieces = pieces
-
-    def attend_nixl(self, is_due: bool) -> None:
-        self._nixl.attend(is_due)
-
-    def read_by_nixl(self) -> float:
-        started = time.perf_counter()
-        self._nixl.move(TransferOp.READ, self._pieces, self._their_pieces)
-        return time.perf_counter() - started
-
 
 def bench_blocks(device: Device, lengths: Sequence[int], repeats: int) -> Report:
     if any(length % _BLOCK_SIZE for length in lengths):
         raise KVFerryError(f"--tokens must be a multiple of {_BLOCK_SIZE}, not {lengths}")
-    rows, notes = [], set[str]()
-    for num_tokens in lengths:
-        times = _measure(device, num_tokens, repeats, notes)
-        for name, seconds in times.items():
-            details = {"gb_per_s": num_tokens * TOKEN_BYTES / seconds / 1e9}
-            details |= {"times_nixl": times["nixl"] / seconds} if "nixl" in times else {}
-            rows.append(Row(f"{num_tokens:,} tokens on {device}", name, seconds, details))
-    return Report(f"Scattered blocks of vLLM's cache, in {MODEL_ID}", rows, sorted(notes))
+    rows = [row for length in lengths for row in _measure(device, length, repeats)]
+    title = f"Handing off scattered blocks of vLLM's cache, in {MODEL_ID}"
+    notes = ["For a comparison with NixlConnector, give --vllm-python."]
+    return Report(title, _METHOD, rows, notes, gpu=gpu_name(device))
 
 
-def _measure(device: Device, num_tokens: int, repeats: int, notes: set[str]) -> dict[str, float]:
-    with ExitStack() as stack:
-        prefill, decode = (
-            stack.enter_context(Partner(_Server, device, num_tokens, seed)) for seed in range(2)
-        )
+def _measure(device: Device, num_tokens: int, repeats: int) -> list[Row]:
+    with (
+        Partner(_Server, device, num_tokens, seed=0) as prefill,
+        Partner(_Server, device, num_tokens, seed=1) as decode,
+    ):
+
+        def hand_off(layout: str) -> None:
+            decode.call(_Server.load, layout, prefill.call(_Server.offer, layout))
+
         prefill.call(_Server.fill, True)
-        timers = {}
         for layout in _LAYOUTS:
             for opening in [side.start(_Server.open, layout) for side in (prefill, decode)]:
                 opening.result()
-            timers[f"kvferry, {layout}"] = partial(_time_handoff, prefill, decode, layout)
-        try:
-            decode.call(_Server.open_nixl)
-            decode.call(_Server.connect_nixl, *prefill.call(_Server.open_nixl))
-            timers["nixl"] = partial(_time_nixl, prefill, decode)
-        except KVFerryError as error:
-            notes.add(f"nixl is left out: {error}")
-        for name, timer in timers.items():
             decode.call(_Server.fill, False)
-            timer()
-            if decode.call(_Server.block_sums) != prefill.call(_Server.block_sums):
-                raise KVFerryError(f"{name} brought the wrong bytes")
-        return interleave(timers, repeats)
-
-
-def _time_handoff(prefill: Partner[_Server], decode: Partner[_Server], layout: str) -> float:
-    """All of it: the ticket, the source's checksums, the claim, the copy and the confirmation."""
-    started = time.perf_counter()
-    decode.call(_Server.load, layout, prefill.call(_Server.offer, layout))
-    return time.perf_counter() - started
-
-
-def _time_nixl(prefill: Partner[_Server], decode: Partner[_Server]) -> float:
-    prefill.call(_Server.attend_nixl, True)
-    seconds = decode.call(_Server.read_by_nixl)
-    prefill.call(_Server.attend_nixl, False)
-    return seconds
+            hand_off(layout)
+            if decode.call(_Server.checksums) != prefill.call(_Server.checksums):
+                raise KVFerryError(f"the hand-off in layout {layout} brought the wrong bytes")
+        calls = {f"kvferry, {layout}": partial(hand_off, layout) for layout in _LAYOUTS}
+        rows = time_calls(f"{num_tokens:,} tokens on {device}", calls, repeats)
+    return with_rates(rows, gb_per_s=num_tokens * LLAMA_KV.token_bytes / 1e9)

@@ -1,4 +1,4 @@
-"""`kvferry bench handoff`: whole hand-offs, from a call of one verb to received pages."""
+"""`kvferry bench handoff`: whole hand-offs, from a `Transceiver` call until the KV arrives."""
 
 import time
 from collections import Counter
@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from kvferry.bench.partner import Partner
-from kvferry.bench.pieces import Case, Pair, interleave
-from kvferry.bench.ranks import HYBRID_KV, HYBRID_STATE, MODEL_ID, TOKEN_BYTES, Rank, Shard
-from kvferry.bench.report import Report, Row
+from kvferry.bench.pieces import BUDGET_S, Case, Pair
+from kvferry.bench.ranks import TOKEN_BYTES, Rank, Shard
+from kvferry.bench.report import Report, Row, gpu_name
+from kvferry.bench.shapes import HYBRID_KV, HYBRID_STATE, MODEL_ID
+from kvferry.bench.turns import take_turns
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt, issue_ticket
 from kvferry.memory import Device
@@ -24,10 +25,14 @@ _TENSOR_PARALLEL = 4
 _PREFILL_CHUNKS = 8
 _BACK_TO_BACK = 7
 _PAUSE_S = 0.005
-_WAITS = "A time is for a receiver that polls in a tight loop; woken_ms, for one that sleeps."
+_POLLING = "The receiver polls in a tight loop. 'If asleep' is for one that waits for on_progress."
+_METHOD = (
+    "A time is a median, from the call that is named, or else from expect, until poll reports the "
+    "pages as received. The limit is one contiguous copy. NIXL's time is for the copy alone."
+)
 
 _Timer = Callable[[bool], float]
-"""Its argument says whether the receiver polls in a tight loop, or waits for `on_progress`."""
+"""Times a hand-off. With True the receiver polls; with False it sleeps until `on_progress`."""
 
 
 def bench_handoff(
@@ -41,20 +46,20 @@ def bench_handoff(
     if num_tokens % 32:
         raise KVFerryError(f"--tokens must be a multiple of 32, not {num_tokens}")
     pace = prefill_tokens_per_s or (30_000 if device.is_cuda else 5_000)
-    whole, notes = Shard(num_tokens), [_WAITS]
+    whole, notes = Shard(num_tokens), [_POLLING]
     with ExitStack() as stack:
         ranks = _Ranks(device, 1 if quick else _TENSOR_PARALLEL, repeats, stack)
-        if device.is_cuda:
-            torch.cuda.init()  # The report then names the card.
-        if quick:
-            rows = _from_each_verb(ranks, whole) + _with_state(ranks, whole)
-        else:
+        rows = []
+        if not quick:
             pair = stack.enter_context(Pair(device, num_tokens * TOKEN_BYTES))
             notes.append(_footprint(ranks, replace(whole, num_ranks=_TENSOR_PARALLEL)))
-            rows = _against_peers(ranks, whole, pair, notes) + _from_each_verb(ranks, whole)
-            rows += _with_state(ranks, whole)
+            rows += _against_peers(ranks, whole, pair, notes)
+        rows += _from_each_call(ranks, whole) + _with_state(ranks, whole)
+        if not quick:
             rows += _between_layouts(ranks, whole) + _in_both_orders(ranks, whole, pace)
-    return Report(f"Hand-offs in {MODEL_ID}", rows, notes)
+    return Report(
+        f"Hand-offs in {MODEL_ID}, on {device}", _METHOD, rows, notes, gpu=gpu_name(device)
+    )
 
 
 class _Ranks:
@@ -69,15 +74,15 @@ class _Ranks:
             for side in range(2)
         )
         self.repeats = repeats
-        # No verb tells when a source's sums end, so they get several times what they need.
-        self._sums_s_per_token = TOKEN_BYTES / (200e9 if device.is_cuda else 4e9)
+        # Nothing reports when a source's checksums are done, so wait several times their cost.
+        self._checksum_s_per_token = TOKEN_BYTES / (200e9 if device.is_cuda else 4e9)
         self._num_prompts: Counter[Shard] = Counter()
 
     def timer(
         self,
         theirs: Shard,
         ours: Shard,
-        verb: Literal["receive", "expect", "publish"] = "expect",
+        call: Literal["receive", "expect", "publish"] = "expect",
         num_tokens: int = 0,
         *,
         count: int = 1,
@@ -85,17 +90,18 @@ class _Ranks:
         is_repeat: bool = False,
         chunks: tuple[tuple[int, float], ...] = (),
     ) -> _Timer:
-        """Times from the first rank's call of `verb` until the last rank has received.
+        """Return a timer from the first rank's `call` until the last rank has received.
 
-        `count` hand-offs follow each other at once. A repeat sends the previous prompt again.
-        `chunks` says how many tokens to publish when, and the time then runs from the last.
+        The steps before `call` are done ahead, untimed. `count` hand-offs follow each other with no
+        pause. `is_repeat` sends the previous prompt again. `chunks` lists the (tokens so far,
+        seconds) at which prefill publishes, and the time then runs from the last of them.
         """
         sources, receivers = self.sources[: theirs.num_ranks], self.receivers[: ours.num_ranks]
         num_tokens = num_tokens or theirs.num_tokens
         _on_all(receivers, Rank.open, ours)
         endpoints = _on_all(sources, Rank.open, theirs)
         _on_all(receivers, Rank.open, ours, *endpoints)
-        due = (chunks or ((num_tokens, 0),)) if verb == "publish" else ()
+        due = (chunks or ((num_tokens, 0),)) if call == "publish" else ()
 
         def run(polls: bool) -> float:
             self._num_prompts[theirs] += not is_repeat
@@ -104,10 +110,10 @@ class _Ranks:
             tickets = [issue_ticket(load_key(), MODEL_ID, prompt, endpoints) for _ in range(count)]
             _on_all(receivers, Rank.place, ours, prompt)
             _on_all(sources, Rank.place, theirs, prompt, *tickets)
-            if verb != "publish":
+            if call != "publish":
                 _on_all(sources, Rank.publish, num_tokens)
-                time.sleep(_PAUSE_S + count * num_tokens * self._sums_s_per_token)
-            if verb != "expect":
+                time.sleep(_PAUSE_S + count * num_tokens * self._checksum_s_per_token)
+            if call != "expect":
                 _on_all(receivers, Rank.expect, tickets[0])
                 time.sleep(_PAUSE_S)  # The claim is answered meanwhile.
             if is_busy:
@@ -119,7 +125,7 @@ class _Ranks:
             starts, ends = np.array([fetch.result() for fetch in fetches]).T
             if is_busy:
                 sources[0].call(Rank.keep_busy, False)
-            # The sources go last, so the next run finds the GPU with them, as after a prefill.
+            # The sources use the GPU last, so the next hand-off starts as one after a prefill does.
             received = np.vstack(_on_all(receivers, Rank.fingerprint))
             if not np.array_equal(received, np.vstack(_on_all(sources, Rank.fingerprint))):
                 raise KVFerryError(f"{ours} received other KV than {theirs} sent")
@@ -134,24 +140,26 @@ class _Ranks:
     ) -> list[Row]:
         polled = {name: partial(timer, True) for name, timer in timers.items()}
         woken = {f"woken {name}": partial(timer, False) for name, timer in timers.items()}
-        times = interleave({**peers, **polled, **woken}, self.repeats)
-        more = {name: {"woken_ms": 1e3 * times.pop(f"woken {name}")} for name in timers}
-        return [Row(case, name, seconds, more.get(name, {})) for name, seconds in times.items()]
+        rows = take_turns(case, {**peers, **polled, **woken}, self.repeats, budget_s=BUDGET_S)
+        by_name = {row.system: row for row in rows}
+        return [by_name[name] for name in peers] + [
+            by_name[name].plus(woken_ms=1e3 * by_name[f"woken {name}"].seconds) for name in timers
+        ]
 
 
 def _on_all(ranks: list[Partner[Any]], method: Callable[..., Any], *args: object) -> list[Any]:
-    return [call.result() for call in [rank.start(method, *args) for rank in ranks]]
+    return [each.result() for each in [rank.start(method, *args) for rank in ranks]]
 
 
 def _footprint(ranks: _Ranks, split: Shard) -> str:
-    """This runs first, so that threads which all of a process's transceivers share count too."""
+    """Call this first, so that the threads that a process's transceivers share are counted."""
     ranks.timer(split, split)(False)
     threads, python, sockets = np.transpose(
         _on_all(ranks.sources + ranks.receivers, Rank.footprint)
     )
     return (
         f"TP{split.num_ranks} to TP{split.num_ranks}: a transceiver adds up to {max(threads)} "
-        f"threads ({max(python)} in Python), and all hold {sum(sockets) // 2} connections."
+        f"threads ({max(python)} in Python), and all have {sum(sockets) // 2} connections."
     )
 
 
@@ -172,8 +180,8 @@ def _against_peers(ranks: _Ranks, whole: Shard, pair: Pair, notes: list[str]) ->
     return ranks.rows(f"{whole.num_tokens:,} tokens, beside peers", timers, **peers)
 
 
-def _from_each_verb(ranks: _Ranks, whole: Shard) -> list[Row]:
-    """The longest goes first, so that the others meet no page that was never touched."""
+def _from_each_call(ranks: _Ranks, whole: Shard) -> list[Row]:
+    """The longest prompt goes first, so that the short ones take no first-touch page faults."""
     cached, rows = replace(whole, has_cache=True), []
     for length in dict.fromkeys(max(whole.num_tokens // part // 16, 1) * 16 for part in (1, 4, 32)):
         timers = {
@@ -193,17 +201,17 @@ def _with_state(ranks: _Ranks, whole: Shard) -> list[Row]:
     size_bytes = whole.num_tokens * HYBRID_KV.token_bytes + HYBRID_STATE.page_bytes(1)
     length = round(size_bytes / TOKEN_BYTES / 16) * 16
     plain, rows = whole if length <= whole.num_tokens else Shard(length), []
-    for verb in ("receive", "publish"):
+    for call in ("receive", "publish"):
         timers = {
-            f"Llama, {length:,} tokens": ranks.timer(plain, plain, verb, length),
-            "Qwen3.5-9B": ranks.timer(hybrid, hybrid, verb),
+            f"Llama, {length:,} tokens": ranks.timer(plain, plain, call, length),
+            "Qwen3.5-9B": ranks.timer(hybrid, hybrid, call),
         }
-        rows += ranks.rows(f"{whole.num_tokens:,} tokens with state, from {verb}", timers)
+        rows += ranks.rows(f"{whole.num_tokens:,} tokens with state, from {call}", timers)
     return rows
 
 
 def _between_layouts(ranks: _Ranks, whole: Shard) -> list[Row]:
-    """Each is beside equal layouts that bring the same bytes to the same receivers."""
+    """Each conversion is beside equal layouts that bring the same bytes to the same receivers."""
     split, long = replace(whole, num_ranks=_TENSOR_PARALLEL), Shard(10 * whole.num_tokens)
     cases = {
         f"TP1 to TP{_TENSOR_PARALLEL}": (whole, split),
@@ -227,5 +235,5 @@ def _in_both_orders(ranks: _Ranks, whole: Shard, pace: float) -> list[Row]:
         order: partial(ranks.timer(shard, shard, "publish", chunks=published), False)
         for order, published in (("context-first", chunks[-1:]), ("generation-first", chunks))
     }
-    case = f"wait after {_PREFILL_CHUNKS} chunks at {pace:,.0f} tokens/s, tcp, woken"
-    return [Row(case, *each) for each in interleave(timers, min(ranks.repeats, 3)).items()]
+    case = f"wait after {_PREFILL_CHUNKS} chunks at {pace:,.0f} tokens/s, tcp, asleep"
+    return take_turns(case, timers, min(ranks.repeats, 3), budget_s=BUDGET_S)

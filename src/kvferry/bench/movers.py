@@ -1,7 +1,4 @@
-"""Systems that move pieces between two processes: ours, and the peers that we measure them beside.
-
-Each process makes the same mover on its own buffers, and one of them connects to the other.
-"""
+"""One interface to the systems that `bench transfer` compares: our agents, NIXL and Mooncake."""
 
 import importlib
 import importlib.util
@@ -28,11 +25,10 @@ _MOONCAKE_BATCH = 2048
 
 
 class Mover(ABC):
-    @abstractmethod
-    def register(self, descs: MemoryDescs) -> None: ...
+    """Two processes each make one on their own memory. The active side connects to the passive."""
 
-    @abstractmethod
-    def describe(self) -> bytes: ...
+    description: bytes
+    """What the other side passes to `connect`."""
 
     @abstractmethod
     def connect(self, description: bytes) -> None: ...
@@ -41,20 +37,16 @@ class Mover(ABC):
     def move(self, op: TransferOp, local: MemoryDescs, remote: MemoryDescs) -> None:
         """Return when all the bytes have landed."""
 
-    def attend(self, is_due: bool) -> None:
-        """Called on the passive side, before and after its turn."""
+    def set_polling(self, is_on: bool) -> None:
+        """The passive side turns this on for its system's turn. Only NIXL needs it."""
         return
 
 
 class KvferryMover(Mover):
-    def __init__(self, backend: str) -> None:
+    def __init__(self, memory: MemoryDescs, backend: str) -> None:
         self._agent = make_transfer_agent(backend, "bench")
-
-    def register(self, descs: MemoryDescs) -> None:
-        self._agent.register_memory(descs)
-
-    def describe(self) -> bytes:
-        return self._agent.get_local_agent_desc().serialize()
+        self._agent.register_memory(memory)
+        self.description = self._agent.get_local_agent_desc().serialize()
 
     def connect(self, description: bytes) -> None:
         self._agent.load_remote_agent("peer", AgentDesc.deserialize(description))
@@ -68,10 +60,10 @@ class KvferryMover(Mover):
 class NixlMover(Mover):
     """NIXL through its own Python API, with descriptors as arrays and both sides polling flat out.
 
-    The passive side spins only during NIXL's turn, as its progress thread otherwise always would.
+    A thread of ours polls, because NIXL's own would also spin while other systems are timed.
     """
 
-    def __init__(self, tcp_only: bool) -> None:
+    def __init__(self, memory: MemoryDescs, tcp_only: bool) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # else reads are 200x slower
         nixl = importlib.import_module(import_bindings().__name__.partition(".")[0])
@@ -79,13 +71,9 @@ class NixlMover(Mover):
         with mock.patch.dict(os.environ, settings):
             config = nixl.nixl_agent_config(enable_prog_thread=False)
             self._agent = nixl.nixl_agent(secrets.token_hex(8), config)
-        self._spinner: threading.Thread | None = None
-
-    def register(self, descs: MemoryDescs) -> None:
-        self._agent.register_memory([(*each, "") for each in descs], descs.type.name)
-
-    def describe(self) -> bytes:
-        return bytes(self._agent.get_agent_metadata())
+        self._agent.register_memory([(*each, "") for each in memory], memory.type.name)
+        self.description = bytes(self._agent.get_agent_metadata())
+        self._poller: threading.Thread | None = None
 
     def connect(self, description: bytes) -> None:
         self._peer = self._agent.add_remote_agent(description)
@@ -99,34 +87,30 @@ class NixlMover(Mover):
             state = agent.check_xfer_state(handle)
         agent.release_xfer_handle(handle)
 
-    def attend(self, is_due: bool) -> None:
-        spinner, self._spinner = self._spinner, None
-        if spinner is not None:
-            spinner.join()
-        if is_due:
-            self._spinner = threading.Thread(target=self._spin, daemon=True)
-            self._spinner.start()
+    def set_polling(self, is_on: bool) -> None:
+        poller, self._poller = self._poller, None
+        if poller is not None:
+            poller.join()
+        if is_on:
+            self._poller = threading.Thread(target=self._poll, daemon=True)
+            self._poller.start()
 
-    def _spin(self) -> None:
-        while self._spinner is not None:
+    def _poll(self) -> None:
+        while self._poller is not None:
             self._agent.get_new_notifs()
 
 
 class MooncakeMover(Mover):
-    def __init__(self) -> None:
+    def __init__(self, memory: MemoryDescs) -> None:
         if importlib.util.find_spec("mooncake") is None:
             raise KVFerryError("it is not installed")
         if [name for _, name in socket.if_nameindex()] != ["lo"]:
             raise KVFerryError("it listens on every interface, so run in a loopback-only namespace")
         self._engine: Any = importlib.import_module("mooncake.engine").TransferEngine()
         _check(self._engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
-
-    def register(self, descs: MemoryDescs) -> None:
-        for address, length, _ in descs:
+        for address, length, _ in memory:
             _check(self._engine.register_memory(address, length))
-
-    def describe(self) -> bytes:
-        return f"127.0.0.1:{self._engine.get_rpc_port()}".encode()
+        self.description = f"127.0.0.1:{self._engine.get_rpc_port()}".encode()
 
     def connect(self, description: bytes) -> None:
         self._peer = description.decode()
@@ -140,12 +124,12 @@ class MooncakeMover(Mover):
             _check(transfer(self._peer, ours[0], theirs[0], ours[1]))
 
 
-def make_mover(system: str) -> Mover:
+def make_mover(system: str, memory: MemoryDescs) -> Mover:
     if system.startswith("kvferry-"):
-        return KvferryMover(system.removeprefix("kvferry-"))
+        return KvferryMover(memory, system.removeprefix("kvferry-"))
     if system == "mooncake":
-        return MooncakeMover()
-    return NixlMover(system == "nixl-tcp")
+        return MooncakeMover(memory)
+    return NixlMover(memory, tcp_only=system == "nixl-tcp")
 
 
 def _check(code: int) -> None:

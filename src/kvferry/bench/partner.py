@@ -17,7 +17,7 @@ _target: Any = None
 
 
 class Partner(Generic[_Target]):
-    """`partner.call(Class.method, ...)` runs the method on the object in the other process."""
+    """Makes an object in a new process. `call(Class.method, ...)` runs a method on it there."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Partner(Generic[_Target]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(BrokenExecutor):  # some peers' threads would keep a process from ending
+        with suppress(BrokenExecutor):  # A peer's threads could block a normal exit.
             self._process.submit(os._exit, 0)
         self._process.shutdown()
 
@@ -57,7 +57,7 @@ class Partner(Generic[_Target]):
 def _make(make: Callable[..., object], args: Any, kwargs: Any) -> None:
     global _target
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.dup2(2, 1)  # libraries log there, and it may be carrying the report's JSON
+    os.dup2(2, 1)  # Libraries log to standard output, which must carry only the report.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _target = make(*args, **kwargs)
 

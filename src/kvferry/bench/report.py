@@ -1,143 +1,193 @@
-"""What every benchmark returns: rows of median times, and the machine that they were taken on."""
+"""The result of a benchmark, and its three forms: text tables, JSON and a plot."""
 
 import json
+import math
 import os
 import platform
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterable, Mapping
+import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 from msgspec import Struct
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from kvferry import __version__
-from kvferry.bench.plot import new_figure
+from kvferry.bench.plot import draw_groups, new_figure
 
-Value = int | float | str | bool | None
+# The label of each figure in tables and plots, by its JSON key.
+_HIGHER_IS_BETTER = {
+    "gb_per_s": "GB/s",
+    "tokens_per_s": "output tokens/s",
+    "of_limit": "speed (limit = 1)",
+    "of_plain": "speed (plain = 1)",
+    "hit_rate": "hit rate (0 to 1)",
+    "own_hit_rate": "hit rate without fetches from peers (0 to 1)",
+}
+_LOWER_IS_BETTER = {
+    "ratio": "time (first row = 1)",
+    "relative_time": "time (first row = 1)",
+    "added_ms": "added to one server's, ms",
+    "woken_ms": "time if asleep, ms",
+    "their_first_token_ms": "long prompts' first token, ms",
+    "bytes_per_page": "bookkeeping, bytes a page",
+    "process_mib": "process memory, MiB",
+    **{
+        f"most_{work}_over_mean": f"busiest worker's {work.replace('_', ' ')} (mean = 1)"
+        for work in ("requests", "input_tokens", "computed_tokens")
+    },
+    **{
+        f"{key}_{rank}_ms": f"{label}, {rank}, ms"
+        for key, label in (("first_token", "first token"), ("inter_token", "gap between tokens"))
+        for rank in ("p50", "p90", "p99", "max")
+    },
+}
+_LABELS = {
+    **_HIGHER_IS_BETTER,
+    **_LOWER_IS_BETTER,
+    "peer_hit_rate": "fetched from peers (0 to 1)",
+    "completed": "completed requests",
+    "failed": "failed requests",
+    "written_gb": "written, GB",
+}
 
 
 class Row(Struct, frozen=True):
-    """The median time that one system took for the work of one case."""
+    """What one system achieved in one case."""
 
     case: str
     system: str
     seconds: float
-    details: Mapping[str, Value] = {}
-    """Further columns, with units in their names."""
+    details: Mapping[str, float] = {}
+    """Further figures, by their JSON keys, which include the unit."""
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {"seconds": self.seconds, **self.details}
+
+    def plus(self, **details: float) -> "Row":
+        return Row(self.case, self.system, self.seconds, {**self.details, **details})
+
+
+def with_rates(rows: Sequence[Row], **amounts: float) -> list[Row]:
+    """Add a figure for each amount of work: that amount divided by the row's time."""
+    return [row.plus(**{key: n / row.seconds for key, n in amounts.items()}) for row in rows]
+
+
+def with_ratios(rows: Sequence[Row], key: str) -> list[Row]:
+    """Add each row's time as a multiple of the first row's, which is the baseline."""
+    return [row.plus(**{key: row.seconds / rows[0].seconds}) for row in rows]
 
 
 class Report(Struct, frozen=True):
     title: str
+    method: str
+    """Says what the times measure. It is shown with the tables and in the plot."""
     rows: list[Row]
     notes: list[str] = []
-    """What was left out, and why."""
+    """Caveats, such as a peer that was left out."""
+    plotted: tuple[str, ...] = ()
+    """The figures to plot, a panel for each. A row with none of them is plotted by its time."""
+    gpu: str | None = None
+    """The name of the GPU that was measured."""
 
     def show(self, as_json: bool = False, plot: Path | None = None) -> None:
-        """Print a table, or one JSON object and nothing else; and draw the times into `plot`."""
-        if as_json:
-            print(json.dumps(self._to_json(), indent=2))
-        else:
-            console = Console(markup=False, highlight=False)
-            if not console.is_terminal:
-                console.width = 200
-            console.print(self._to_table())
-            console.print(", ".join(f"{name}: {fact}" for name, fact in machine_facts().items()))
-            for note in self.notes:
-                console.print(note)
+        """Print tables, or one JSON object and nothing else. Then draw the plot, if any."""
+        print(self._to_json() if as_json else self._to_text(), flush=True)
         if plot is not None:
             self._draw(plot)
 
-    def _to_json(self) -> dict[str, Any]:
-        rows = [
-            {"case": row.case, "system": row.system, "seconds": row.seconds, **row.details}
-            for row in self.rows
-        ]
-        return {"machine": machine_facts(), "rows": rows, "notes": self.notes}
+    def _to_json(self) -> str:
+        rows = [{"case": row.case, "system": row.system, **row.figures} for row in self.rows]
+        notes = [*self.notes, self.method]
+        return json.dumps({"machine": self._machine(), "rows": rows, "notes": notes}, indent=2)
 
-    def _to_table(self) -> Table:
-        names = list(dict.fromkeys(name for row in self.rows for name in row.details))
-        table = Table("case", "system", title=Text(self.title))
-        for name in ("time", *names):
-            table.add_column(Text(name), justify="right")
-        for case in dict.fromkeys(row.case for row in self.rows):
-            for index, row in enumerate(row for row in self.rows if row.case == case):
-                details = [_format(row.details.get(name)) for name in names]
-                cells = ["" if index else case, row.system, _format_time(row.seconds), *details]
-                table.add_row(*map(Text, cells))
-            table.add_section()
-        return table
+    def _to_text(self) -> str:
+        lines = [self.title, self.method, ""]
+        for case, rows in _by_case(self.rows).items():
+            lines += [*_table(case, rows), ""]
+        keys = dict.fromkeys(key for row in self.rows for key in row.figures)
+        for word, labels in (("Higher", _HIGHER_IS_BETTER), ("Lower", _LOWER_IS_BETTER)):
+            if shown := [labels[key] for key in keys if key in labels]:
+                lines.append(f"{word} is better: {'; '.join(shown)}.")
+        return "\n".join([*lines, *self._footnotes()])
+
+    def _footnotes(self) -> list[str]:
+        return [*self.notes, ", ".join(f"{name}: {fact}" for name, fact in self._machine().items())]
+
+    def _machine(self) -> dict[str, object]:
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        cpus = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+        facts = {
+            "cpu": next(cpus, platform.processor() or platform.machine()),
+            "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
+            "memory_gib": round(psutil.virtual_memory().total / 2**30),
+            "python": platform.python_version(),
+            "kvferry": __version__,
+            "torch": getattr(sys.modules.get("torch"), "__version__", None),
+            "gpu": self.gpu,
+        }
+        return {name: fact for name, fact in facts.items() if fact}
 
     def _draw(self, path: Path) -> None:
-        cases = list(dict.fromkeys(row.case for row in self.rows))
-        systems = list(dict.fromkeys(row.system for row in self.rows))
-        places: dict[int, int] = {}
-        labels = {}
-        for number, case in enumerate(cases):
-            first = len(places) + number
-            own = [row for row in self.rows if row.case == case]
-            places.update({id(row): first + index for index, row in enumerate(own)})
-            labels[first + (len(own) - 1) / 2] = case
-        with new_figure(path, height=1.5 + 0.22 * (len(places) + len(cases))) as axes:
-            for system in systems:
-                own = [row for row in self.rows if row.system == system]
-                seconds = [row.seconds for row in own]
-                bars = axes.barh([places[id(row)] for row in own], seconds, label=system)
-                axes.bar_label(bars, map(_format_time, seconds), padding=3, fontsize=8)
-            axes.set_yticks(list(labels), list(labels.values()))
-            axes.invert_yaxis()
-            axes.set(title=self.title, xscale="log", xlabel="median seconds (less is better)")
-            axes.margins(x=0.15)
-            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        panels = {key: [row for row in self.rows if key in row.details] for key in self.plotted}
+        panels["seconds"] = [row for row in self.rows if row.details.keys().isdisjoint(panels)]
+        panels = {key: rows for key, rows in panels.items() if rows}
+        heights = [len(rows) + len(_by_case(rows)) for rows in panels.values()]
+        caption = "\n".join(textwrap.fill(text, 140) for text in (self.method, *self._footnotes()))
+        height = 1.2 + 0.6 * len(panels) + 0.22 * sum(heights) + 0.14 * caption.count("\n")
+        with new_figure(path, height) as figure:
+            figure.suptitle(textwrap.fill(self.title, 90))
+            figure.supxlabel(caption, fontsize=8)
+            column = figure.subplots(len(panels), height_ratios=heights, squeeze=False)[:, 0]
+            for axes, (key, rows) in zip(column, panels.items(), strict=True):
+                label, values = _column(rows, key)
+                groups: dict[str, list[tuple[str, float, str]]] = {}
+                for row, value in zip(rows, values, strict=True):
+                    groups.setdefault(row.case, []).append((row.system, value, _format(value)))
+                draw_groups(axes, groups)
+                better = "higher" if key in _HIGHER_IS_BETTER else "lower"
+                axes.set_xlabel(f"{label}: {better} is better")
 
 
-def machine_facts() -> dict[str, Value]:
-    """The GPU is named if the benchmark used one."""
-    facts: dict[str, Value] = {
-        "cpu": _cpu_name(),
-        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
-        "memory_gib": round(psutil.virtual_memory().total / 2**30),
-        "python": platform.python_version(),
-        "kvferry": __version__,
-    }
-    if torch := sys.modules.get("torch"):
-        facts["torch"] = str(torch.__version__)
-        if torch.cuda.is_initialized():
-            facts["gpu"] = torch.cuda.get_device_name()
-    return facts
+def gpu_name(device: object) -> str | None:
+    """Name a device if it is a GPU. Call this after measuring, since it initializes CUDA."""
+    if not str(device).startswith("cuda"):
+        return None
+    import torch
+
+    return torch.cuda.get_device_name(str(device))
 
 
-def median_seconds(systems: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """Time each system after one warm-up, in turns, so that a busy spell slows them all alike."""
-    times: dict[str, list[float]] = {name: [] for name in systems}
-    for _ in range(repeats + 1):
-        for name, work in systems.items():
-            start = time.perf_counter()
-            work()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+def _by_case(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    return {row.case: [each for each in rows if each.case == row.case] for row in rows}
 
 
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines: Iterable[str] = info.read_text().splitlines() if info.exists() else ()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
+def _table(case: str, rows: Sequence[Row]) -> list[str]:
+    """A line for each system. With many figures, a line for each figure is narrower."""
+    keys = dict.fromkeys(key for row in rows for key in row.figures)
+    grid = [[case, *(row.system for row in rows)]]
+    for label, values in (_column(rows, key) for key in keys):
+        grid.append([label, *map(_format, values)])
+    if len(keys) <= 4:
+        grid = [*map(list, zip(*grid, strict=True))]
+    for line in grid[1:]:
+        line[0] = f"  {line[0]}"
+    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in grid]
 
 
-def _format(value: Value) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    if isinstance(value, int) and not isinstance(value, bool):
-        return f"{value:,}"
-    return "" if value is None else str(value)
+def _column(rows: Sequence[Row], key: str) -> tuple[str, list[float]]:
+    """Return a figure's label with its unit, and each row's value in that unit, or else NaN."""
+    values = [row.figures.get(key, math.nan) for row in rows]
+    if key != "seconds":
+        return _LABELS.get(key, key.replace("_", " ")), values
+    unit, scale = ("s", 1.0) if min(values) >= 1 else ("ms", 1e3)
+    if max(values) < 1e-3:
+        unit, scale = "µs", 1e6
+    return f"time, {unit}", [value * scale for value in values]
 
 
-def _format_time(seconds: float) -> str:
-    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{_format(seconds * scale)} {unit}"
+def _format(value: float) -> str:
+    return "-" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,4 +1,4 @@
-"""Plays a trace through each routing policy, onto workers that have real cache managers."""
+"""`kvferry bench routing`: replay a trace through each routing policy, onto real cache managers."""
 
 import time
 from typing import get_args
@@ -9,6 +9,11 @@ from kvferry.errors import KVFerryError
 from kvferry.replay.fleet import Fleet, FleetConfig, Worker
 from kvferry.replay.trace import Trace
 from kvferry.serve.router.config import PolicyName
+
+_METHOD = (
+    "This is a simulation with real cache managers and policies, in which no model runs. Rates are "
+    "shares of all prompt tokens. A time is the mean that a policy takes to choose a worker."
+)
 
 
 class _TimedFleet(Fleet):
@@ -22,7 +27,6 @@ class _TimedFleet(Fleet):
 
 
 def compare_policies(trace: Trace, num_workers: int, cache_tokens: int) -> Report:
-    """A row's time is the mean for routing one prompt. Its loads are the busiest worker's."""
     if not trace.has_prefixes:
         raise KVFerryError("this trace has no hash_ids, so no policy could find a prefix to reuse")
     case, rows = f"{num_workers} workers of {cache_tokens:,} tokens", []
@@ -37,10 +41,14 @@ def compare_policies(trace: Trace, num_workers: int, cache_tokens: int) -> Repor
             for request in trace:
                 fleet.serve(request)
             outcome = fleet.outcome()
+        from_peers = outcome.share(outcome.prompt_tokens["peer"])
         details = {
             "hit_rate": outcome.hit_rate,
-            "peer_hit_rate": outcome.share(outcome.prompt_tokens["peer"]),
+            "own_hit_rate": outcome.hit_rate - from_peers,
+            "peer_hit_rate": from_peers,
             **outcome.balance(),
         }
         rows.append(Row(case, policy, fleet.routing_s / trace.num_requests, details))
-    return Report(f"Routing {trace.num_requests:,} prompts", rows)
+    plotted = ("hit_rate", "own_hit_rate", "most_computed_tokens_over_mean")
+    title = f"Simulated routing of a trace's {trace.num_requests:,} prompts"
+    return Report(title, _METHOD, rows, plotted=plotted)

@@ -12,12 +12,12 @@ import numpy as np
 from kvferry.errors import KVFerryError
 from kvferry.serve.client import Client, ServerError
 
-# Ordinary tokens in every vocabulary, a byte-level one included.
+# These are ordinary tokens in every vocabulary, even a byte-level one.
 TOKEN_IDS = range(32, 256)
 
 
 def random_prompt(num_tokens: int) -> list[int]:
-    """Unseeded, so that a server cannot have it cached from an earlier run."""
+    """The tokens are unseeded, so that a server cannot have them cached from an earlier run."""
     return random.choices(TOKEN_IDS, k=num_tokens)
 
 
@@ -36,20 +36,22 @@ class Timing:
     output_tokens: int = 0
     error: str | None = None
 
+    @property
+    def first_token_s(self) -> float:
+        return self.token_times[0] - self.sent_at
+
 
 class Driver:
-    """Makes requests of one server, and keeps their timings until `take`."""
+    """Sends timed requests to one server, with `fields` added to each."""
 
     def __init__(self, client: Client, model: str, fields: Mapping[str, object] = {}) -> None:
-        """`fields` are added to every request."""
         self._fields = fields
         self.client = client
         self.model = model
-        self._timings: list[Timing] = []
 
     @classmethod
     async def connect(cls, client: Client, model: str | None = None) -> "Driver":
-        """By default, for the first model that the server lists."""
+        """Without a `model`, use the first one that the server lists."""
         if model:
             return cls(client, model)
         try:
@@ -57,22 +59,22 @@ class Driver:
         except (ValueError, LookupError, TypeError):
             raise KVFerryError("the server's /v1/models lists no model: give --model") from None
 
-    def take(self) -> list[Timing]:
-        timings, self._timings = self._timings, []
-        return timings
-
-    async def send(self, prompt: list[int], max_tokens: int) -> Timing:
+    async def send(
+        self, prompt: list[int], max_tokens: int, log: list[Timing] | None = None
+    ) -> Timing:
+        """The timing joins `log` at once, so it survives if the request is cancelled."""
         body = {
             "model": self.model,
             "prompt": prompt,
             "max_tokens": max_tokens,
             "temperature": 0,
             "ignore_eos": True,
-            "return_token_ids": True,  # or a token that ends no character would send no chunk
+            "return_token_ids": True,  # Otherwise a token that ends no character has no chunk.
             **self._fields,
         }
         timing = Timing(time.perf_counter())
-        self._timings.append(timing)
+        if log is not None:
+            log.append(timing)
         try:
             async for chunk in self.client.stream("/v1/completions", body):
                 if any(one.get("token_ids") or one.get("text") for one in chunk["choices"]):
@@ -87,31 +89,43 @@ class Driver:
             timing.ended_at = time.perf_counter()
         return timing
 
+    async def first_token_s(self, prompt: list[int], max_tokens: int) -> float:
+        return succeeded([await self.send(prompt, max_tokens)])[0].first_token_s
+
+    async def throughput(self, num_clients: int, num_in: int, num_out: int) -> dict[str, float]:
+        """Send two requests for each client, and return the main figures. All must succeed."""
+        requests = random_requests(2 * num_clients, num_in, num_out)
+        summary = summarize(succeeded(await self.closed_loop(requests, num_clients)))
+        keys = "seconds", "tokens_per_s", "first_token_p50_ms", "inter_token_max_ms"
+        return {key: summary[key] for key in keys}
+
     async def closed_loop(
         self, requests: Iterable[tuple[list[int], int]], num_clients: int
     ) -> list[Timing]:
         """Each client sends the next (prompt, max_tokens) as soon as it has its answer."""
         remaining = iter(requests)
+        timings: list[Timing] = []
 
         async def client() -> None:
             for request in remaining:
-                await self.send(*request)
+                await self.send(*request, timings)
 
         await asyncio.gather(*(client() for _ in range(num_clients)))
-        return self.take()
+        return timings
 
     async def open_loop(self, arrivals: Iterable[tuple[float, list[int], int]]) -> list[Timing]:
         """Send each (seconds from now, prompt, max_tokens) on time, however far behind it falls."""
         start = time.perf_counter()
+        timings: list[Timing] = []
         async with asyncio.TaskGroup() as group:
             for at_s, prompt, max_tokens in arrivals:
                 await asyncio.sleep(start + at_s - time.perf_counter())
-                group.create_task(self.send(prompt, max_tokens))
-        return self.take()
+                group.create_task(self.send(prompt, max_tokens, timings))
+        return timings
 
 
 def succeeded(timings: list[Timing]) -> list[Timing]:
-    """The timings, for a measurement that a failed request would spoil."""
+    """Return the timings, or raise if a request failed, which would spoil a measurement."""
     if error := next((timing.error for timing in timings if timing.error), None):
         raise KVFerryError(f"a request failed: {error}")
     return timings
@@ -123,7 +137,7 @@ def summarize(timings: Sequence[Timing]) -> dict[str, float]:
     if not completed:
         raise KVFerryError(f"every request failed: {timings[0].error if timings else 'none sent'}")
     seconds = max(one.ended_at for one in timings) - min(one.sent_at for one in timings)
-    first = [one.token_times[0] - one.sent_at for one in completed if one.token_times]
+    first = [one.first_token_s for one in completed if one.token_times]
     gaps = np.concatenate([np.diff(one.token_times) for one in completed])
     return {
         "seconds": seconds,
@@ -136,9 +150,9 @@ def summarize(timings: Sequence[Timing]) -> dict[str, float]:
 
 
 def _percentiles(name: str, seconds: Sequence[float]) -> dict[str, float]:
-    """With the maximum, as no percentile shows a stall that is long but rare."""
-    levels = {"p50": 50, "p90": 90, "p99": 99, "max": 100} if seconds else {}
+    """The maximum is included, because no percentile shows a stall that is long but rare."""
+    ranks = {"p50": 50, "p90": 90, "p99": 99, "max": 100} if seconds else {}
     return {
-        f"{name}_{label}_ms": 1000 * float(np.percentile(seconds, level))
-        for label, level in levels.items()
+        f"{name}_{label}_ms": 1000 * float(np.percentile(seconds, rank))
+        for label, rank in ranks.items()
     }

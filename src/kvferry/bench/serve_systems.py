@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -32,11 +33,13 @@ class Command(Struct, frozen=True):
 
 
 class System(Struct, frozen=True):
+    """The commands that together serve the API on `port`."""
+
     name: str
     commands: tuple[Command, ...]
     port: int
     worker_ports: tuple[int, ...] = ()
-    """Of vLLM's prefill and decode."""
+    """The ports of vLLM's prefill and decode servers, if the system is such a pair."""
 
 
 class _Process(NamedTuple):
@@ -51,7 +54,7 @@ def kvferry_system(name: str, model: str, *flags: str) -> System:
 
 
 def router_system(name: str, worker_ports: tuple[int, ...], *flags: str) -> System:
-    """Our router before a prefill and a decode worker that are started apart from it."""
+    """Our router, in front of a prefill and a decode worker that are started separately."""
     port, (prefill, decode) = free_port(), (f"http://127.0.0.1:{each}" for each in worker_ports)
     members = ("--prefill", prefill, "--decode", decode)
     router = Command((*_KVFERRY, "router", "--port", str(port), *members, *flags))
@@ -63,26 +66,29 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-class Running:
-    """A system that serves."""
+class Running(NamedTuple):
+    """A system that has started and is ready."""
 
-    def __init__(
-        self, name: str, driver: Driver, processes: Sequence[_Process], start_s: float
-    ) -> None:
-        self.name = name
-        self.driver = driver
-        self.start_s = start_s
-        """From the command to the first 200 from /health."""
-        self._processes = processes
+    name: str
+    driver: Driver
+    start_s: float
+    """The time from the command to the first 200 from /health."""
+    processes: Sequence[_Process]
 
     def pause(self) -> None:
-        """Idle servers poll and spin, which would slow the one that is being measured."""
-        for process in self._processes:
-            _signal(_family(process.popen), signal.SIGSTOP)
+        """Stop its processes: an idle server spins, which would slow the one being measured."""
+        _signal(self._members(), signal.SIGSTOP)
+
+    async def resume(self) -> None:
+        _signal(self._members(), signal.SIGCONT)
+        await asyncio.sleep(0.5)
+        while not await _is_healthy(self.driver.client):
+            _require_alive(self.name, self.processes)
+            await asyncio.sleep(0.05)
 
     def restore_cores(self) -> None:
-        """NixlConnector moves every rank to the last core, where the two would compete."""
-        for member in (each for process in self._processes for each in _family(process.popen)):
+        """Undo NixlConnector's move of every rank to the last core, where they would compete."""
+        for member in self._members():
             with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
                 if binding := member.environ().get("VLLM_CPU_OMP_THREADS_BIND"):
                     cores = set(map(int, binding.split(",")))
@@ -90,22 +96,17 @@ class Running:
                         if cores.isdisjoint(os.sched_getaffinity(thread.id)):
                             os.sched_setaffinity(thread.id, cores)
 
-    async def resume(self) -> None:
-        for process in self._processes:
-            _signal(_family(process.popen), signal.SIGCONT)
-        await asyncio.sleep(0.5)
-        while not await _is_healthy(self.driver.client):
-            _require_alive(self.name, self._processes)
-            await asyncio.sleep(0.05)
+    def _members(self) -> list[psutil.Process]:
+        return [member for process in self.processes for member in _family(process.popen)]
 
 
 @contextlib.asynccontextmanager
 async def running(*systems: System) -> AsyncIterator[list[Running]]:
-    """Start them all at once, and wait until each serves."""
+    """Start the systems all at once, wait until each is ready, and stop them on leaving."""
     started_at = time.perf_counter()
     async with contextlib.AsyncExitStack() as stack:
         launched = [
-            [stack.enter_context(started(command)) for command in system.commands]
+            [stack.enter_context(_started(command)) for command in system.commands]
             for system in systems
         ]
         ready = []
@@ -118,12 +119,13 @@ async def running(*systems: System) -> AsyncIterator[list[Running]]:
                 await asyncio.sleep(0.05)
             start_s = time.perf_counter() - started_at
             logger.info("%s is ready after %.1f s", system.name, start_s)
-            ready.append(Running(system.name, await Driver.connect(client), processes, start_s))
+            ready.append(Running(system.name, await Driver.connect(client), start_s, processes))
+        gc.freeze()  # A full collection in this process would look like a stall of the server.
         yield ready
 
 
 @contextlib.contextmanager
-def started(command: Command) -> Iterator[_Process]:
+def _started(command: Command) -> Iterator[_Process]:
     with tempfile.TemporaryFile() as log:
         try:
             env = {**os.environ, **command.env}

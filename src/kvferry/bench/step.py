@@ -1,4 +1,4 @@
-"""The model's speed: a decode step beside the memory's limit, and the engine beside transformers.
+"""`kvferry bench step`: a decode step beside memory bandwidth, and the engine beside transformers.
 
 Weights are random and end-of-text is ignored, so only the model's shape matters.
 """
@@ -15,8 +15,9 @@ from msgspec import Struct
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from kvferry.bench.attention import attention_seconds
-from kvferry.bench.report import Report, Row, median_seconds
+from kvferry.bench.report import Report, Row, gpu_name, with_rates, with_ratios
 from kvferry.bench.shapes import model_or_shape
+from kvferry.bench.turns import time_calls
 from kvferry.cache import CacheConfig, KVCacheManager, Sequence
 from kvferry.cache.sizing import TOKENS_PER_STATE
 from kvferry.engine import Output, Request, Token
@@ -29,20 +30,21 @@ from kvferry.serve.config import WorkerConfig
 from kvferry.serve.worker.loading import load
 
 _GREEDY = SamplingParams(temperature=0)
-_SPARE_TOKENS = 32  # for each sequence's last, partly filled page
+_SPARE_TOKENS = 32  # These cover each sequence's last, partly filled page.
 _DECODE_REPEATS = 30
+_PROBE_FLOATS = 1 << 27  # Bandwidth is measured on far more data than a CPU's caches hold.
 _PEER_PAGE_TOKENS, _PEER_STEP_TOKENS = 256, 2048
-_LIMITS = (
-    "limit: the time to read every weight, the KV and any recurrent state once, at the measured "
-    "bandwidth; for attention alone, the KV. A step reads only some of a model's experts, so for "
-    "such a model the step's limit is too high."
+_METHOD = (
+    "A step's time is a median, from the scheduler's plan to tokens on the host. Its limit is "
+    "calculated: the time to read the weights, KV and recurrent state once at the measured "
+    "bandwidth, or for attention alone the KV. It counts all experts, even unused ones."
 )
 
 
 class Workload(Struct, frozen=True, kw_only=True):
     batch_sizes: tuple[int, ...]
     context_tokens: int
-    """Of each sequence in a decode step."""
+    """The length of each sequence before the timed decode step."""
     num_requests: int
     input_tokens: int
     output_tokens: int
@@ -58,20 +60,17 @@ GPU_WORKLOAD = Workload(
 CPU_WORKLOAD = Workload(
     batch_sizes=(1, 8), context_tokens=288, num_requests=8, input_tokens=256, output_tokens=64
 )
-_CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def run_step_benchmark(
+def bench_step(
     name: str | None, device: Device, dtype: str, workload: Workload, repeats: int
 ) -> Report:
-    """Without a name: Llama-3.1-8B's shape on a GPU, SmolLM2's on the CPU."""
-    with model_or_shape(name or (None if device.is_cuda else _CPU_MODEL)) as (folder, title):
+    with model_or_shape(name) as (folder, title):
         facts = inspect_model(folder, device, dtype)
         longest = max(workload.context_tokens + 1, workload.request_tokens)
         if longest > facts.max_length:
             raise KVFerryError(f"{longest} tokens is past the model's limit of {facts.max_length}")
-        rows = _decode_rows(facts, device, workload)
-        notes = [_LIMITS]
+        rows, notes = _decode_rows(facts, device, workload), []
         if workload.num_requests:
             with (
                 _colocated_engine(facts, device, workload) as ours,
@@ -80,7 +79,8 @@ def run_step_benchmark(
                 systems = {"kvferry": ours, "transformers": peer}
                 rows += _request_rows(systems, facts, workload, repeats)
             notes.append(f"transformers: its own continuous batching, with {attention} attention.")
-    return Report(f"Running {title} in {facts.dtype} on {device}", rows, notes)
+    title = f"Running {title} with random {facts.dtype} weights, on {device}"
+    return Report(title, _METHOD, rows, notes, gpu=gpu_name(device))
 
 
 def _random_prompts(facts: ModelFacts, count: int, length: int) -> list[list[int]]:
@@ -88,19 +88,18 @@ def _random_prompts(facts: ModelFacts, count: int, length: int) -> list[list[int
     return prompts
 
 
-def _room(facts: ModelFacts, num_sequences: int, length: int) -> int:
+def _cache_tokens(facts: ModelFacts, num_sequences: int, length: int) -> int:
     """A cache's `num_tokens` for these sequences, with a state and a snapshot for each."""
     has_state = any(group.state for group in facts.groups)
     return num_sequences * max(length + _SPARE_TOKENS, 2 * TOKENS_PER_STATE * has_state)
 
 
 def _decode_rows(facts: ModelFacts, device: Device, workload: Workload) -> list[Row]:
-    """Each time runs from the scheduler's `Step` to tokens on the host."""
     context, most = workload.context_tokens, max(workload.batch_sizes)
     prompts = _random_prompts(facts, most, context + 1)
     sequences = [Sequence(prompt) for prompt in prompts]
     model = load_model(facts, device, "dummy")
-    config = CacheConfig(num_tokens=_room(facts, most, context), index_slots=most)
+    config = CacheConfig(num_tokens=_cache_tokens(facts, most, context), index_slots=most)
 
     def step(rows: range, start: int, end: int) -> Step:
         return Step(
@@ -118,11 +117,10 @@ def _decode_rows(facts: ModelFacts, device: Device, workload: Workload) -> list[
                 raise KVFerryError(f"the cache has no room for {most} x {context} tokens")
             runner.run(step(range(row, row + 1), 0, context))
         steps = {size: step(range(size), context, context + 1) for size in workload.batch_sizes}
-        runs = {str(size): partial(runner.run, each) for size, each in steps.items()}
-        seconds = median_seconds(runs, _DECODE_REPEATS)
+        calls = {f"batch {size}": partial(runner.run, each) for size, each in steps.items()}
         timed = [
-            ("decode step", size, seconds[str(size)], _bytes_read(model, size, context))
-            for size in steps
+            ("decode step", size, row.seconds, _bytes_read(model, size, context))
+            for size, row in zip(steps, time_calls("step", calls, _DECODE_REPEATS), strict=True)
         ]
         if facts.structure.attention_calls:
             alone = attention_seconds(model, cache.memory, steps[most], _DECODE_REPEATS)
@@ -130,10 +128,11 @@ def _decode_rows(facts: ModelFacts, device: Device, workload: Workload) -> list[
 
     rows, bytes_per_s = [], _bandwidth(device)
     for name, size, ours, size_bytes in timed:
-        case, limit = f"{name}, batch {size}, {context} tokens", size_bytes / bytes_per_s
-        for system, time in (("limit", limit), ("kvferry", ours)):
-            details = {"tokens_per_s": size / time, "gb_per_s": size_bytes / time / 1e9}
-            rows.append(Row(case, system, time, details | {"relative_time": time / limit}))
+        case = f"{name}, batch {size}, {context} tokens"
+        both = [Row(case, "limit", size_bytes / bytes_per_s), Row(case, "kvferry", ours)]
+        tokens = {"tokens_per_s": size} if name == "decode step" else {}
+        both = with_rates(both, **tokens, gb_per_s=size_bytes / 1e9)
+        rows += with_ratios(both, "relative_time")
     return rows
 
 
@@ -154,7 +153,7 @@ def _kv_bytes(facts: ModelFacts, num_tokens: int) -> int:
 
 def _bandwidth(device: Device) -> float:
     """Bytes a second, by the faster of a sum and a copy, whose reads and writes both count."""
-    source = torch.rand(1 << (29 if device.is_cuda else 27), device=str(device))
+    source = torch.rand(_PROBE_FLOATS * (4 if device.is_cuda else 1), device=str(device))
     target = torch.empty_like(source)
 
     def four_times(work: Callable[[], object]) -> None:
@@ -162,12 +161,12 @@ def _bandwidth(device: Device) -> float:
             work()
         record_event(device).synchronize()
 
-    summing, copying = (
-        partial(four_times, source.sum),
-        partial(four_times, lambda: target.copy_(source)),
-    )
-    seconds = median_seconds({"sum": summing, "copy": copying}, repeats=5)
-    return 4 * source.nbytes / min(seconds["sum"], seconds["copy"] / 2)
+    calls = {
+        "sum": partial(four_times, source.sum),
+        "copy": partial(four_times, lambda: target.copy_(source)),
+    }
+    summing, copying = time_calls("bandwidth", calls, rounds=5)
+    return 4 * source.nbytes / min(summing.seconds, copying.seconds / 2)
 
 
 _Generate = Callable[[list[list[int]], int], int]
@@ -184,18 +183,10 @@ def _request_rows(
         if (generated := systems[system](prompts, workload.output_tokens)) != expected:
             raise KVFerryError(f"{system} generated {generated} tokens, not {expected}")
 
-    seconds = median_seconds({system: partial(run, system) for system in systems}, repeats)
     lengths = f"{workload.input_tokens} in, {workload.output_tokens} out"
-    case = f"{workload.num_requests} requests, {lengths}"
-    return [
-        Row(
-            case,
-            system,
-            time,
-            {"tokens_per_s": expected / time, "relative_time": time / seconds["kvferry"]},
-        )
-        for system, time in seconds.items()
-    ]
+    calls = {system: partial(run, system) for system in systems}
+    rows = time_calls(f"{workload.num_requests} requests, {lengths}", calls, repeats)
+    return with_ratios(with_rates(rows, tokens_per_s=expected), "relative_time")
 
 
 @contextlib.contextmanager
@@ -207,7 +198,7 @@ def _colocated_engine(facts: ModelFacts, device: Device, workload: Workload) -> 
         device=str(device),
         dtype=cast(Any, facts.dtype),
         load_format="dummy",
-        cache_tokens=_room(facts, workload.num_requests, workload.request_tokens),
+        cache_tokens=_cache_tokens(facts, workload.num_requests, workload.request_tokens),
     )
     with load(config, "127.0.0.1", secrets.token_bytes(32), report=lambda stage: None) as parts:
         engine = parts.engine
@@ -226,7 +217,7 @@ def _colocated_engine(facts: ModelFacts, device: Device, workload: Workload) -> 
 def _continuous_batching(
     facts: ModelFacts, device: Device, workload: Workload
 ) -> Iterator[tuple[_Generate, str]]:
-    """The same under transformers' scheduler, and the name of the attention that it chose."""
+    """The model under transformers' own scheduler, and the name of the attention it chose."""
     with torch.device(str(device)):
         config = read_config(facts.name)
         peer = auto_class(config).from_config(config, dtype=facts.dtype)

@@ -1,9 +1,6 @@
 """`kvferry bench store`: loads beside a plain read, and lookups as the store fills."""
 
 import os
-import statistics
-import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,18 +9,32 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from kvferry.bench.report import Row, median_seconds
+from kvferry.bench.report import Report, Row, gpu_name, with_rates
+from kvferry.bench.shapes import LLAMA_KV, MODEL_ID
+from kvferry.bench.turns import take_turns, time_call, time_calls
 from kvferry.cache import CacheConfig, KVCacheManager, Sequence
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt
 from kvferry.memory import HOST, Device, LayerGroup
 from kvferry.store import KVStore
 
-_LLAMA_8B = LayerGroup(layers=tuple(range(32)), num_heads=8, head_dim=128, dtype="bfloat16")
 _TINY = LayerGroup(layers=(0,), num_heads=1, head_dim=2, dtype="bfloat16")
 _MAX_THREADS = 8
 _OBJECT_COUNTS = 2000, 20_000
 _LOOKUP_TOKENS, _LOOKUPS = 25_600, 200
+_METHOD = (
+    "A time is a median. Our load includes its lookup and verification, while a plain read only "
+    "fills host memory. Cold files come from the disk, and warm ones from the page cache."
+)
+
+
+def bench_store(
+    folder: Path, device: Device, num_tokens: int, lookups: bool, repeats: int
+) -> Report:
+    rows = _lookup_rows(folder / "lookups") if lookups else []
+    rows += _load_rows(folder / "loads", device, num_tokens, repeats)
+    title = f"The store, with KV in {MODEL_ID} on {device}"
+    return Report(title, _METHOD, rows, plotted=("gb_per_s",), gpu=gpu_name(device))
 
 
 def _random_prompt(num_tokens: int) -> Prompt:
@@ -41,16 +52,15 @@ def _save(store: KVStore, prompt: Prompt, pages: list[np.ndarray]) -> None:
         raise KVFerryError(f"cannot write to the store: {store.stats().last_error}")
 
 
-def time_loads(folder: Path, device: Device, num_tokens: int, repeats: int) -> list[Row]:
-    """A load counts its lookup and its verification. A plain read only fills host memory."""
+def _load_rows(folder: Path, device: Device, num_tokens: int, repeats: int) -> list[Row]:
     prompt = _random_prompt(num_tokens)
     with (
-        KVCacheManager([_LLAMA_8B], CacheConfig(num_tokens=num_tokens), device) as cache,
+        KVCacheManager([LLAMA_KV], CacheConfig(num_tokens=num_tokens), device) as cache,
         KVStore(folder, cache.memory, "loads", timeout_s=60) as store,
         ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as threads,
     ):
         pages = _admit(cache, num_tokens)
-        cache.pools[0].tensor()[: num_tokens * _LLAMA_8B.token_bytes].random_()
+        cache.pools[0].tensor()[: num_tokens * LLAMA_KV.token_bytes].random_()
         _save(store, prompt, pages)
         files = list(folder.rglob("*-chunk-*"))
         buffers = [np.ones(file.stat().st_size, np.uint8) for file in files]
@@ -65,20 +75,11 @@ def time_loads(folder: Path, device: Device, num_tokens: int, repeats: int) -> l
             "read, a thread a core": lambda: list(threads.map(_read, files, buffers)),
             "kvferry": load,
         }
-        times: dict[tuple[str, str], list[float]] = defaultdict(list)
-        for state in ("cold", "warm"):
-            for name, work in [*systems.items()] * repeats:
-                for file in files if state == "cold" else ():
-                    _forget(file)
-                started_s = time.perf_counter()
-                work()
-                times[state, name].append(time.perf_counter() - started_s)
-    size_gb = sum(map(len, buffers)) / 1e9
-    medians = {key: statistics.median(each) for key, each in times.items()}
-    return [
-        Row(f"{num_tokens:,} tokens, {state}", name, seconds, {"gb_per_s": size_gb / seconds})
-        for (state, name), seconds in medians.items()
-    ]
+        rows = []
+        for state, dropped in (("cold", files), ("warm", [])):
+            timers = {name: partial(_time_without, dropped, each) for name, each in systems.items()}
+            rows += take_turns(f"{num_tokens:,} tokens, {state}", timers, repeats)
+    return with_rates(rows, gb_per_s=sum(map(len, buffers)) / 1e9)
 
 
 def _read(file: Path, buffer: np.ndarray) -> None:
@@ -86,15 +87,17 @@ def _read(file: Path, buffer: np.ndarray) -> None:
         stream.readinto(buffer.data)
 
 
-def _forget(file: Path) -> None:
-    """Drop a file from the page cache."""
-    with file.open("rb") as stream:
-        os.fsync(stream.fileno())
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def _time_without(files: list[Path], work: Callable[[], object]) -> float:
+    """Drop these files from the page cache, and then time `work`."""
+    for file in files:
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return time_call(work)
 
 
-def time_lookups(folder: Path) -> list[Row]:
-    """Two stores of tiny objects take turns. Each is half short prompts, and half long ones."""
+def _lookup_rows(folder: Path) -> list[Row]:
+    """Compare a small and a large store of tiny objects. Half of them come from short prompts."""
     prompt, memory_mib = _random_prompt(_LOOKUP_TOKENS), []
     longer, unknown = Prompt([*prompt.tokens, *range(300)]), _random_prompt(_LOOKUP_TOKENS)
     with (
@@ -112,11 +115,8 @@ def time_lookups(folder: Path) -> list[Row]:
         rows = []
         for case, wanted in (("a hit", longer), ("a miss", unknown)):
             lookups = {f"{n:,} objects": partial(_find, each, wanted) for n, each in stores.items()}
-            medians = zip(median_seconds(lookups, _LOOKUPS).items(), memory_mib, strict=True)
-            rows += [
-                Row(f"lookup of {_LOOKUP_TOKENS:,} tokens, {case}", *median, {"process_mib": mib})
-                for median, mib in medians
-            ]
+            times = time_calls(f"lookup of {_LOOKUP_TOKENS:,} tokens, {case}", lookups, _LOOKUPS)
+            rows += [row.plus(process_mib=n) for row, n in zip(times, memory_mib, strict=True)]
     return rows
 
 

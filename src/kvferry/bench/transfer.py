@@ -1,12 +1,14 @@
-"""`kvferry bench transfer`: our agents beside a contiguous copy, NIXL and Mooncake."""
+"""`kvferry bench transfer`: our transfer agents beside a contiguous copy, NIXL and Mooncake."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import product
 
 import numpy as np
 
-from kvferry.bench.pieces import CHUNK_BYTES, Case, Pair, interleave
-from kvferry.bench.report import Report, Row, median_seconds
+from kvferry.bench.pieces import BUDGET_S, CHUNK_BYTES, Case, Pair
+from kvferry.bench.report import Report, Row, gpu_name, with_rates
+from kvferry.bench.turns import take_turns, time_calls
 from kvferry.errors import KVFerryError
 from kvferry.memory import Device
 from kvferry.transport import (
@@ -20,6 +22,10 @@ from kvferry.transport import (
 
 SYSTEMS = ("kvferry-local", "kvferry-tcp", "kvferry-nixl", "nixl", "nixl-tcp", "mooncake")
 PIECES = {"4 KiB": 4 << 10, "32 KiB": 32 << 10, "2 MiB": 2 << 20}
+_METHOD = (
+    "A time is a median, from descriptor arrays to completion. The limit is one contiguous copy, "
+    "on the host by one thread. A split cuts descriptor pairs at the edges of a pool's chunks."
+)
 
 
 def bench_transfer(
@@ -33,44 +39,28 @@ def bench_transfer(
     rows, notes = [], []
     with ExitStack() as stack:
         ours = theirs = stack.enter_context(Pair(device, size_bytes))
-        if device.is_cuda:  # a process has one setting of UCX's IPC cache, and we turn that off
+        if device.is_cuda:  # Our agent turns UCX's IPC cache off, for every agent in its process.
             theirs = stack.enter_context(Pair(device, size_bytes))
-        opened = {"limit": ours}
+        pairs = {"limit": ours}
         for system in systems or SYSTEMS:
             try:
                 if system == "mooncake" and device.is_cuda:
                     raise KVFerryError("it is measured on the host only")
                 pair = ours if system.startswith("kvferry") else theirs
                 pair.open(system)
-                opened[system] = pair
+                pairs[system] = pair
             except (KVFerryError, ImportError) as error:
                 notes.append(f"{system} is left out: {error}")
-
-        def measure(name: str, case: Case, names: Iterable[str]) -> None:
-            timers = {system: opened[system].timer(system, case) for system in names}
-            times = interleave(timers, repeats)
-            rows.extend(rate_rows(name, times, size_bytes))
-
-        place = "GPU" if device.is_cuda else "host"
-        for op in TransferOp:
-            for label, piece_bytes in PIECES.items():
-                measure(f"{place} {op.name} {label}", Case(op, piece_bytes), opened)
-        if device.is_cuda and "kvferry-local" in opened:
-            for op, way in ((TransferOp.WRITE, "to"), (TransferOp.READ, "from")):
-                case = Case(op, PIECES["32 KiB"], with_host=True)
-                measure(f"GPU {way} pinned host 32 KiB", case, ["limit", "kvferry-local"])
+        for op, size in product(TransferOp, PIECES):
+            timers = {
+                name: each.timer(name, Case(op, PIECES[size])) for name, each in pairs.items()
+            }
+            case = f"{'GPU' if device.is_cuda else 'host'} {op.name} {size}"
+            times = take_turns(case, timers, repeats, budget_s=BUDGET_S)
+            rows += with_rates(times, gb_per_s=size_bytes / 1e9, of_limit=times[0].seconds)
     rows += _split_rows(100_000, repeats) + _split_rows(1_000_000, repeats)
-    return Report(f"{size_bytes >> 20} MiB between two processes, shuffled", rows, notes)
-
-
-def rate_rows(case: str, times: dict[str, float], size_bytes: int) -> list[Row]:
-    rows = []
-    for system, seconds in times.items():
-        details = {"gb_per_s": size_bytes / seconds / 1e9}
-        if "limit" in times:
-            details["of_limit"] = times["limit"] / seconds
-        rows.append(Row(case, system, seconds, details))
-    return rows
+    title = f"Moving {size_bytes >> 20} MiB between two processes, in shuffled pieces"
+    return Report(title, _METHOD, rows, notes, plotted=("gb_per_s",), gpu=gpu_name(device))
 
 
 def _split_rows(num_pairs: int, repeats: int) -> list[Row]:
@@ -91,5 +81,4 @@ def _split_rows(num_pairs: int, repeats: int) -> list[Row]:
         "searchsorted": lambda: np.searchsorted(edges, addresses[0]),
         "kvferry": lambda: splitter.split(local, remote),
     }
-    times = median_seconds(systems, repeats)
-    return [Row(f"split {num_pairs:,} pairs", system, seconds) for system, seconds in times.items()]
+    return time_calls(f"split {num_pairs:,} pairs", systems, repeats)

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
+from kvferry.bench.serve_load import Driver
 from kvferry.bench.serve_systems import Command, System, free_port, router_system
 from kvferry.errors import KVFerryError
 from kvferry.serve.launch.cores import share_cores
@@ -32,7 +34,6 @@ _LOOPBACK = {
     "UCX_NET_DEVICES": "lo",
 }
 
-
 _ASK_FOR_GPU = """
 import json, torch
 card = torch.cuda.is_available() and torch.cuda.get_device_properties(0)
@@ -46,7 +47,7 @@ class Gpu(NamedTuple):
 
 
 def find_gpu(python: str) -> Gpu | None:
-    """The first GPU that another Python's torch can use."""
+    """Return the first GPU that another interpreter's torch can use."""
     try:
         answer = subprocess.run([python, "-c", _ASK_FOR_GPU], capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
@@ -64,7 +65,7 @@ class Vllm(Struct, frozen=True):
     on_gpu: bool = False
     flags: tuple[str, ...] = ()
     compiles_on_cpu: bool = False
-    """On a GPU it always does."""
+    """On a GPU, vLLM always compiles the model."""
 
     def command(self, port: int, cores: Sequence[int], cache_bytes: int = 1 << 30) -> Command:
         server = (self.python, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1")
@@ -89,7 +90,7 @@ class Vllm(Struct, frozen=True):
         return self._with_connector("kvferry", CONNECTORS["kvferry"] | settings)
 
     def with_lmcache(self, adapter: str, directory: str) -> System:
-        """LMCache's own server keeps the directory, and vLLM's connector asks it."""
+        """One vLLM server, and LMCache's own server, which keeps the KV in `directory`."""
         port, tier = free_port(), json.dumps({"type": adapter, "base_path": directory})
         arguments = (
             *(self.python, "-m", "lmcache.cli.main", "server", "--host", "127.0.0.1"),
@@ -108,7 +109,7 @@ class Vllm(Struct, frozen=True):
         return replace(system, commands=(Command(arguments, _LOOPBACK), *system.commands))
 
     def pair(self, connector: str = "nixl", cache_bytes: Sequence[int] = (1 << 30,) * 2) -> System:
-        """Prefill and decode, with the cores divided as ours are."""
+        """A prefill and a decode server behind our router, on the cores that our workers get."""
         transfer, ports, commands = dict(CONNECTORS[connector]), (free_port(), free_port()), []
         if not self.on_gpu and connector != "kvferry":
             transfer["kv_buffer_device"] = "cpu"
@@ -135,3 +136,20 @@ class Vllm(Struct, frozen=True):
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
             "LD_PRELOAD": ":".join(str(library) for library in preloads if library),
         }
+
+
+async def computed_tokens(driver: Driver) -> int:
+    """The number of prompt tokens that a vLLM server has computed itself since it started."""
+    text = (await driver.client.get("/metrics")).decode()
+    return int(read_metric(text, "vllm:prompt_tokens_by_source_total", source="local_compute"))
+
+
+def read_metric(text: str, name: str, **labels: str) -> float:
+    """The sum of a metric's samples that have these labels, in Prometheus's text format."""
+    lines = "\n".join(line for line in text.splitlines() if line.startswith(name))
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(lines)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )

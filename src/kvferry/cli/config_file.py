@@ -44,7 +44,7 @@ def _compose(path: Path) -> yaml.Node | None:
     except OSError as error:
         raise KVFerryError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > _MAX_FILE_BYTES:
-        raise KVFerryError(f"{path} is larger than 1 MiB, so it is no config file")
+        raise KVFerryError(f"{path} is larger than 1 MiB, which is too large for a config file")
     try:
         root: yaml.Node | None = yaml.compose(data, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -72,7 +72,7 @@ async def _generate(options: Options, config: WorkerConfig) -> "list[Answer]":
 
 
 def _show(text: str) -> None:
-    """Write a model's text, less the control characters that a terminal would act on."""
+    """Write a model's text without the control characters that a terminal would act on."""
     printable = "".join(char for char in text if not _is_control(char))
     sys.stdout.buffer.write(printable.encode(sys.stdout.encoding, errors="replace"))
     sys.stdout.flush()

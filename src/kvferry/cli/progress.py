@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class StartProgress:
-    """A spinner, on a terminal. Elsewhere the workers' own log tells the same."""
+    """Shows a spinner, but only on a terminal. The workers' log has the same information."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True)

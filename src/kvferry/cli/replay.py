@@ -124,8 +124,9 @@ def replay(
     else:
         report.print_table()
     if plot is not None:
-        with new_figure(plot) as axes:
-            report.draw(axes)
+        with new_figure(plot) as figure:
+            figure.suptitle(f"Prefix hits in a simulated replay of {trace.name}")
+            report.draw(figure.add_subplot())
 
 
 def _parse_size(text: str, flag: str) -> int | None:

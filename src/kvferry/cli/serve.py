@@ -76,7 +76,7 @@ def serve(address: Address, shape: Shape, config: WorkerConfig, routing: RouterC
 
 @with_settings()
 def worker(address: Address, config: WorkerConfig) -> None:
-    """Run one worker, to stand behind a router."""
+    """Run one worker, for use behind a router."""
     from kvferry.serve.worker import run_worker
 
     configure_logging(config.role)
@@ -86,7 +86,7 @@ def worker(address: Address, config: WorkerConfig) -> None:
 
 @with_settings()
 def router(address: Address, members: Members, config: RouterConfig) -> None:
-    """Route requests to kvferry or vLLM workers that were started apart."""
+    """Route requests to kvferry or vLLM workers that were started separately."""
     from kvferry.serve.router.app import run_router
 
     configure_logging("router")

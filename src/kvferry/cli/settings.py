@@ -48,7 +48,7 @@ def with_settings(*, omit: Collection[str] = ()) -> Callable[[_Command], _Comman
                 if value is not None and value != []:
                     entries[name] = Entry(value, _flag(name))
             for name, variable in _ENVIRONMENT.items():
-                if name in fields and os.environ.get(variable) == "":  # Typer takes that for unset
+                if name in fields and os.environ.get(variable) == "":  # Typer ignores it if empty.
                     entries.setdefault(name, Entry("", variable))
             values = _convert(entries, fields)
             function(*(_build(struct, values) for struct in structs.values()))
@@ -70,7 +70,7 @@ def _flag(name: str) -> str:
 
 
 def _kind(field: FieldInfo) -> types.Type:
-    """A field's type, less None."""
+    """Return a field's type, without its `| None`."""
     kind = types.type_info(field.type)
     if isinstance(kind, types.UnionType):
         return next(one for one in kind.types if not isinstance(one, types.NoneType))
@@ -78,7 +78,7 @@ def _kind(field: FieldInfo) -> types.Type:
 
 
 def _description(field: FieldInfo) -> str:
-    """A field's own, where its meaning depends on the command."""
+    """A field whose meaning depends on the command has its own text. Others use `HELP`."""
     for note in getattr(field.type, "__metadata__", ()):
         if note.description:
             return str(note.description)
@@ -137,7 +137,8 @@ def _convert(entries: Mapping[str, Entry], fields: Mapping[str, FieldInfo]) -> d
 def _convert_one(entry: Entry, field: FieldInfo) -> object:
     kind = _kind(field)
     value: object = entry.value
-    if value == "":  # an unset shell variable, which must not pass for "no key" or "every host"
+    # An unset shell variable gives "", which must not be taken for "no key" or "every host".
+    if value == "":
         raise KVFerryError(f"{entry.origin} is empty: give it a value, or leave it out")
     try:
         if isinstance(value, str) and _is_size(field):
@@ -146,7 +147,7 @@ def _convert_one(entry: Entry, field: FieldInfo) -> object:
             value = _BOOLEANS.get(value.lower(), value)
         elif isinstance(value, str) and isinstance(kind, types.ListType):
             value = [value]
-        msgspec.json.encode(value)  # bytes that are not UTF-8 can reach no worker
+        msgspec.json.encode(value)  # Workers get settings as JSON, so they must be valid UTF-8.
         return msgspec.convert(value, field.type, strict=False)
     except KVFerryError as error:
         raise KVFerryError(f"{entry.origin}: {error}") from None

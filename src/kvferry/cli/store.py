@@ -76,7 +76,7 @@ def verify(store: _Store, as_json: _Json = False) -> None:
     totals = Counter(objects=0, size_bytes=0, damaged=0, foreign=0)
     with open_existing(store) as medium:
         problems = find_problems(medium, totals)
-        if as_json:  # piece by piece, as there may be millions
+        if as_json:  # Each problem is printed as it is found, since there may be millions.
             print('{"problems": [', end="")
             for index, each in enumerate(problems):
                 print(", " * bool(index) + json.dumps(msgspec.to_builtins(each)), end="")
@@ -139,5 +139,5 @@ def _size(size_bytes: int) -> str:
 
 
 def _time(at_s: float) -> str:
-    """A file's time can be set to anything."""
+    """A file's time can be set to anything, so it is clamped to what `gmtime` takes."""
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(max(at_s, 0), 2**37)))

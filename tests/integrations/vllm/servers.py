@@ -14,9 +14,8 @@ import psutil
 import pytest
 import torch
 
-from kvferry.bench.connector import read_metric
 from kvferry.bench.serve_systems import free_port
-from kvferry.bench.vllm_systems import CONNECTORS, Vllm
+from kvferry.bench.vllm_systems import CONNECTORS, Vllm, read_metric
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_TIMEOUT_S = 900
