@@ -14,7 +14,8 @@ def verdicts():
 
 
 def test_a_problem_comes_with_its_way_out(monkeypatch, capsys):
-    assert verdicts()["shared memory"].verdict == "ok"
+    findings = doctor.check_machine(load_key())
+    assert next(each for each in findings if each.subject == "shared memory").verdict == "ok"
 
     def fail(*_):
         raise OSError("Unix sockets are forbidden")

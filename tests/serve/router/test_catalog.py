@@ -36,12 +36,12 @@ class Watcher:
         journal.open(self._entries)
 
     async def catch_up(self):
-        async def pieces():
+        async def parts():
             data = b"".join(take_changes(self._entries))
             for start in range(0, len(data), 23):
                 yield data[start : start + 23]
 
-        async for change in read_changes(pieces()):
+        async for change in read_changes(parts()):
             self.catalog.apply(change)
 
 

@@ -10,12 +10,12 @@ WORD = event({"choices": [{"delta": {"content": "café"}}]})
 
 
 def regroup(data, piece_bytes):
-    async def pieces():
+    async def parts():
         for start in range(0, len(data), piece_bytes):
             yield data[start : start + piece_bytes]
 
     async def collect():
-        return [part async for part in whole_events(pieces(), delay_opening=True)]
+        return [part async for part in whole_events(parts(), delay_opening=True)]
 
     return asyncio.run(collect())
 

@@ -39,6 +39,11 @@ def wait_until(condition, describe=lambda: "the condition"):
         time.sleep(0.01)
 
 
+def _wake(parts):
+    """An idle engine would otherwise take up to a quarter of a second to notice a shutdown."""
+    parts.engine.with_cache(lambda _: None)
+
+
 class RunningWorker:
     def __init__(self, url, parts, shutdown, ended):
         self.url, self.parts, self.shutdown, self.ended = url, parts, shutdown, ended
@@ -78,6 +83,10 @@ class RunningWorker:
     @property
     def status(self):
         return msgspec.json.decode(self.get("/status").content, type=Status).workers[0]
+
+    def drain(self):
+        self.shutdown.drain()
+        _wake(self.parts)
 
     def wait_until_clean(self):
         wait_until(lambda: is_clean(self.status), lambda: self.status)
@@ -122,6 +131,8 @@ def running(model, role="both", **options):
                 worker.wait_until_clean()
         finally:
             shutdown.stop()
+            if loaded:
+                _wake(loaded[0])
         ended.result()
 
 

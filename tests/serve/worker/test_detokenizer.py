@@ -1,5 +1,6 @@
 """Text as it streams: the tokenizer's own decoding, cut at stop strings."""
 
+import functools
 import random
 
 import pytest
@@ -23,12 +24,13 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(save_tokenizer_of_kind(tmp_path_factory.mktemp("t"), request.param), 100)
 
 
-def some_tokens(data, tokenizer):
-    """Any tokens, special and unknown ones too, among runs that spell real characters."""
+@functools.cache
+def token_lists(tokenizer):
+    """A strategy for any tokens, special and unknown ones too, mixed with those of real text."""
     texts = st.text("ab \n\ufffdé⛴😀", max_size=4).map(lambda text: tokenizer.encode(text, False))
     ids = st.integers(0, tokenizer.size + 2) | st.sampled_from(sorted(tokenizer.special_tokens))
-    runs = data.draw(st.lists(texts | st.lists(ids, max_size=6), max_size=8))
-    return [token for run in runs for token in run]
+    parts = st.lists(texts | st.lists(ids, max_size=6), max_size=8)
+    return parts.map(lambda lists: [token for each in lists for token in each])
 
 
 def continuation(tokenizer, prompt, tokens, skip=True, **options):
@@ -40,7 +42,7 @@ def continuation(tokenizer, prompt, tokens, skip=True, **options):
 @PROPERTY
 @given(data=st.data(), skip=st.booleans())
 def test_the_prompts_text_and_the_answers_are_the_decoding_of_all_tokens(tokenizer, data, skip):
-    tokens = some_tokens(data, tokenizer)
+    tokens = data.draw(token_lists(tokenizer))
     cut = data.draw(st.integers(0, len(tokens)))
     prompt, answer = tokens[:cut], tokens[cut:]
     start, whole = (tokenizer.backend.decode(x, skip_special_tokens=skip) for x in (prompt, tokens))
@@ -63,8 +65,8 @@ def test_a_leading_space_survives_a_prompt_that_ends_in_special_tokens(tokenizer
 
 
 def test_a_character_that_spans_tokens_comes_whole_and_at_once(llama):
-    pieces = continuation(Tokenizer(llama, 100), [], "aé⛴😀".encode())
-    assert pieces == ["a", "", "é", "", "", "⛴", "", "", "", "😀", ""]
+    texts = continuation(Tokenizer(llama, 100), [], "aé⛴😀".encode())
+    assert texts == ["a", "", "é", "", "", "⛴", "", "", "", "😀", ""]
 
 
 def test_an_answer_completes_the_character_that_its_prompt_began(llama):

@@ -97,15 +97,15 @@ def test_a_full_queue_gets_a_429_and_shows_in_the_metrics(llama, background):
 
 
 def test_draining_refuses_new_requests_and_finishes_the_others(llama, background):
-    turns, body = threading.Semaphore(0), GREEDY | {"prompt": "Hello"}
-    with running(llama) as worker, worker.before_each_step(lambda _: turns.acquire(timeout=30)):
+    steps, body = threading.Semaphore(0), GREEDY | {"prompt": "Hello"}
+    with running(llama) as worker, worker.before_each_step(lambda _: steps.acquire(timeout=30)):
         reply = background(worker.post, body | {"stream": True})
         wait_until(lambda: worker.status.requests)
-        worker.shutdown.drain()
-        turns.release()
+        worker.drain()
+        steps.release()
         wait_until(lambda: worker.get("/health").status_code == 503)
         assert worker.post(body).status_code == 503
-        turns.release(7)
+        steps.release(7)
         tokens = [each["choices"][0]["token_ids"][0] for each in events_of(reply.result())]
         assert tokens == reference_tokens(llama, b"Hello", 8)
         worker.ended.result(30)
@@ -114,7 +114,7 @@ def test_draining_refuses_new_requests_and_finishes_the_others(llama, background
 def test_a_draining_prefill_worker_stays_until_its_kv_is_fetched(llama):
     with running(llama, "prefill") as prefill, running(llama, "decode") as decode:
         request = prefill.prefill(GREEDY | {"prompt": prompt_of(40)})
-        prefill.shutdown.drain()
+        prefill.drain()
         wait_until(lambda: prefill.status.stage == "draining")
         decode.tokens(request)
         assert decode.status.handoffs.tokens == 40
@@ -207,7 +207,7 @@ def test_requests_that_outlast_the_drain_timeout_are_dropped(llama, background):
     ):
         reply = background(worker.post, body)
         wait_until(lambda: worker.status.requests)
-        worker.shutdown.drain()
+        worker.drain()
         worker.ended.result(30)
         assert reply.exception(30)
 

@@ -46,8 +46,8 @@ def reader(folder, **settings):
             parser, parts, rest = AnswerParser(form, hides_markers=True), [], text
             while rest:
                 size = rng.randint(1, longest)
-                piece, rest = rest[:size], rest[size:]
-                parts.append(parser.push(piece, None if rest else finish_reason))
+                text_part, rest = rest[:size], rest[size:]
+                parts.append(parser.push(text_part, None if rest else finish_reason))
             calls = [(c.name, json.loads(c.arguments)) for each in parts for c in each.calls]
             texts = ("".join(getattr(p, name) for p in parts) for name in ("reasoning", "content"))
             results.append((*texts, calls))

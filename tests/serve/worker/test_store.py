@@ -76,7 +76,7 @@ def test_a_worker_that_drains_finishes_its_writes(tmp_path, monkeypatch):
     monkeypatch.setattr(Directory, "write", lambda *args: resume.wait(60) and honest(*args))
     with running(model, store=str(tmp_path / "store")) as worker:
         ask(model, worker, prompt_of(300))
-        worker.shutdown.drain()
+        worker.drain()
         wait_until(lambda: worker.status.stage == "draining")
         assert not worker.ended.done()
         resume.set()
