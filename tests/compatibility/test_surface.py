@@ -4,12 +4,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.compatibility.reference import MISSING, PAGE, reference
 from tests.compatibility.surface import surface
 
 
 def test_public_names_flags_and_routes_are_those_promised():
     """A line may be added, or gain an optional parameter at its end. None may go or change."""
     assert surface() == Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+def test_the_reference_is_current_and_describes_every_public_name():
+    page = reference()
+    assert MISSING not in page
+    assert PAGE.read_text() == page, "run `make reference`"
 
 
 @pytest.mark.parametrize(
