@@ -153,13 +153,13 @@ def keep_every_link(patch):
 
 def keep_state_of_failed_steps(patch):
     """A sequence leaves its state as a snapshot, though a step may have run past its commit."""
-    offer = Snapshots.offer_live_state
+    cache = Snapshots.cache_live_state
 
-    def offer_anyway(self):
+    def cache_anyway(self):
         self._sequence.capacity = self._sequence.num_committed
-        offer(self)
+        cache(self)
 
-    patch.setattr(Snapshots, "offer_live_state", offer_anyway)
+    patch.setattr(Snapshots, "cache_live_state", cache_anyway)
 
 
 def send_state_early(patch):

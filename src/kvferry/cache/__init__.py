@@ -7,9 +7,9 @@ back up:
 |---|---|---|
 | Admission | `admission` | choose a prefix match, and admit a sequence with it |
 | All sequences | `registry` | states, pins and index slots |
-| One sequence | `sequence_pages`, `match`, `snapshots`, `ranking` | find, hold and release pages |
+| One sequence | `sequence_pages`, `match`, `snapshots`, `retention` | find, hold, release pages |
 | All pages | `page_cache` | who holds each page, and which pages are reusable |
-| One tier | `tier`, `quota` | make room: `quota` plans each step, and `tier` takes it |
+| One tier | `tier`, `quota` | make room: `quota` plans each action, and `tier` takes it |
 | One pool | `allocator`, `eviction` | free page numbers, and the order of eviction |
 | Bytes | `mover`, `storage`, `disk` | memory, files and the copies between them |
 
@@ -22,7 +22,7 @@ The layers share these parts:
 
 - `sequence`, `page`, `config` and `stats` are records; `sizing` and `window` are arithmetic.
 - `chain` hashes tokens, `prefix` finds pages by those hashes, and `table` is the page table.
-- `usage`, `policy` and `expiry` supply the ranks by which pages are evicted.
+- `usage`, `policy` and `expiry` decide each page's *retention*. The lowest is evicted first.
 - `events`, `publisher` and `journal` report changes; `sealed` lets a transceiver keep checksums.
 """
 

@@ -19,7 +19,7 @@ class Limits(Struct, frozen=True):
     max_cached: int
     is_handoff: bool
     handoff_tokens: int
-    """The KV up to here is matched or handed over. It is 0 without a hand-off."""
+    """The KV up to here is matched or handed off. It is 0 without a hand-off."""
 
 
 def read_limits(
@@ -39,15 +39,15 @@ def read_limits(
     last = length - 1 if handoff_tokens is None else as_int(handoff_tokens, "handoff_tokens")
     if not 0 <= last <= length or (handoff_tokens is not None and not handoff):
         raise ValueError(f"handoff_tokens needs handoff=True, and is from 0 to {length}")
-    handed_over = last if handoff else 0
-    if end < handed_over or (step_tokens is not None and (step_tokens < 1 or handoff)):
+    handed_off = last if handoff else 0
+    if end < handed_off or (step_tokens is not None and (step_tokens < 1 or handoff)):
         raise ValueError(
-            f"num_tokens must be at least {handed_over}, and step_tokens positive and not given "
+            f"num_tokens must be at least {handed_off}, and step_tokens positive and not given "
             f"for a hand-off: got {num_tokens} and {step_tokens}"
         )
     if (most := last if max_cached is None else as_int(max_cached, "max_cached")) < 0:
         raise ValueError(f"max_cached must be at least 0, not {max_cached}")
-    return Limits(end, step_tokens, min(end, last, most), bool(handoff), handed_over)
+    return Limits(end, step_tokens, min(end, last, most), bool(handoff), handed_off)
 
 
 class Admission:

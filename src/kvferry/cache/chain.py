@@ -16,7 +16,7 @@ TOKEN_BYTES = 4
 
 
 class HashChain:
-    """A sequence's tokens, cut into pages and hashed once however often it asks for admission.
+    """A sequence's tokens, cut into pages. Each page is hashed once, even if admission is retried.
 
     The chain is one running SHA-256, whose digest is taken at the end of each page. Its input
     begins with a digest of the salt and the adapter, so no choice of tokens can imitate another

@@ -7,11 +7,11 @@ from kvferry.cache.page import Page
 
 
 class EvictionQueue:
-    """Evicts the lowest rank first, then the earliest queued, then the latest in its sequence.
+    """Evicts the lowest retention first, then the earliest queued, then the latest in its sequence.
 
-    A sequence releases its pages in a few batches of equal rank. The heap contains those batches,
-    so a heap operation is paid per batch and not per page. A page that is removed stays in its
-    batch's list and is skipped later, because its `batch_id` no longer matches.
+    A sequence releases its pages in a few batches of equal retention. The heap contains those
+    batches, so a heap operation is paid per batch and not per page. A page that is removed stays in
+    its batch's list and is skipped later, because its `batch_id` no longer matches.
     """
 
     def __init__(self, batch_ids: Iterator[int]) -> None:
@@ -22,12 +22,12 @@ class EvictionQueue:
         """The entries in all batches, stale ones included."""
         self.num_pages = 0
 
-    def push(self, rank: int, pages: list[Page]) -> None:
+    def push(self, retention: int, pages: list[Page]) -> None:
         """Queue `pages`, which are in sequence order. The queue keeps and changes this list."""
         batch_id = next(self._batch_ids)
         for page in pages:
             page.batch_id = batch_id
-        heapq.heappush(self._heap, (rank, batch_id, pages))
+        heapq.heappush(self._heap, (retention, batch_id, pages))
         self.num_pages += len(pages)
         self._num_listed += len(pages)
         if self._num_listed > 2 * self.num_pages + 1024:
@@ -38,23 +38,23 @@ class EvictionQueue:
             page.batch_id = 0
         self.num_pages -= len(pages)
 
-    def lowest_rank(self) -> int:
-        """The rank of the next page to leave. The queue must not be empty."""
+    def lowest_retention(self) -> int:
+        """The retention of the next page to leave. The queue must not be empty."""
         while True:
-            rank, batch_id, pages = self._heap[0]
+            retention, batch_id, pages = self._heap[0]
             while pages and pages[-1].batch_id != batch_id:
                 pages.pop()
                 self._num_listed -= 1
             if pages:
-                return rank
+                return retention
             heapq.heappop(self._heap)
 
-    def pop(self, max_pages: int, max_rank: int) -> list[tuple[int, list[Page]]]:
-        """Take up to `max_pages`, but none above `max_rank`, as batches with their ranks."""
+    def pop(self, max_pages: int, max_retention: int) -> list[tuple[int, list[Page]]]:
+        """Take up to `max_pages`, none above `max_retention`, as (retention, pages) batches."""
         batches, heap = [], self._heap
         wanted = lacking = min(max_pages, self.num_pages)
-        while lacking and heap[0][0] <= max_rank:
-            rank, batch_id, pages = heap[0]
+        while lacking and heap[0][0] <= max_retention:
+            retention, batch_id, pages = heap[0]
             if len(pages) > lacking:
                 tail = pages[-lacking:]
                 del pages[-lacking:]
@@ -66,7 +66,7 @@ class EvictionQueue:
                 if page.batch_id == batch_id:
                     taken.append(page)
             if taken:
-                batches.append((rank, taken))
+                batches.append((retention, taken))
                 lacking -= len(taken)
         self.num_pages -= wanted - lacking
         return batches
@@ -74,8 +74,8 @@ class EvictionQueue:
     def _sweep(self) -> None:
         """Drop the stale entries, so that a hot prefix does not grow the queue for ever."""
         batches = (
-            (rank, batch_id, [page for page in pages if page.batch_id == batch_id])
-            for rank, batch_id, pages in self._heap
+            (retention, batch_id, [page for page in pages if page.batch_id == batch_id])
+            for retention, batch_id, pages in self._heap
         )
         self._heap = [entry for entry in batches if entry[2]]
         heapq.heapify(self._heap)

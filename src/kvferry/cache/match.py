@@ -100,7 +100,7 @@ class Matcher:
         return count * self._tokens_per_page
 
     def _at_a_snapshot(self, chain: HashChain, max_tokens: int) -> Match:
-        """Shorten the page match and the snapshot match in turn, until they end together."""
+        """Alternately shorten the page match and the snapshot match, until they end together."""
         while True:
             match = self._whole_pages(chain, max_tokens, 0)
             match = self._partial_page(match, chain, max_tokens, 0) or match

@@ -1,12 +1,12 @@
-"""The record of one page, and the scale on which pages are ranked for eviction."""
+"""The record of one page, and the scale of retention, which orders pages for eviction."""
 
 from msgspec import Struct
 
 PRIORITY_STEP = 1 << 52
-"""A rank is `priority level * PRIORITY_STEP + time of release + the policy's grace`. The page with
-the lowest rank is evicted first."""
-LOWEST_RANK = -(1 << 62)
-SUSPENDED_RANK = 1 << 62
+"""A page's *retention* is `priority level * PRIORITY_STEP + time of release + the policy's grace`.
+The page with the lowest retention is evicted first."""
+LOWEST_RETENTION = -(1 << 62)
+SUSPENDED_RETENTION = 1 << 62
 GONE = -1
 """The `tier_index` of a page that has been dropped from the cache."""
 
@@ -24,7 +24,7 @@ class Page(Struct, eq=False, gc=False):
     """How many ACTIVE or LOADING sequences use the page. While any does, it stays on the device."""
     suspensions: int = 0
     """How many SUSPENDED sequences will need the page again."""
-    rank: int = LOWEST_RANK
+    retention: int = LOWEST_RETENTION
     batch_id: int = 0
     """The page's batch in an eviction queue. Its entries in any other batch are stale."""
     parent: bytes | None = None

@@ -15,7 +15,7 @@ from kvferry.cache.eviction import EvictionQueue
 from kvferry.cache.expiry import ExpiringPriorities
 from kvferry.cache.journal import Journal
 from kvferry.cache.mover import Mover
-from kvferry.cache.page import GONE, LOWEST_RANK, Page
+from kvferry.cache.page import GONE, LOWEST_RETENTION, Page
 from kvferry.cache.prefix import PrefixTree
 from kvferry.cache.quota import Quota
 from kvferry.cache.sealed import SealedPages
@@ -116,25 +116,27 @@ class PageCache:
             device.keep_headroom()
         return fresh
 
-    def release(self, group: int, pages: List[Page | None], rank: int = LOWEST_RANK) -> None:
-        """Drop a hold on each page. A page keeps the highest rank that it was ever given."""
-        # Most pages are reusable and take this rank, so they can be queued as one batch.
-        at_this_rank, others = [], []
+    def release(
+        self, group: int, pages: List[Page | None], retention: int = LOWEST_RETENTION
+    ) -> None:
+        """Drop a hold on each page. A page keeps the highest retention that it was ever given."""
+        # Most pages are reusable and take this retention, so they can be queued as one batch.
+        at_this_retention, others = [], []
         if self.expiring.records:
-            self.expiring.note_release(filter(None, pages), rank)
+            self.expiring.note_release(filter(None, pages), retention)
         for page in pages:
             if page is None:
                 continue
             page.holders = holders = page.holders - 1
-            if page.rank <= rank:
-                page.rank = rank
+            if page.retention <= retention:
+                page.retention = retention
                 if not holders and not page.suspensions and page.parent is not None:
-                    at_this_rank.append(page)
+                    at_this_retention.append(page)
                     continue
             if not holders:
                 others.append(page)
-        if at_this_rank:
-            self._device.queues[group].push(rank, at_this_rank)
+        if at_this_retention:
+            self._device.queues[group].push(retention, at_this_retention)
         if others:
             self._device.enqueue(group, others)
 
@@ -160,7 +162,7 @@ class PageCache:
             other = tree.overlapping(parent, page.tokens)
             if other is not None and len(other.tokens) <= len(page.tokens):
                 # Even of equal pages the new one is better: it is on the device, and about to get
-                # a new rank.
+                # a new retention.
                 if not other.holders and not other.suspensions:
                     self._replace(group, other, page)
                 elif other.tokens == page.tokens:
@@ -221,16 +223,16 @@ class PageCache:
         return is_done
 
     def poll(self, may_shrink: bool) -> None:
-        """Go on with unfinished shrinks, and lower the rank of pages whose priority has expired."""
+        """Continue unfinished shrinks, and lower the retention of pages whose priority expired."""
         if may_shrink:
             for tier in self._tiers:
                 tier.shrink_to_quota()
         if self.expiring.records:
-            for (group, rank), pages in self.expiring.expire().items():
+            for (group, retention), pages in self.expiring.expire().items():
                 idle = [page for page in pages if not (page.holders or page.suspensions)]
                 self._dequeue(group, idle)
                 for page in pages:
-                    page.rank = rank
+                    page.retention = retention
                 self._enqueue(group, idle)
 
     def fits_in_lower_tiers(self, counts: list[int]) -> bool:

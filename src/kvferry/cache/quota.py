@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kvferry.cache.allocator import PageAllocator
 from kvferry.cache.config import Tier
-from kvferry.cache.page import SUSPENDED_RANK
+from kvferry.cache.page import SUSPENDED_RETENTION
 from kvferry.cache.sizing import TierPlan, longest_sequence, page_mix
 from kvferry.memory import LayerGroup
 
@@ -17,15 +17,15 @@ lacks, plus the quota divided by this number."""
 
 
 class Evict(Struct, frozen=True):
-    """A step that evicts up to `max_pages` of a group, none of which ranks above `max_rank`."""
+    """An action that evicts up to `max_pages` of a group, none of them above `max_retention`."""
 
     group: int
     max_pages: int
-    max_rank: int
+    max_retention: int
 
 
 class Shrink(Struct, frozen=True):
-    """A step that takes chunks from some groups. If it names none, no step is possible."""
+    """An action that takes chunks from some groups. If it names none, nothing can be done."""
 
     num_chunks: dict[int, int]
     """By group, the number of chunks that its pool keeps."""
@@ -161,34 +161,34 @@ class Quota:
         allocator.shrink(num_chunks)
         self.mapped_bytes -= removed * allocator.chunk_size
 
-    # Planning. The tier carries out one step, and then asks again.
+    # Planning. The tier carries out one action, and then asks again.
 
     def plan_room(
-        self, short: dict[int, int], needs: list[int], max_rank: int, can_map: bool
+        self, short: dict[int, int], needs: list[int], max_retention: int, can_map: bool
     ) -> Evict | Shrink:
-        """The next step towards `needs` free pages, of which the groups lack `short`."""
+        """The next action towards `needs` free pages, of which the groups lack `short`."""
         # Chunks that a peer still maps will soon be free, so taking more would not help.
         donors = self._donors(needs) if can_map and not self.retired_bytes else {}
         wanted = self.size_bytes // _SLACK_SHARE
         for group, num_pages in short.items():
             allocator = self.allocators[group]
             wanted += allocator.bytes_for(allocator.capacity + num_pages) - allocator.size_bytes
-        return self._plan_step(donors, needs, wanted, short, max_rank)
+        return self._plan_action(donors, needs, wanted, short, max_retention)
 
     def plan_shrink(self) -> Evict | Shrink:
-        """The next step towards pools that fit in the quota."""
+        """The next action towards pools that fit in the quota."""
         needs, excess = [0] * len(self.allocators), self.mapped_bytes - self.size_bytes
-        return self._plan_step(self._donors(needs), needs, excess, {}, SUSPENDED_RANK)
+        return self._plan_action(self._donors(needs), needs, excess, {}, SUSPENDED_RETENTION)
 
-    def _plan_step(
+    def _plan_action(
         self,
         donors: dict[int, int],
         needs: list[int],
         wanted_bytes: int,
         short: dict[int, int],
-        max_rank: int,
+        max_retention: int,
     ) -> Evict | Shrink:
-        """Evict in rank order until the donors' free chunks come to `wanted_bytes`, then shrink."""
+        """Evict until the donors' free chunks come to `wanted_bytes`, and then shrink them."""
         spare, candidates = {}, dict(short)
         for group, floor in donors.items():
             allocator = self.allocators[group]
@@ -200,12 +200,14 @@ class Quota:
             count * self.allocators[group].chunk_size for group, count in spare.items()
         )
         queues = ((self.allocators[group].queue, group) for group in candidates)
-        ranks = sorted((queue.lowest_rank(), group) for queue, group in queues if queue.num_pages)
-        if lacking > 0 and ranks and ranks[0][0] <= max_rank:
-            victim = ranks[0][1]
+        lowest = sorted(
+            (queue.lowest_retention(), group) for queue, group in queues if queue.num_pages
+        )
+        if lacking > 0 and lowest and lowest[0][0] <= max_retention:
+            victim = lowest[0][1]
             num_pages = short.get(victim) or -(-lacking // self.allocators[victim].page_bytes)
-            runner_up = ranks[1][0] if len(ranks) > 1 else max_rank
-            return Evict(victim, num_pages, min(runner_up, max_rank))
+            runner_up = lowest[1][0] if len(lowest) > 1 else max_retention
+            return Evict(victim, num_pages, min(runner_up, max_retention))
         kept = {}
         for group, count in spare.items():
             allocator = self.allocators[group]
@@ -215,7 +217,7 @@ class Quota:
         return Shrink(kept)
 
     def _donors(self, needs: list[int]) -> dict[int, int]:
-        """The groups that could give up a chunk, each with the chunks that its pins keep."""
+        """The groups that could give up a chunk, each with how many its pinned pages keep."""
         donors = {}
         for group, allocator in enumerate(self.allocators):
             floor = allocator.chunks_for(self._pinned_end(group))

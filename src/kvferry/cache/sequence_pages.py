@@ -6,7 +6,7 @@ from kvferry.cache.config import Reuse
 from kvferry.cache.match import Match
 from kvferry.cache.page import GONE, Page
 from kvferry.cache.page_cache import PageCache
-from kvferry.cache.ranking import release_ranked
+from kvferry.cache.retention import release_pages
 from kvferry.cache.sequence import Sequence
 from kvferry.cache.snapshots import Snapshots
 from kvferry.cache.table import PageNumbers, PageTable, page_numbers
@@ -34,7 +34,7 @@ class SequencePages:
         self._cache = cache
         self._reuse, self._tokens_per_page = reuse, cache.tokens_per_page
         self._first_computed = first_computed
-        """The first token that the model will run. Those before it are matched or handed over."""
+        """The first token that the model will run. Those before it are matched or handed off."""
         self._pages: list[list[Page | None]] = []
         self._hidden = [_NO_PAGES] * len(cache.groups)
         self._incomplete = self._hidden.copy()
@@ -265,7 +265,7 @@ class SequencePages:
         if not self._is_caching or sequence.num_committed <= sequence.num_cached:
             return
         if self._snapshots:
-            self._snapshots.offer_live_state()
+            self._snapshots.cache_live_state()
         index, num_tokens = divmod(sequence.num_committed, self._tokens_per_page)
         if not num_tokens or self._reuse != "partial":
             return
@@ -282,7 +282,7 @@ class SequencePages:
         if self._snapshots:
             self._snapshots.release()
         for group in self._cache.paged_groups:
-            release_ranked(self._cache, group, self._pages[group], 0, self._sequence)
+            release_pages(self._cache, group, self._pages[group], 0, self._sequence)
 
     def _last_copy(self) -> int:
         """The id of the last queued tier copy that reads or writes any of these pages, or 0."""
@@ -303,13 +303,13 @@ class SequencePages:
     def _release_sources(self) -> None:
         """Release the pages that were held only to be copied from.
 
-        Resuming from a snapshot counts as a use, so its sources get a new rank. Any other partly
-        matched page keeps its old rank, because its copy supersedes it.
+        Resuming from a snapshot counts as a use, so its sources get a new retention. Any other
+        partly matched page keeps its old retention, because its copy supersedes it.
         """
         for group, source, _ in self._fills:
             if source and self._snapshots:
                 index = max(self._sequence.num_cached - 1, 0) // self._tokens_per_page
-                release_ranked(self._cache, group, [source], index, self._sequence)
+                release_pages(self._cache, group, [source], index, self._sequence)
             elif source:
                 self._cache.release(group, [source])
         self._fills.clear()
@@ -319,7 +319,7 @@ class SequencePages:
         pages, start = self._pages[group], self._hidden[group].stop
         span = self._sequence.num_committed, self._tokens_per_page
         if (hidden := hidden_pages(self._cache.groups[group], *span)).stop > start:
-            release_ranked(self._cache, group, pages[start : hidden.stop], start, self._sequence)
+            release_pages(self._cache, group, pages[start : hidden.stop], start, self._sequence)
             pages[start : hidden.stop] = [None] * (hidden.stop - start)
             self._hidden[group] = hidden
             self.mark_stale(start)

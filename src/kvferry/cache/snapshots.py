@@ -7,7 +7,7 @@ A snapshot is a page in its group's prefix tree, under the tokens of the page th
 from kvferry.cache.config import Reuse
 from kvferry.cache.page import Page
 from kvferry.cache.page_cache import PageCache
-from kvferry.cache.ranking import release_ranked
+from kvferry.cache.retention import release_pages
 from kvferry.cache.sequence import Sequence
 
 
@@ -96,7 +96,7 @@ class Snapshots:
             self._may_be_ahead = True
         self.wanted = [position for position in self.wanted if position <= num_tokens]
 
-    def offer_live_state(self) -> None:
+    def cache_live_state(self) -> None:
         """Make the live pages a snapshot, now that the sequence has ended.
 
         If the sequence had room for a token that was never committed, a step may have run that
@@ -144,4 +144,4 @@ class Snapshots:
     def _release(self, pages: dict[int, Page], position: int) -> None:
         index = max(position - 1, 0) // self._cache.tokens_per_page
         for group, page in pages.items():
-            release_ranked(self._cache, group, [page], index, self._sequence)
+            release_pages(self._cache, group, [page], index, self._sequence)

@@ -4,7 +4,7 @@ from kvferry.cache.allocator import PageAllocator
 from kvferry.cache.events import EventLog
 from kvferry.cache.expiry import ExpiringPriorities
 from kvferry.cache.mover import Mover
-from kvferry.cache.page import SUSPENDED_RANK, Page
+from kvferry.cache.page import SUSPENDED_RETENTION, Page
 from kvferry.cache.prefix import PrefixTree
 from kvferry.cache.quota import Evict, Quota, Shrink
 from kvferry.cache.sealed import SealedPages
@@ -51,8 +51,8 @@ class CacheTier:
         """New pages, for which `make_room` must have succeeded."""
         return list(map(PageAllocator.allocate, self._allocators, counts))
 
-    def make_room(self, needs: list[int], max_rank: int = SUSPENDED_RANK) -> bool:
-        """Get `needs` pages free, evicting none that ranks above `max_rank`. False if it fails."""
+    def make_room(self, needs: list[int], max_retention: int = SUSPENDED_RETENTION) -> bool:
+        """Get `needs` pages free, evicting none above `max_retention`. False if that fails."""
         quota, has_memory = self.quota, True
         while short := quota.shortages(needs):
             try:
@@ -61,9 +61,9 @@ class CacheTier:
             except OutOfMemoryError:
                 has_memory = False
             if len(needs) == 1:  # With one group, there is no other to take chunks from.
-                self._evict(0, short[0], max_rank)
+                self._evict(0, short[0], max_retention)
                 return needs[0] <= len(self._allocators[0].free)
-            if not self._carry_out(quota.plan_room(short, needs, max_rank, has_memory)):
+            if not self._carry_out(quota.plan_room(short, needs, max_retention, has_memory)):
                 return False
         return True
 
@@ -79,17 +79,17 @@ class CacheTier:
 
     def enqueue(self, group: int, pages: list[Page]) -> None:
         """Queue pages that have no holders for eviction. Drop any that nobody could use again."""
-        by_rank: dict[int, list[Page]] = {}
+        by_retention: dict[int, list[Page]] = {}
         useless = []
         for page in pages:
             if page.suspensions:
-                by_rank.setdefault(SUSPENDED_RANK, []).append(page)
+                by_retention.setdefault(SUSPENDED_RETENTION, []).append(page)
             elif page.parent is None:
                 useless.append(page)
             else:
-                by_rank.setdefault(page.rank, []).append(page)
-        for rank, batch in by_rank.items():
-            self.queues[group].push(rank, batch)
+                by_retention.setdefault(page.retention, []).append(page)
+        for retention, batch in by_retention.items():
+            self.queues[group].push(retention, batch)
         if useless:
             self.drop(group, useless)
 
@@ -100,7 +100,7 @@ class CacheTier:
         self._mover.submit(group, pages, self._index, sources, target._index)
         if self._index == 0:
             self._sealed.forget(group, sources)
-        # The model would have to wait for a device page that the copy is still reading.
+        # Device pages are reused last, or the model would wait for the copy that still reads them.
         self._allocators[group].free_numbers(sources, reuse_last=self._index == 0)
         if self._log:
             self._log.moved(group, pages, self.name, target.name)
@@ -142,40 +142,40 @@ class CacheTier:
             evicted_pages=self._evicted_pages,
         )
 
-    def _carry_out(self, step: Evict | Shrink) -> bool:
-        """Take a step that the quota planned. Returns False if it freed nothing."""
-        if isinstance(step, Evict):
-            return self._evict(step.group, step.max_pages, step.max_rank)
-        for group, num_chunks in step.num_chunks.items():
+    def _carry_out(self, action: Evict | Shrink) -> bool:
+        """Take an action that the quota planned. Returns False if it freed nothing."""
+        if isinstance(action, Evict):
+            return self._evict(action.group, action.max_pages, action.max_retention)
+        for group, num_chunks in action.num_chunks.items():
             sources, targets = self._allocators[group].vacate_tail(num_chunks)
             if self._index == 0:
                 self._sealed.forget(group, sources)
             self._mover.compact(group, self._index, sources, targets)
             self.quota.shrink(group, num_chunks)
-        return bool(step.num_chunks)
+        return bool(action.num_chunks)
 
-    def _evict(self, group: int, max_pages: int, max_rank: int) -> bool:
+    def _evict(self, group: int, max_pages: int, max_retention: int) -> bool:
         """Evict the next pages in the queue. Returns False if there were none.
 
         Each goes to the first lower tier that can make room without evicting a page of a higher
-        rank, or else is dropped.
+        retention, or else is dropped.
         """
-        batches, dropped = self.queues[group].pop(max_pages, max_rank), []
-        for rank, pages in batches:
+        batches, dropped = self.queues[group].pop(max_pages, max_retention), []
+        for retention, pages in batches:
             self._evicted_pages += len(pages)
             for lower in self._lower:
-                if moving := pages[: lower._room_for(group, len(pages), rank)]:
+                if moving := pages[: lower._room_for(group, len(pages), retention)]:
                     pages = pages[len(moving) :]
                     self.move(group, moving, lower)
-                    lower.queues[group].push(rank, moving)
+                    lower.queues[group].push(retention, moving)
             dropped += pages
         self.drop(group, dropped)
         return bool(batches)
 
-    def _room_for(self, group: int, num_pages: int, rank: int) -> int:
-        """Make what room there can be for pages of `rank`. Returns the number of free pages."""
+    def _room_for(self, group: int, num_pages: int, retention: int) -> int:
+        """Try to make room for pages of this `retention`, and return how many pages are free."""
         needs = [num_pages if other == group else 0 for other in range(len(self.queues))]
-        self.make_room(needs, max_rank=rank)
+        self.make_room(needs, max_retention=retention)
         return len(self._allocators[group].free)
 
     def _receive(self, group: int, pages: list[Page]) -> None:

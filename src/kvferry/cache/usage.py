@@ -5,20 +5,20 @@ import reprlib
 from itertools import islice
 from typing import Any
 
-from kvferry.cache.page import SUSPENDED_RANK
+from kvferry.cache.page import SUSPENDED_RETENTION
 from kvferry.cache.policy import POLICIES, EvictionPolicy
 from kvferry.cache.sequence import Sequence
 from kvferry.errors import KVFerryError
 from kvferry.memory.arguments import warn
 
-_MAX_GRACE = SUSPENDED_RANK // 2
-"""A page that ranked above those of suspended sequences could never be evicted."""
+_MAX_GRACE = SUSPENDED_RETENTION // 2
+"""A page with a higher retention than those of suspended sequences could never be evicted."""
 
 
 class Usage:
     def __init__(self, eviction: str | EvictionPolicy) -> None:
         self.now = 0
-        """The time in pages' ranks: the number of pages that sequences have asked for so far."""
+        """The clock for retention: the number of pages that sequences have asked for so far."""
         self.queried_tokens = self.hit_tokens = 0
         self._policy = (
             POLICIES[eviction]() if isinstance(eviction, str) else _CheckedPolicy(eviction)
@@ -45,7 +45,7 @@ class Usage:
 class _CheckedPolicy:
     """Wraps a user's policy, and checks each answer at once.
 
-    An answer becomes ranks only when pages are released, and an error then could not be undone.
+    An answer is used only when pages are released, and an error then could not be undone.
     """
 
     def __init__(self, policy: EvictionPolicy) -> None:

@@ -1,4 +1,4 @@
-"""Works out the eviction rank of each page that a sequence releases."""
+"""Works out the retention of each page that a sequence releases, which orders it for eviction."""
 
 from collections.abc import Sequence as List
 from itertools import groupby
@@ -8,12 +8,12 @@ from kvferry.cache.page_cache import PageCache
 from kvferry.cache.sequence import Priority, Sequence
 
 
-def release_ranked(
+def release_pages(
     cache: PageCache, group: int, pages: List[Page | None], start: int, sequence: Sequence
 ) -> None:
     """Release `pages`, which are the sequence's from its page index `start` on.
 
-    The last pages are released first, so that among equal ranks they are evicted first.
+    The last pages are released first, so that among equal retentions they are evicted first.
     """
     grace, end, now = sequence.chain.grace, len(pages), cache.usage.now
     offsets = grace[start : start + end]
@@ -38,7 +38,7 @@ def _add_expiring(
     sequence: Sequence,
     times: list[int],
 ) -> None:
-    """Apply the priorities that have a duration. `times` are the pages' ranks at level 0."""
+    """Apply the priorities that have a duration. `times` are the pages' retentions at level 0."""
     for priority in sequence.priorities:
         if priority.duration_s is None or priority.start >= len(sequence):
             continue
