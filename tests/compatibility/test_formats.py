@@ -15,7 +15,7 @@ from kvferry.handoff import Prompt
 from kvferry.handoff.ticket import Endpoint, Ticket, model_digest
 from kvferry.memory import HOST, Content, Device, KVMemory, LayerGroup, PageLayout
 from kvferry.memory.copier import Copier
-from kvferry.memory.grid import Runs, make_grids
+from kvferry.memory.grid import TokenRuns, make_grids
 from kvferry.serve.config import WorkerConfig
 from kvferry.serve.router.config import RouterConfig
 from kvferry.store import Hit, KVStore
@@ -55,7 +55,7 @@ def test_a_ticket_of_version_1():
 def test_the_checksum():
     words = np.arange(2 * 16 * GROUP.token_bytes // 4, dtype=np.uint32)
     grid = make_grids([PageLayout.packed(GROUP, 16, words.ctypes.data)])[0]
-    rows = grid.rows(slice(None), Runs.of([range(3, 30)], grid), np.array([1, 0]))
+    rows = grid.rows(slice(None), TokenRuns.of([range(3, 30)], grid), np.array([1, 0]))
     assert Copier(HOST).checksum(rows) == 0xDBA4E7C5
 
 

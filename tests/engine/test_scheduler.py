@@ -119,7 +119,7 @@ def test_a_row_that_is_not_finite_fails_alone_and_leaves_nothing_cached(cluster,
     for each in (broken, sound):
         scheduler.add(scheduler.accept(each))
     result = node.cache.model.run(scheduler.schedule())
-    scheduler.complete(replace(result, broken_rows=frozenset({0})))
+    scheduler.complete(replace(result, broken_sequences=frozenset({0})))
     assert scheduler.schedule() is None
     failed, token = (each for each in scheduler.take_outputs() if isinstance(each, Failed | Token))
     assert (failed.request_id, failed.cause, token.request_id) == (0, "not_finite", 1)

@@ -121,7 +121,7 @@ class HashModel:
                 self._pages[group][where] = _rows(group, hashes)
         features = [self._features(step, row, sum(span) - 1) for row, span in enumerate(spans)]
         features += [int(each.features) for each in step.handed]
-        self._drawn = [Sample(_draw(features[d.row], d.params.seed)) for d in step.draws]
+        self._drawn = [Sample(_draw(features[d.sequence_index], d.params.seed)) for d in step.draws]
         return Result(self._drawn, [b"%d" % features[row] for row in step.exports])
 
     def holds(self, sequence, tokens):

@@ -23,7 +23,9 @@ def break_lease_checking(patch):
     def end_in_silence(self, offer, failure):
         is_expired = failure and failure.cause is Cause.LEASE_EXPIRED
         if is_expired and offer.published == offer.num_tokens:
-            for claim in [each for each in offer.claims if each.num_granted == len(offer.chunks)]:
+            for claim in [
+                each for each in offer.claims if each.num_granted == len(offer.prefill_chunks)
+            ]:
                 self._fabric.leases.discard(claim.lease)
                 offer.claims.remove(claim)
                 del claim.receiver.claims[claim.id]
@@ -166,10 +168,10 @@ def send_state_early(patch):
     """State travels with the first chunk of a prompt, and not with the last."""
     needed = Grid.needed
 
-    def needed_at_first(self, total, start, end, held=0):
+    def needed_at_first(self, total, start, end, num_cached=0):
         if self.is_state:
             return [range(self.rows_per_page)] if start == 0 < end else []
-        return needed(self, total, start, end, held)
+        return needed(self, total, start, end, num_cached)
 
     patch.setattr(Grid, "needed", needed_at_first)
 
@@ -178,8 +180,8 @@ def skip_state_of_held_prompts(patch):
     """A receiver that holds every token of a prompt is taken to hold its state too."""
     needed = Grid.needed
 
-    def needed_unless_held(self, total, start, end, held=0):
-        return [] if held == total else needed(self, total, start, end, held)
+    def needed_unless_held(self, total, start, end, num_cached=0):
+        return [] if num_cached == total else needed(self, total, start, end, num_cached)
 
     patch.setattr(Grid, "needed", needed_unless_held)
 

@@ -11,7 +11,7 @@ class Allocator:
         self._max_batch_tokens = max_batch_tokens
 
     def allocate(self, choice: Choice) -> bool:
-        """Allocate all that the choice needs, or nothing. Overdue saves are cancelled for it."""
+        """Allocate all that the choice needs, or nothing. This may cancel saves to make room."""
         while not self._try_allocate(choice):
             if not self._saves.cancel_oldest(ignore_grace=False):
                 return False

@@ -14,8 +14,7 @@ from kvferry.engine.step import Draw, Handed, Scoring, Step
 class Entry(NamedTuple):
     """Where one choice's inputs are in a `Step`, and so where its outputs are in the `Result`."""
 
-    row: int
-    """The index of its sequence in the step."""
+    sequence_index: int
     num_tokens: int
     draws: range
     """Indices into the step's `draws`. The next two fields index `exports` and `scorings`."""
@@ -73,21 +72,23 @@ class Batch:
         draws: list[Draw] = []
         exports: list[int] = []
         scorings: list[Scoring] = []
-        for row, choice in enumerate(running + handed):
+        for sequence_index, choice in enumerate(running + handed):
             count, first_draw, export = self.counts[choice], len(draws), None
             tokens += choice.tokens(count)
             scored = None
-            if choice.scores and (scoring := choice.scoring(row, count)):
+            if choice.scores and (scoring := choice.scoring(sequence_index, count)):
                 scored = len(scorings)
                 scorings.append(scoring)
             if count == choice.num_missing and choice.request.send:
                 export = len(exports)
-                exports.append(row)
+                exports.append(sequence_index)
             elif count == choice.num_missing:
-                draws += choice.draws(row)
+                draws += choice.draws(sequence_index)
                 choice.draws_in_flight, choice.last_draw = choice.draws_in_flight + 1, first_draw
             choice.tokens_in_flight += count
-            self.entries[choice] = Entry(row, count, range(first_draw, len(draws)), export, scored)
+            self.entries[choice] = Entry(
+                sequence_index, count, range(first_draw, len(draws)), export, scored
+            )
             # A fork copies its parent's recurrent state, which a later step would have changed.
             self.must_end_first |= len(draws) > first_draw + 1
         # A step that only draws ends sooner than the next one could be planned.

@@ -49,7 +49,7 @@ class Choice:
     state: State = State.WAITING
     generated: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
-    """How many prompt tokens no worker had to compute for it. None until it first runs."""
+    """The prompt tokens that were cached, here or elsewhere. None until the choice first runs."""
     num_incoming: int = 0
     """The length of the prefix whose KV is due from a prefill worker, a peer or the store."""
     target: int = field(init=False)
@@ -58,7 +58,7 @@ class Choice:
     """The last prompt token's features, if a hand-off brought them. The first draw uses them."""
     tokens_in_flight: int = 0
     draws_in_flight: int = 0
-    """`Batch` counts these two, over the steps that are launched but not yet completed."""
+    """Its tokens and draws in steps that are launched but not completed. `Batch` updates both."""
     last_draw: int = 0
     """The index of its latest draw in that step's `draws`."""
     is_ending: bool = False
@@ -134,21 +134,28 @@ class Choice:
         generated = slice(max(start - len(prompt), 0), max(start + count - len(prompt), 0))
         return prompt[start : start + count] + self.generated[generated]
 
-    def draws(self, row: int) -> list[Draw]:
+    def draws(self, sequence_index: int) -> list[Draw]:
         """The choice's own draw, followed by one for each choice that will fork from it."""
         request, num_drawn = self.request, len(self.generated) + self.draws_in_flight
         banned = tuple(request.stop_tokens) if num_drawn < request.min_tokens else ()
         return [
-            Draw(row, self._sampling(offset), request.prompt, self.generated, banned, self.guide)
+            Draw(
+                sequence_index,
+                self._sampling(offset),
+                request.prompt,
+                self.generated,
+                banned,
+                self.guide,
+            )
             for offset in range(self.num_draws)
         ]
 
-    def scoring(self, row: int, count: int) -> Scoring | None:
+    def scoring(self, sequence_index: int, count: int) -> Scoring | None:
         """What to score in the choice's next step, if anything."""
         if self.scores and self.has_unscored:
             start = self.position + 1
             if targets := self.request.prompt[start : start + count]:
-                return Scoring(row, targets, self.scores.num_top)
+                return Scoring(sequence_index, targets, self.scores.num_top)
         return None
 
     def take_scores(self) -> Scores | None:

@@ -133,7 +133,7 @@ class Handoffs:
         """Let the receiver copy what a context-only request has computed so far.
 
         `features` are given once the whole prompt is computed. The ticket is issued on the first
-        call, or with `Order.CONTEXT_FIRST`, on that last one.
+        call, except that `Order.CONTEXT_FIRST` waits for the call that has `features`.
         """
         if choice not in self._by_choice:
             if features is None and choice.request.send is Order.CONTEXT_FIRST:
@@ -160,7 +160,7 @@ class Handoffs:
         return Prefix(ticket, sequence.num_cached)
 
     def detach(self, choice: Choice) -> None:
-        """Take over the choice's pages and free its index slot. A slow copy costs only memory."""
+        """Take over the choice's pages and free its index slot, so a slow copy blocks no slot."""
         self._by_choice.pop(choice).choice = None
         self._cache.release_index_slot(choice.sequence)
 

@@ -166,7 +166,7 @@ class Lifecycle:
     def _restart(self, choice: Choice) -> None:
         """Queue a choice again after its KV failed to arrive.
 
-        Its old sequence must already have been freed, or be in the care of `Handoffs`.
+        Its old sequence must already have been freed, or detached, so that `Handoffs` owns it.
         """
         choice.reset_sequence()
         self._move(choice, State.WAITING)
@@ -187,8 +187,8 @@ class Lifecycle:
 
     def apply(self, batch: Batch, result: Result) -> None:
         """Commit the KV that a step wrote, and hand it off or append the tokens that were drawn."""
-        for choice, (row, count, draws, export, scoring) in batch.drain():
-            if row in result.broken_rows:
+        for choice, (sequence_index, count, draws, export, scoring) in batch.drain():
+            if sequence_index in result.broken_sequences:
                 self.fail(Failed(choice.request_id, "not_finite", _NOT_FINITE))
                 continue
             if choice.guide and (error := choice.guide.constraint.error):

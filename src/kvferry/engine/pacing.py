@@ -18,7 +18,8 @@ from kvferry.memory import host
 # between two decode steps.
 _FREE_PROMPTS = 6
 _GAP_PER_PROMPT_S = 0.01
-# An older backlog is ignored. This is longer than any step, so only a dead or stopped worker's is.
+# A backlog that was posted longer ago than this is ignored. No step takes so long, so its worker
+# must be dead or stopped.
 _STALE_AFTER_S = 2.0
 _SEAT_BYTES = 16
 

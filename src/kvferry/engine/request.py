@@ -100,7 +100,7 @@ class Token(Struct, frozen=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     cached_tokens: int
-    """How many of the prompt's tokens no worker computed for this request."""
+    """How many of the prompt's tokens were cached, here or elsewhere, and so were not computed."""
     is_first: bool
 
 

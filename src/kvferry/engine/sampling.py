@@ -116,7 +116,7 @@ def _unpack(masks: torch.Tensor, rows: list[int], like: torch.Tensor) -> torch.T
 
 
 def _edits(draw: Draw, offset: int, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The flat indices of the logits that a draw changes, and [3, n]: bias, divisor and penalty."""
+    """The flat indices of the logits that a draw changes, and each one's bias, divisor, penalty."""
     params, biases = draw.params, dict(draw.params.logit_bias)
     prompt = draw.prompt if params.repetition_penalty != 1 else ()
     generated = draw.generated if params.has_penalties else ()

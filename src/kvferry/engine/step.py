@@ -1,7 +1,7 @@
 """The interface between the scheduler and the model: a `Step` goes in, and a `Result` comes out.
 
-Neither uses torch. A *row* here is the index of a sequence in the step. A token's *features* are
-the input of the output head at that token, which is usually the last hidden state.
+Neither uses torch. A token's *features* are the input of the output head at that token, which is
+usually the last hidden state.
 """
 
 import math
@@ -61,10 +61,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 class Draw(Struct, frozen=True):
     """A request to sample the token that follows one sequence's last token in the step."""
 
-    row: int
-    """The sequence to draw for. Rows of `Step.handed` follow those of the computed sequences.
+    sequence_index: int
+    """Which of the step's sequences to draw for. Those in `Step.handed` follow the computed ones.
 
-    With `n` above 1, several draws have the same row.
+    With `n` above 1, several draws have the same sequence.
     """
     params: SamplingParams
     prompt: Sequence[int] = ()
@@ -78,7 +78,7 @@ class Draw(Struct, frozen=True):
 class Scoring(Struct, frozen=True):
     """A request for the logprobs of the prompt tokens that follow a sequence's new tokens."""
 
-    row: int
+    sequence_index: int
     targets: Sequence[int]
     """For each new token of the sequence, the prompt token after it, as long as there is one."""
     num_top: int
@@ -114,7 +114,7 @@ class Step(Struct, frozen=True, kw_only=True):
     draws: tuple[Draw, ...] = ()
     handed: tuple[Handed, ...] = ()
     exports: tuple[int, ...] = ()
-    """The rows whose last token's features are to be returned, for a hand-off."""
+    """The indices of the sequences whose last token's features are returned, for a hand-off."""
     scorings: tuple[Scoring, ...] = ()
 
 
@@ -140,8 +140,8 @@ class Result(Struct, frozen=True):
     """One for each of the step's `draws`."""
     features: Sequence[bytes] = ()
     """One for each of the step's `exports`."""
-    broken_rows: frozenset[int] = frozenset()
-    """The rows whose features or logits contain a NaN or an infinity."""
+    broken_sequences: frozenset[int] = frozenset()
+    """The indices of the sequences whose features or logits contain a NaN or an infinity."""
     scores: Sequence[Scores] = ()
     """One for each of the step's `scorings`."""
 

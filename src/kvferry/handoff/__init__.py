@@ -29,6 +29,8 @@ event (a message, a clock tick, the end of a copy), which starts a new call with
 
 Two words come from `kvferry.memory`. A *grid* is the planes of one layer group that one kernel can
 copy together, and a *route* pairs planes in one of the source's grids with one of the receiver's.
+Three are this package's own. A *sibling* is another rank of the same source. A *leg* is the part of
+a hand-off that comes from one source rank, and it is copied one *slice* at a time.
 """
 
 from kvferry.handoff.outcome import Cause, Failure, HandoffId, Link, Payload, Progress, Receipt

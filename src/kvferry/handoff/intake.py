@@ -13,7 +13,7 @@ from kvferry.handoff.messages import Checksums, Grant, Profile
 from kvferry.handoff.outcome import Cause, Failure, HandoffError, HandoffId, Link, Payload
 from kvferry.handoff.ticket import Endpoint, Ticket
 from kvferry.memory.checksum import MASK
-from kvferry.memory.grid import Grid, NoSuchPageError, Runs
+from kvferry.memory.grid import Grid, NoSuchPageError, TokenRuns
 from kvferry.memory.route import Route, Stretch
 from kvferry.memory.spans import Ints
 
@@ -50,13 +50,14 @@ class SourceRank:
     meetings: list[Future[Link]] = field(default_factory=list)
     """The callers of `Transceiver.meet` that wait for `link`."""
     best_bytes_per_s: float = 0.0
-    """The fastest copy so far, which sizes slices. The trial copy is too short to measure a GPU."""
+    """The speed of the fastest copy so far, from which the size of a slice is chosen. The speed in
+    `link` will not do, because the trial copy is too short to measure a GPU."""
     legs: "dict[int, Leg]" = field(default_factory=dict)
     waiting: "deque[Leg]" = field(default_factory=deque)
-    """Legs with something to copy. They go round-robin, so a long prompt delays no short one."""
+    """Legs with something to copy. They alternate, so a long prompt does not block short ones."""
     renewed_at: float = 0.0
     unanswered_since: float | None = None
-    """When we first sent a profile or a `Renew` after which this rank has sent nothing."""
+    """When we sent the oldest profile or `Renew` that this rank has not answered, if any."""
 
 
 @dataclass(eq=False)
@@ -151,7 +152,8 @@ class Leg:
             if parts and checksum and start < intake.start:
                 # The source's checksums cover whole pages, but our first token may lie inside one.
                 # Read the start of that page too, for its checksum alone, and write it nowhere.
-                edges = Runs.of(route.ours.needed(total, start, end), route.theirs).first_tokens
+                granted = route.ours.needed(total, start, end)
+                edges = TokenRuns.of(granted, route.theirs).first_tokens
                 self.num_skipped[-1] = first = int(edges.searchsorted(parts[0].start, "right")) - 1
                 if head := range(edges[first], parts[0].start):
                     self.copies.append(Stretch(route, head, None, *theirs))

@@ -40,7 +40,7 @@ DECODER = msgspec.msgpack.Decoder(OnLink | messages.OnLink)
 
 _TICK_S = 0.05
 _HOST_CHECKSUM_BYTES = 64 << 20
-"""On the host, checksums are computed this much at a time, so a long prompt delays no short one."""
+"""On the host, checksums are computed this much at a time, so long prompts do not block others."""
 
 
 class Network:

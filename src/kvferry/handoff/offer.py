@@ -57,9 +57,9 @@ class OpenClaim:
     """For how many prefill chunks it has been sent the checksums."""
     done: Done | None = None
 
-    def send_news(self) -> None:
+    def send_ready(self) -> None:
         """Send the grants and checksums that are ready, in the order of the prefill chunks."""
-        chunks, send = self.offer.chunks, self.receiver.connection.send
+        chunks, send = self.offer.prefill_chunks, self.receiver.connection.send
         while self.num_checksums_sent < self.num_granted and (checksums := self._next_checksums()):
             send(Checksums(self.id, checksums))
         while self.num_granted < len(chunks) and (chunk := chunks[self.num_granted]).is_written:
@@ -71,7 +71,7 @@ class OpenClaim:
             self.num_granted += 1
 
     def _next_checksums(self) -> tuple[bytes, ...]:
-        if not (checksums := self.offer.chunks[self.num_checksums_sent].checksums):
+        if not (checksums := self.offer.prefill_chunks[self.num_checksums_sent].checksums):
             return ()
         self.num_checksums_sent += 1
         return tuple([checksums[grid].of_planes(planes) for grid, planes in self.planes])
@@ -83,15 +83,15 @@ class Offer:
 
     ticket_id: bytes
     claimed_at: float
-    """When the ticket was offered or last claimed. Other ranks have one lease from then to claim.
-    """
+    """When the ticket was offered or last claimed. The receiving ranks that have not claimed it
+    must do so within `lease_s` of this."""
     handoff: HandoffId | None = None
     """None until the engine calls `offer`, which a claim may precede."""
     prompt_digest: bytes | None = None
     """From the engine's `offer` or from a claim, whichever came first."""
     num_tokens: int = 0
     pages: list[Ints] = field(default_factory=list)
-    chunks: list[PrefillChunk] = field(default_factory=list)
+    prefill_chunks: list[PrefillChunk] = field(default_factory=list)
     payload: Payload | None = None
     num_checksumming: int = 0
     """How many prefill chunks are being checksummed. The pages cannot be released until none is."""
@@ -118,16 +118,16 @@ class Offer:
     @property
     def published(self) -> int:
         """How many tokens have been published."""
-        return self.chunks[-1].end if self.chunks else 0
+        return self.prefill_chunks[-1].end if self.prefill_chunks else 0
 
     @property
     def is_complete(self) -> bool:
         """Whether this rank has published every token, and every receiving rank is done."""
         return (
             len(self.done) == self.num_receivers
-            and bool(self.chunks)
+            and bool(self.prefill_chunks)
             and self.published == self.num_tokens
-            and all(chunk.checksums is not None for chunk in self.chunks)
+            and all(chunk.checksums is not None for chunk in self.prefill_chunks)
             and all(claim.done for claim in self.claims)
         )
 

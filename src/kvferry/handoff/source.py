@@ -35,8 +35,9 @@ from kvferry.memory.spans import Ints
 
 MAX_REMEMBERED_TICKETS = 16384
 PREFILL_TIMEOUT_LEASES = 10
-"""An offer fails if, for this many leases, the engine offers and publishes nothing at all, or the
-`after` event of one of the offer's publishes does not end."""
+"""An offer fails after this many times `lease_s` in which the engine calls neither `offer` nor
+`publish` for any ticket, or in which the `after` event of one of its prefill chunks has not ended.
+"""
 
 _USED = Failure(Cause.BAD_TICKET, "the ticket has been used already")
 _CLAIMED_BY_ANOTHER = Failure(Cause.BAD_TICKET, "another receiver has claimed the ticket")
@@ -89,7 +90,7 @@ class Source:
         offer.claimed_at = self._engine_active_at = self._fabric.now()
         self._by_handoff[handoff] = offer
         if not ticket.num_tokens:
-            self._add_chunk(offer, [np.empty(0, np.int64) for _ in self._grids], 0, None)
+            self._add_prefill_chunk(offer, [np.empty(0, np.int64) for _ in self._grids], 0, None)
         return handoff
 
     def publish(
@@ -122,9 +123,10 @@ class Source:
                 return
         offer.payload = payload or offer.payload
         if end > start:
-            self._add_chunk(offer, pages, end, after)
-        elif payload is not None and offer.chunks:  # send the payload in a grant of no tokens
-            self._add_chunk(offer, offer.pages, start, None)
+            self._add_prefill_chunk(offer, pages, end, after)
+        elif payload is not None and offer.prefill_chunks:
+            # Send the payload in a grant of no tokens.
+            self._add_prefill_chunk(offer, offer.pages, start, None)
 
     def cancel(self, handoff: HandoffId) -> None:
         if offer := self._by_handoff.get(handoff):
@@ -195,7 +197,9 @@ class Source:
                 self._end(offer, Failure(Cause.LEASE_EXPIRED, detail))
             elif offer.published < offer.num_tokens and self._engine_active_at < too_early:
                 self._end(offer, Failure(Cause.TIMEOUT, "the source's prefill made no progress"))
-            elif any(c.checksums is None and c.published_at < too_early for c in offer.chunks):
+            elif any(
+                c.checksums is None and c.published_at < too_early for c in offer.prefill_chunks
+            ):
                 self._end(offer, Failure(Cause.TIMEOUT, "the source's `after` event never ended"))
             elif offer.is_two_phase and now - offer.standing_sent_at >= repeat_s:
                 self._send_to_siblings(offer, offer.standing(self._profile.endpoint))
@@ -247,10 +251,13 @@ class Source:
             return []
         return planes if is_ours else []
 
-    def _add_chunk(self, offer: Offer, pages: list[Ints], end: int, after: Event | None) -> None:
+    def _add_prefill_chunk(
+        self, offer: Offer, pages: list[Ints], end: int, after: Event | None
+    ) -> None:
         spans = (grid.page_span(offer.published, end) for grid in self._grids)
         packed = [bytearray(each[span].data) for each, span in zip(pages, spans, strict=True)]
-        offer.chunks.append(chunk := PrefillChunk(offer.published, end, packed, self._fabric.now()))
+        chunk = PrefillChunk(offer.published, end, packed, self._fabric.now())
+        offer.prefill_chunks.append(chunk)
         offer.pages = pages
         chunk.stop_waiting = when_ended(self._fabric, after, partial(self._written, offer, chunk))
 
@@ -286,24 +293,24 @@ class Source:
         offer: Offer,
         chunk: PrefillChunk,
         checksums: list[PageSums],
-        taken: list[Words] | Exception,
+        computed: list[Words] | Exception,
     ) -> None:
         offer.num_checksumming -= 1
         if offer.has_ended:
             self._release(offer)
-        elif isinstance(taken, Exception):
-            detail = f"the source cannot read its pages: {taken}"
+        elif isinstance(computed, Exception):
+            detail = f"the source cannot read its pages: {computed}"
             self._fail(offer, Failure(Cause.COPY_FAILED, detail))
         else:
             for each in checksums:
-                each.fill(taken.pop(0) if len(each.rows.runs) else None)
+                each.fill(computed.pop(0) if len(each.rows.runs) else None)
             chunk.checksums = checksums
             self._advance(offer)
 
     def _advance(self, offer: Offer, has_news: bool = False) -> None:
         """Send receivers what is ready, and commit if possible. All progress goes through here."""
         for claim in offer.claims:
-            claim.send_news()
+            claim.send_ready()
         if not offer.is_prepared and offer.is_complete:
             offer.is_prepared = has_news = True
         awaited = offer.siblings if offer.is_two_phase else ()
@@ -346,7 +353,7 @@ class Source:
                 self._tracker.report_failed(offer.handoff, failure)
             else:
                 self._tracker.report_sent(offer.handoff, offer.receipt())
-        for chunk in offer.chunks:
+        for chunk in offer.prefill_chunks:
             if chunk.stop_waiting is not None:
                 chunk.stop_waiting()
             for checksums in () if failure else chunk.checksums or ():

@@ -59,7 +59,7 @@ async def choose(node: Node, link: LinkSocket, peer: Profile, names: Sequence[st
         if name == "local" and not tried.detours:  # nothing is faster than mapped memory
             break
     # A transport has `detours` if it cannot reach the peer's KV directly and must use a socket. The
-    # probe never needs one, so its rate flatters such a transport, which therefore comes last.
+    # probe never needs one, so its rate overstates such a transport, which therefore comes last.
     best = max(rates, key=lambda each: (not each.detours, rates[each]), default=None)
     for name, backend in node.backends.items():
         if best is None or name != best.transport:

@@ -14,7 +14,7 @@ from kvferry.memory import cuda, triton_kernels
 from kvferry.memory.address_table import AddressTable
 from kvferry.memory.cuda_kernels import row_constants
 from kvferry.memory.cuda_queue import Queue
-from kvferry.memory.grid import Grid, Runs
+from kvferry.memory.grid import Grid, TokenRuns
 from kvferry.memory.jit import compiled
 from kvferry.memory.route import Route, Stretch
 from kvferry.memory.spans import Ints, Rows
@@ -137,7 +137,7 @@ class RouteCopiers:
 def _locate_planes(grid: Grid, planes: Ints, table: AddressTable) -> tuple[Ints, int]:
     """Return the local addresses of some planes, and how many pages of them the table covers."""
     size = grid.rows_per_page
-    two_pages = Runs.of([range(2 * size)], grid)
+    two_pages = TokenRuns.of([range(2 * size)], grid)
 
     def locate_up_to(page: int) -> Ints | None:
         found = table.translate(grid.rows(planes, two_pages, np.array([0, page])))

@@ -61,17 +61,17 @@ class Grid:
         index, head = self._heads[place]
         return f"head {head} of layer {group.layers[layer]}, for {group.all_buffers[index].role}"
 
-    def needed(self, total: int, start: int, end: int, held: int = 0) -> list[range]:
+    def needed(self, total: int, start: int, end: int, num_cached: int = 0) -> list[range]:
         """Of tokens `start` to `end` in a prompt of `total`, the ranges that the receiver needs.
 
-        The receiver already has the first `held` tokens, and does not need those behind a sliding
-        window. Opaque layouts round the ranges out to whole pages. State is needed only with the
-        prompt's last token, and regardless of `held`.
+        The receiver already has the first `num_cached` tokens, and does not need those behind a
+        sliding window. Opaque layouts round the ranges out to whole pages. State is needed only
+        with the prompt's last token, and regardless of `num_cached`.
         """
         layout = self.layout
         if self.is_state:
             return [range(self.rows_per_page)] if start < end == total else []
-        if (start := max(start, held)) >= end:
+        if (start := max(start, num_cached)) >= end:
             return []
         if layout.opaque is None and layout.group.window is None:
             return [range(start, end)]
@@ -114,7 +114,9 @@ class Grid:
             )
         return used
 
-    def rows(self, planes: Ints | slice, runs: "Runs", pages: Ints, first_page: int = 0) -> Rows:
+    def rows(
+        self, planes: Ints | slice, runs: "TokenRuns", pages: Ints, first_page: int = 0
+    ) -> Rows:
         """The addresses of some token runs in the selected planes, given a sequence's page list."""
         strides = self.rows_per_page, self.page_stride, self.token_stride
         return Rows(
@@ -133,14 +135,14 @@ class Grid:
         return ValueError(f"pages are missing for tokens {start} to {end}")
 
 
-class Runs(Struct, frozen=True, eq=False):
+class TokenRuns(Struct, frozen=True, eq=False):
     """Token runs: ranges of consecutive tokens, none of which crosses a page boundary."""
 
     first_tokens: Ints
     num_tokens: Ints
 
     @classmethod
-    def of(cls, parts: Sequence[range], ours: Grid, theirs: Grid | None = None) -> "Runs":
+    def of(cls, parts: Sequence[range], ours: Grid, theirs: Grid | None = None) -> "TokenRuns":
         """Cut token ranges at the page boundaries of one grid, or of both sides of a copy."""
         sizes = ours.rows_per_page, (theirs or ours).rows_per_page
         found = [_runs(part.start, part.stop, *sizes) for part in parts or [range(0)]]
@@ -175,7 +177,7 @@ def make_grids(layouts: Sequence[PageLayout]) -> list[Grid]:
         grids += [Grid(layout, group, indices) for indices in alike.values()]
     # Call the compiled loops once now, so that the first hand-off does not wait for the compiler.
     _bounds(page)
-    grids[0].rows(slice(None), Runs.of([range(1)], grids[0]), page)
+    grids[0].rows(slice(None), TokenRuns.of([range(1)], grids[0]), page)
     return grids
 
 

@@ -76,8 +76,8 @@ class PagesInUse:
         ):
             if not (parts := grid.needed(total, 0, tokens.stop, tokens.start)):
                 continue
-            pages, held = lists[index], 0 if grid.is_state else tokens.start
-            kept = grid.needed(total, 0, held - held % grid.rows_per_page)
+            pages, num_cached = lists[index], 0 if grid.is_state else tokens.start
+            kept = grid.needed(total, 0, num_cached - num_cached % grid.rows_per_page)
             used = grid.check_pages(pages, parts)
             others = [each for use in conflicting for group, each in use if group in sharers]
             has_repeats, shared = _find_conflicts(
@@ -86,7 +86,7 @@ class PagesInUse:
                 np.concatenate(others) if others else _NONE,
             )
             if has_repeats:
-                _check_rows(grid, pages, parts, grid.needed(total, 0, held))
+                _check_rows(grid, pages, parts, grid.needed(total, 0, num_cached))
             if shared >= 0 and any(group in sharers and shared in each for group, each in taken):
                 raise ValueError(f"page {shared} is named for two groups that share memory")
             if shared >= 0:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvferry.memory.checksum import Words
-from kvferry.memory.grid import Grid, Runs
+from kvferry.memory.grid import Grid, TokenRuns
 from kvferry.memory.layout import KVMemory, SealedPage
 from kvferry.memory.spans import Ints
 
@@ -18,7 +18,7 @@ class PageSums:
     """
 
     def __init__(self, memory: KVMemory, grid: Grid, pages: Ints, parts: Sequence[range]) -> None:
-        runs, size = Runs.of(parts, grid), grid.rows_per_page
+        runs, size = TokenRuns.of(parts, grid), grid.rows_per_page
         self._key = key = grid.first_buffer
         self._records: list[SealedPage | None] = []
         for part in parts if memory.sealed_pages and not grid.is_state else ():
@@ -31,7 +31,7 @@ class PageSums:
         self._fresh: Ints | slice = slice(None)
         if any(self._saved):
             self._fresh = np.flatnonzero([sums is None for sums in self._saved])
-            runs = Runs(runs.first_tokens[self._fresh], runs.num_tokens[self._fresh])
+            runs = TokenRuns(runs.first_tokens[self._fresh], runs.num_tokens[self._fresh])
         self.rows = grid.rows(slice(None), runs, pages)
 
     def fill(self, computed: Words | None) -> None:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from msgspec import Struct
 
-from kvferry.memory.grid import Grid, Runs
+from kvferry.memory.grid import Grid, TokenRuns
 from kvferry.memory.spans import Ints, Rows
 
 
@@ -48,7 +48,7 @@ class Stretch(Struct, frozen=True, eq=False):
     def rows(self) -> tuple[Rows | None, Rows]:
         """The rows to write on our side, if any, and the rows to read on the source's."""
         route = self.route
-        runs = Runs.of([self.tokens], route.ours, route.theirs)
+        runs = TokenRuns.of([self.tokens], route.ours, route.theirs)
         theirs = route.theirs.rows(
             route.their_planes, runs, self.their_pages, self.their_first_page
         )

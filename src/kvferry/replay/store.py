@@ -1,8 +1,8 @@
 """A model of `kvferry.store` that keeps only the names and sizes of its objects.
 
 The real store hashes, writes and reads every object on other threads, which is far too slow for a
-trace. The model follows the same rules, and a test compares the two. A chunk here is a store
-chunk: the `CHUNK_TOKENS` tokens of one object.
+trace. The model follows the same rules, and a test compares the two. A chunk here is always a
+*chunk object*: `CHUNK_TOKENS` tokens of full-attention KV.
 """
 
 from collections import OrderedDict

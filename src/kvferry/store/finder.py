@@ -103,7 +103,7 @@ class _Search:
         return low
 
     def _has(self, wanted: Name, listed: list[Name]) -> bool:
-        """Whether all shards of an object are listed. Notes it if only another model has it."""
+        """Whether all shards of an object are listed. If only another model's are, note that."""
         if wanted.shards_among(listed):
             return True
         models = {name.model for name in listed if name.prefix == wanted.prefix}

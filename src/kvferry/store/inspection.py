@@ -157,7 +157,7 @@ def find_problems(medium: Medium, totals: Counter[str]) -> Iterator[Problem]:
         if _REPORT.fullmatch(path):
             _read_report(medium, path)
             return
-        with buffers.borrowed() as staging, medium.open(path) as reader:
+        with buffers.reserved() as staging, medium.open(path) as reader:
             header = read_header(reader, path)
             batches = read_batches(reader, header, staging)
             check_end(reader, header, sum(batch.copy() for batch in batches))

@@ -67,7 +67,7 @@ class Load:
         try:
             job.check()
             if index < self._first_failed:
-                with self._buffers.borrowed() as staging:
+                with self._buffers.reserved() as staging:
                     self._read(job, *self._objects[index], staging, read)
                 self._is_loaded[index] = True
         except JobEndedError:

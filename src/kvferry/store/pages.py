@@ -34,16 +34,16 @@ class CallerPages(Struct, frozen=True):
             yield
 
     def rows(
-        self, kind: Kind, total: int, tokens: range, held: int = 0
+        self, kind: Kind, total: int, tokens: range, num_cached: int = 0
     ) -> Iterator[tuple[Grid, list[range], Ints]]:
         """For each grid that an object of this `kind` covers: the grid, its rows and its pages.
 
-        `tokens` is the object's range in a prefix of `total` tokens. The first `held` tokens are
-        left out, because the pages have them already.
+        `tokens` is the object's range in a prefix of `total` tokens. The first `num_cached` tokens
+        are left out, because the pages have them already.
         """
         for grid, pages in self.lists:
             end = min(tokens.stop, total)
             if kind_of(grid.layout) is kind and (
-                parts := grid.needed(total, tokens.start, end, held)
+                parts := grid.needed(total, tokens.start, end, num_cached)
             ):
                 yield grid, parts, pages

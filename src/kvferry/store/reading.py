@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvferry.memory.grid import Grid, Runs
+from kvferry.memory.grid import Grid, TokenRuns
 from kvferry.memory.spans import Ints, Rows
 from kvferry.store.format import Header, Section, read_exactly
 from kvferry.store.medium import DamagedError, Reader
@@ -39,7 +39,7 @@ class _Placement:
         if section.row_bytes != grid.row_bytes or len(offsets) < len(parts):
             raise DamagedError(f"it lacks rows of {grid.name(int(ours[0]))}")
         destination.is_missing[ours] = False
-        runs = Runs.of(parts, grid)
+        runs = TokenRuns.of(parts, grid)
         starts = np.array([part.start for part in parts])
         within = starts.searchsorted(runs.first_tokens, "right") - 1
         self._target = grid.rows(ours, runs, destination.pages)

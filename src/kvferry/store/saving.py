@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from kvferry.memory.grid import Runs
+from kvferry.memory.grid import TokenRuns
 from kvferry.store.format import Header, Section, encode_trailer
 from kvferry.store.jobs import Job, JobEndedError
 from kvferry.store.medium import Medium
@@ -84,7 +84,7 @@ class Save:
             shards = name.shards_among(listed)
             if shards and all(self._medium.touch(s.path, self._used_at_ns(name)) for s in shards):
                 return
-            with self._buffers.borrowed() as staging:
+            with self._buffers.reserved() as staging:
                 self._write(job, name, tokens, staging)
             is_written = True
             self._writes.count_stored()
@@ -110,7 +110,7 @@ class Save:
             self._pages.wait()
             checksum = 0
             for section, (grid, parts, pages) in zip(sections, sources, strict=True):
-                runs = Runs.of(parts, grid)
+                runs = TokenRuns.of(parts, grid)
                 for planes, buffer in staging.batches(section):
                     rows = grid.rows(planes, runs, pages)
                     with self._pages.copying(job):

@@ -85,7 +85,8 @@ class StagingBuffers:
             self._idle.put(staging)
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[StagingBuffer]:
+    def reserved(self) -> Iterator[StagingBuffer]:
+        """Wait for an idle buffer, and keep it for the caller until the `with` block ends."""
         staging = self._idle.get()
         try:
             yield staging

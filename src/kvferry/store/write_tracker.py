@@ -1,4 +1,4 @@
-"""Keeps the saves of one `KVStore` from writing an object twice, and has them replace damage."""
+"""Keeps the saves of one `KVStore` from writing an object twice, or skipping a damaged one."""
 
 import threading
 from collections.abc import Callable

@@ -171,7 +171,7 @@ class Peer(ABC):
                 checksum += await self._copy(op is TransferOp.WRITE, copy)
                 if self._is_stale():
                     await self.refresh()
-                # A host pool that shrank during the copy gave us zeros instead of an error.
+                # If a host pool shrank during the copy, we read zeros and got no error.
                 if self.geometry is not before:
                     self.geometry.check_kept(before, copy.remote_device, copy.remote)
         if notify is not None:

@@ -108,7 +108,8 @@ class Adopted(Message, frozen=True):
 class Borrow(Message, frozen=True):
     """Reserves one of the owner's staging slots. The reply is the slot's address.
 
-    For a read, the owner first gathers `span` into the slot. For a write, `span` is None.
+    For a read, the owner first gathers `span` into the slot. For a write, `span` is None. The names
+    `Borrow` and `loan` are fixed by the protocol, and do not mean a loan of a cached prefix.
     """
 
     transport: ClassVar[str] = "nixl"

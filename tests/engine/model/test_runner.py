@@ -223,7 +223,7 @@ def test_a_row_that_is_not_finite_is_reported_alone_whether_it_draws_or_not(tiny
         runner._model.module.get_input_embeddings().weight[7] = torch.nan
         spans, tokens = dict.fromkeys(range(3), (0, 3)), [1, 7, 3, 1, 2, 3, 7, 2, 3]
         step = pages.step(spans, tokens, [Draw(0, SamplingParams(top_p=0.5)), Draw(1, GREEDY)])
-        assert finish(runner.launch(step)).broken_rows == {0, 2}
+        assert finish(runner.launch(step)).broken_sequences == {0, 2}
 
 
 def test_a_seeded_draw_ignores_the_batch_and_the_chunking(tiny, device):

@@ -92,8 +92,8 @@ class PackedBatch(NamedTuple):
     @classmethod
     def of(cls, step: Step, tokens_per_page: int, shape: Shape | None = None) -> Self:
         arrays = _index_arrays(step, tokens_per_page)
-        tokens, rows, decoding, prefilling = shape or (0, 0, 0, 0)
-        lengths = tokens, tokens, tokens, rows, 0, decoding, prefilling, 0
+        tokens, wanted, decoding, prefilling = shape or (0, 0, 0, 0)
+        lengths = tokens, tokens, tokens, wanted, 0, decoding, prefilling, 0
         shapes = [(max(n, len(a)), *a.shape[1:]) for n, a in zip(lengths, arrays, strict=True)]
         # Sections start at multiples of 16 bytes, or Triton would compile for each alignment.
         offsets = np.cumsum(
@@ -130,23 +130,26 @@ def _index_arrays(step: Step, tokens_per_page: int) -> list[NDArray[np.integer]]
     """`DeviceBatch`'s tensors, in order. Padding has table start 0, where `NO_PAGE` is put."""
     counts = step.counts
     ends = counts.cumsum()
-    rows = np.arange(len(counts)).repeat(counts)
-    offsets = np.arange(ends[-1]) - (ends - counts)[rows]
-    positions = step.starts[rows] + offsets
+    sequence_of = np.arange(len(counts)).repeat(counts)
+    offsets = np.arange(ends[-1]) - (ends - counts)[sequence_of]
+    positions = step.starts[sequence_of] + offsets
 
     num_pages = (step.starts + counts - 1) // tokens_per_page + 1
     width = num_pages.max()
     used = np.arange(width) < num_pages[:, None]
     tables = (np.broadcast_to(table[:, :width], used.shape) for table in step.page_tables)
     pages = np.stack([table[used] for table in tables], axis=1)
-    table_starts = ((num_pages.cumsum() - num_pages + 1) * len(step.page_tables))[rows]
+    table_starts = ((num_pages.cumsum() - num_pages + 1) * len(step.page_tables))[sequence_of]
 
     # A sequence's last tiles read the most KV, so the kernel ends sooner if they start first.
     firsts = np.flatnonzero(offsets % TILE_TOKENS == 0)[::-1]
-    sizes = np.minimum(ends[rows[firsts]] - firsts, TILE_TOKENS)
+    sizes = np.minimum(ends[sequence_of[firsts]] - firsts, TILE_TOKENS)
     tiles = np.stack([firsts, sizes, positions[firsts], table_starts[firsts]], axis=1)
-    decoding = counts[rows[firsts]] == 1
-    scored = [(ends - counts)[each.row] + np.arange(len(each.targets)) for each in step.scorings]
+    decoding = counts[sequence_of[firsts]] == 1
+    scored = [
+        (ends - counts)[each.sequence_index] + np.arange(len(each.targets))
+        for each in step.scorings
+    ]
     return [
         step.token_ids,
         positions,

@@ -12,10 +12,10 @@ from kvferry.engine.step import Result, Step
 from kvferry.memory import record_event
 
 
-def rows_of(features: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
-    if list(rows) == list(range(len(rows))):
-        return features[: len(rows)]
-    return features[torch.tensor(rows).to(features.device, non_blocking=True)]
+def select_features(features: torch.Tensor, indices: Sequence[int]) -> torch.Tensor:
+    if list(indices) == list(range(len(indices))):
+        return features[: len(indices)]
+    return features[torch.tensor(indices).to(features.device, non_blocking=True)]
 
 
 class LaunchedStep:
@@ -37,18 +37,19 @@ class LaunchedStep:
 
     def draw(self) -> None:
         step, features = self._step, self._features
-        rows = [draw.row for draw in step.draws]
+        indices = [draw.sequence_index for draw in step.draws]
         with running_on(self._model.device):
-            if rows:
+            if indices:
                 lengths = (step.starts + step.counts).tolist() + [h.length for h in step.handed]
-                logits = self._model.head(rows_of(features, rows))
-                self._drawn = DrawnTokens(logits, step.draws, [lengths[row] for row in rows])
+                logits = self._model.head(select_features(features, indices))
+                self._drawn = DrawnTokens(logits, step.draws, [lengths[index] for index in indices])
                 self._keep_drawn(self._drawn.tokens)
             # A sequence that draws nothing has no logits to check, but NaN KV must not be cached.
-            if len(set(rows)) < len(features):
+            if len(set(indices)) < len(features):
                 self._is_finite = features.amax(1).isfinite().to("cpu", non_blocking=True)
             if step.exports:
-                self._exported = rows_of(features, step.exports).to("cpu", non_blocking=True)
+                exported = select_features(features, step.exports)
+                self._exported = exported.to("cpu", non_blocking=True)
             self._ended = record_event(self._model.device)
 
     def has_ended(self) -> bool:
@@ -57,13 +58,13 @@ class LaunchedStep:
     def result(self) -> Result:
         self._ended.synchronize()
         samples, broken_draws = self._drawn.read() if self._drawn else ([], [])
-        broken = {self._step.draws[draw].row for draw in broken_draws}
+        broken = {self._step.draws[draw].sequence_index for draw in broken_draws}
         if self._is_finite is not None:
-            broken |= {row for row, is_ok in enumerate(self._is_finite.tolist()) if not is_ok}
+            broken |= {index for index, is_ok in enumerate(self._is_finite.tolist()) if not is_ok}
         exported = () if self._exported is None else self._exported.contiguous().view(torch.uint8)
         scores = self._scorer.read() if self._scorer else []
         for scoring, records in zip(self._step.scorings, scores, strict=True):
             if np.isnan(records["logprob"]).any():
-                broken.add(scoring.row)
-        features = [row.numpy().tobytes() for row in exported]
+                broken.add(scoring.sequence_index)
+        features = [each.numpy().tobytes() for each in exported]
         return Result(samples, features, frozenset(broken), scores)

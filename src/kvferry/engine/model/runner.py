@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvferry.engine.model.batch import DeviceBatch, PackedBatch, Shape, pageless_step
 from kvferry.engine.model.cuda.graphs import Graphs, decode_shapes, prefill_shapes
-from kvferry.engine.model.launched_step import LaunchedStep, rows_of
+from kvferry.engine.model.launched_step import LaunchedStep, select_features
 from kvferry.engine.model.loading import Model, running_on
 from kvferry.engine.model.paged import PagedContext, Places
 from kvferry.engine.model.scoring import Scorer
@@ -72,10 +72,12 @@ class ModelRunner:
         """Run the forward pass, and return [num_draws, vocab_size], valid until the next step."""
         with running_on(self._model.device):
             features, _ = self._features(step)
-            return self._model.head(rows_of(features, [draw.row for draw in step.draws]))
+            return self._model.head(
+                select_features(features, [draw.sequence_index for draw in step.draws])
+            )
 
     def _features(self, step: Step) -> tuple[torch.Tensor, Scorer | None]:
-        """Run the forward pass. Return the features of each of the step's rows, and the scorer."""
+        """Run the forward pass. Return each sequence's features, and the scorer."""
         parts, scorer = [], None
         if len(step.counts) or not step.handed:
             self._check_step(step)
@@ -113,15 +115,15 @@ class ModelRunner:
         self._num_drawn = min(len(tokens), len(self._drawn))
         self._drawn[: self._num_drawn] = tokens[: self._num_drawn]
 
-    def _warm_up(self, num_tokens: int, num_rows: int) -> None:
+    def _warm_up(self, num_tokens: int, max_draws: int) -> None:
         """Run steps of many sizes, since each size may compile or load other kernels."""
         for halvings in range(num_tokens.bit_length()):
             features = self._run_eagerly(
                 pageless_step([num_tokens >> halvings, 1], self._num_groups)
             )
         self._example_features = features[0].clone()
-        for halvings in range(num_rows.bit_length()):
-            self._model.head(features[:1].repeat(num_rows >> halvings, 1))
+        for halvings in range(max_draws.bit_length()):
+            self._model.head(features[:1].repeat(max_draws >> halvings, 1))
         draws = (
             Draw(0, SamplingParams(top_p=0.5, logprobs=1), banned=[0]),
             Draw(0, SamplingParams()),

@@ -159,7 +159,7 @@ async def send_json(request: web.Request, parts: AsyncGenerator[bytes, None]) ->
                 await response.write(part)
         except ApiError as error:
             _log_error_code(error)
-            _hang_up(request)  # The status is out, so only a broken reply can show the failure.
+            _hang_up(request)  # The status was sent, so only a broken reply can show the failure.
         except ConnectionError:
             _hang_up(request)
     return response

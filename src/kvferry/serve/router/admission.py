@@ -165,7 +165,7 @@ class Admission:
         return True
 
     def _may_send_early(self, entry: _Entry, worker: Worker) -> bool:
-        """Whether the job would fit on the worker but for the jobs that have overtaken it."""
+        """Whether the job would fit on the worker without the jobs that have overtaken it."""
         if worker in self._sent_early:
             return False  # One at a time: each early job pins its prompt on a prefill worker.
         older = (route for route in self._routes_on(worker) if route.number < entry.number)

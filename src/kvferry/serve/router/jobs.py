@@ -160,7 +160,7 @@ class Job(Struct, frozen=True):
         return self._fields() | {"kv_transfer_params": params} if params else self._fields()
 
     def _unstreamed(self) -> dict[str, Any]:
-        """With `return_token_ids`, each choice in prefill's reply would repeat the prompt."""
+        """The fields for prefill, without `return_token_ids`, which would repeat the prompt."""
         return _without(self._fields(), "stream_options", "return_token_ids") | {"stream": False}
 
     def _fields(self) -> dict[str, Any]:

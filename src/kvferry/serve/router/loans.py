@@ -102,7 +102,7 @@ class Loans:
             self.decline(loan, prefix)
 
     def _start_meeting(self, borrower: Worker, lender: Worker) -> None:
-        """Have two workers meet. This waits for their first loan, as most pairs never have one."""
+        """Have two workers meet. That is left until their first loan, as most pairs have none."""
         for gone in borrower.lenders.keys() - {one.status.endpoint for one in self._fleet.workers}:
             del borrower.lenders[gone]
         borrower.lenders[lender.status.endpoint] = True

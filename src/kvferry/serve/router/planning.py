@@ -40,7 +40,7 @@ class Route:
     loan: Loan | None = None
     """A prefix for the worker that computes the prompt to borrow."""
     needs_loan: bool = False
-    """Whether the job has no prefill worker only because the loan leaves little to compute."""
+    """Whether the job skips the prefill worker only because its loan leaves little to compute."""
 
     def __post_init__(self) -> None:
         job = self.job

@@ -34,7 +34,7 @@ _STACK_SIZE_LOCK = threading.Lock()
 
 class ConstraintBuilder:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int]) -> None:
-        """Indexing the vocabulary keeps the GIL for up to a second, so do this before serving."""
+        """Make this before serving, as indexing the vocabulary keeps the GIL for up to a second."""
         self._tokenizer, self._model_vocab_size = tokenizer, vocab_size
         self._vocab_size = max(vocab_size, tokenizer.size)
         self._matchers: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
