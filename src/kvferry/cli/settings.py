@@ -172,5 +172,5 @@ def _build(struct: type[msgspec.Struct], values: Mapping[str, object]) -> msgspe
     fields = msgspec.structs.fields(struct)
     for field in fields:
         if field.required and field.name not in values:
-            raise KVFerryError(f"{_flag(field.name)} is missing: {_description(field)}")
+            raise KVFerryError(f"{_flag(field.name)} is missing. {_description(field)}")
     return struct(**{field.name: values[field.name] for field in fields if field.name in values})
