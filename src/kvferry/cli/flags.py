@@ -45,7 +45,7 @@ HELP = {
     "checksum": "Verify the KV that arrives.",
     "advertised_host": "The address at which peers reach this worker, if not --host.",
     "handoff_port": "The port for hand-off control messages. 0 picks a free one.",
-    "data_port": "The port for KV bytes. 0 picks a free one.",
+    "data_port": "The port for KV bytes. With 0 they share the hand-off port.",
     # Routing
     "policy": "How the router chooses among workers.",
     "handoff_order": (

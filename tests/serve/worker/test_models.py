@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from kvferry.cache import KVCacheManager
+from kvferry.engine.lifecycle import Lifecycle
 from kvferry.handoff.network import Network
 from kvferry.memory.pool import find_pool
 from tests.serve.worker.harness import CHAT, GREEDY, prompt_of, running
@@ -99,16 +100,22 @@ def test_a_failed_hand_off_is_recomputed_from_nothing(fleet):
 @pytest.mark.parametrize("role", ["both", "decode"])
 def test_preemption_does_not_change_the_answer(fleet, role):
     """One worker suspends to its host tier, and the other has none, so it computes again."""
-    worker, resize = getattr(fleet, role), KVCacheManager.resize_context
-    preemptions, full_at = worker.status.preemptions, {43, 46}
+    worker, resize, preempt = getattr(fleet, role), KVCacheManager.resize_context, Lifecycle.preempt
+    preemptions, full_at = worker.status.preemptions, [43, 46]
 
+    # The cache stays full until the preemption. On a GPU the scheduler asks twice, because it
+    # first waits for the step in flight.
     def sometimes_full(cache, sequence, num_tokens):
-        if num_tokens in full_at:
-            full_at.remove(num_tokens)
-            return False
-        return resize(cache, sequence, num_tokens)
+        return num_tokens not in full_at[:1] and resize(cache, sequence, num_tokens)
 
-    with mock.patch.object(KVCacheManager, "resize_context", sometimes_full):
+    def make_room(lifecycle, choice):
+        del full_at[0]
+        preempt(lifecycle, choice)
+
+    with (
+        mock.patch.object(KVCacheManager, "resize_context", sometimes_full),
+        mock.patch.object(Lifecycle, "preempt", make_room),
+    ):
         fleet.ask(role == "decode", prompt_of(40))
     assert worker.status.preemptions == preemptions + 2
 
