@@ -44,3 +44,11 @@ def test_rules_that_leave_no_token_are_an_error_and_mask_nothing():
     guide = Guide(constraint("[ab]", allowed=[B, C], bad_words=[[B]]))
     assert len(allowed(guide, [])) == BYTES.vocab_size
     assert "rule out every token" in guide.constraint.error
+
+
+def test_other_threads_are_given_work_once_and_before_the_masks_are_computed():
+    guides = {Guide(constraint("ab")): generated for generated in ([], [A])}
+    masks, seen = np.empty((2, mask_bytes(BYTES.vocab_size)), np.uint8), []
+    fill_masks(guides, masks, lambda: seen.append(masks.min()))
+    assert seen == [0xFF]
+    assert np.unpackbits(masks, axis=1, bitorder="little").argmax(axis=1).tolist() == [A, B]

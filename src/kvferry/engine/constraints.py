@@ -11,7 +11,7 @@ import functools
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -112,17 +112,22 @@ def mask_bytes(vocab_size: int) -> int:
     return -(-vocab_size // 32) * 4
 
 
-def fill_masks(guides: Mapping[Guide, Sequence[int]], masks: Masks) -> None:
+def fill_masks(
+    guides: Mapping[Guide, Sequence[int]],
+    masks: Masks,
+    before_masks: Callable[[], None] | None = None,
+) -> None:
     """Write one row of `masks` for each guide, given the tokens that its choice has generated.
 
     If a constraint has an `error`, its mask allows every token. The step then completes normally
-    for the other requests, and the scheduler discards this request's token.
+    for the other requests, and the scheduler discards this request's token. `before_masks` is as
+    in `StepHandle.draw`.
     """
     masks[:] = 0xFF
     rows = [(guide, row) for row, guide in enumerate(guides) if guide.constraint.matcher]
     timed = [(guide, row) for guide, row in rows if guide.constraint.is_timed]
     if batch := [(guide, row) for guide, row in rows if not guide.constraint.is_timed]:
-        _fill_together(batch, guides, masks)
+        _fill_together(batch, guides, masks, before_masks)
     for guide, row in timed:
         if guide.constraint.error is None:
             started_s = time.thread_time()
@@ -149,7 +154,10 @@ def first_line(error: str) -> str:
 
 
 def _fill_together(
-    rows: list[tuple[Guide, int]], generated: Mapping[Guide, Sequence[int]], masks: Masks
+    rows: list[tuple[Guide, int]],
+    generated: Mapping[Guide, Sequence[int]],
+    masks: Masks,
+    before_masks: Callable[[], None] | None,
 ) -> None:
     started_s, executor = time.monotonic(), _executor()
     # A mask is computed for every generated token, so each matcher is at most one token behind.
@@ -157,6 +165,8 @@ def _fill_together(
     if drawn:
         executor.consume_token_par(drawn)
     matchers = [(guide.matcher, row) for guide, row in rows]
+    if before_masks:
+        before_masks()
     executor.unsafe_compute_mask_ptr(matchers, masks.ctypes.data, masks.shape[1], len(masks))
     if time.monotonic() - started_s > _BATCH_SLACK_S + _USUAL_MASK_S * len(rows) / _num_threads():
         for guide, _ in rows:

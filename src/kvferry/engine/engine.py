@@ -119,20 +119,26 @@ class Engine:
                 self._pacer.note_decode_step()
             # If a step ends before the next is launched, the GPU is waiting for the host.
             is_behind = step is not None and running is not None and running.has_ended()
-            self._flush(coalescer, may_delay=is_behind)
+            flush = partial(self._flush, coalescer, may_delay=is_behind)
+            flush()
             if step is None and running is None:
                 self._wake.wait(_BUSY_POLL_S if busy else _IDLE_POLL_S)
                 continue
-            running = self._advance(running, step)
-            self._flush(coalescer, may_delay=is_behind)
+            running = self._advance(running, step, flush)
+            flush()
+        flush = partial(self._flush, coalescer, may_delay=False)
         if running:
-            self._advance(running, None)
-        self._flush(coalescer, may_delay=False)
+            self._advance(running, None, flush)
+        flush()
 
-    def _advance(self, running: StepHandle | None, step: Step | None) -> StepHandle | None:
+    def _advance(
+        self, running: StepHandle | None, step: Step | None, flush: Callable[[], None]
+    ) -> StepHandle | None:
         """Launch `step`, complete the `running` step, and then queue the sampling of `step`.
 
-        Sampling comes last because penalties and grammars need the previous step's tokens.
+        Sampling comes last because penalties and grammars need the previous step's tokens. With
+        grammars, those tokens are flushed early, so that the HTTP thread writes them while this
+        thread waits for the masks. Otherwise it would take the GIL during the next launch.
         """
         try:
             try:
@@ -143,7 +149,7 @@ class Engine:
                     with self._locked():
                         self._scheduler.complete(result)
             if launched:
-                launched.draw()
+                launched.draw(before_masks=flush)
         except Exception as error:
             logger.exception("a step failed, and its requests with it")
             self._record_event().synchronize()  # raises, and ends the worker, if the device is lost

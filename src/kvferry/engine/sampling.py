@@ -3,7 +3,7 @@
 import hashlib
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -22,12 +22,17 @@ class DrawnTokens:
     """Samples one token for each draw from its row of `logits`, without waiting for the device.
 
     `positions` are the positions that the new tokens will have in their sequences.
+    `before_masks` is as in `StepHandle.draw`.
     """
 
     def __init__(
-        self, logits: torch.Tensor, draws: Sequence[Draw], positions: Sequence[int]
+        self,
+        logits: torch.Tensor,
+        draws: Sequence[Draw],
+        positions: Sequence[int],
+        before_masks: Callable[[], None] | None = None,
     ) -> None:
-        scores = _guided(_adjusted(logits, draws), draws)
+        scores = _guided(_adjusted(logits, draws), draws, before_masks)
         self.tokens = tokens = _argmax(scores)
         if rows := [i for i, d in enumerate(draws) if d.params.temperature >= _MIN_TEMPERATURE]:
             index = _upload(rows, logits, torch.int64)
@@ -90,7 +95,9 @@ def _adjusted(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     return scores
 
 
-def _guided(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+def _guided(
+    scores: torch.Tensor, draws: Sequence[Draw], before_masks: Callable[[], None] | None
+) -> torch.Tensor:
     """The scores, with minus infinity for each token that a draw's guide rules out."""
     guides = {d.guide: d.generated for d in draws if d.guide and not d.guide.has_ended}
     if not guides:
@@ -98,7 +105,7 @@ def _guided(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     width = mask_bytes(next(iter(guides)).constraint.vocab_size)
     # Use pinned memory, because a large copy from pageable memory waits for the forward pass.
     masks = torch.empty(len(guides) + 1, width, dtype=torch.uint8, pin_memory=scores.is_cuda)
-    fill_masks(guides, masks.numpy()[:-1])
+    fill_masks(guides, masks.numpy()[:-1], before_masks)
     masks.numpy()[-1] = 0xFF  # for the draws that have no guide
     mask_of: dict[Guide | None, int] = {guide: row for row, guide in enumerate(guides)}
     rows = [mask_of.get(draw.guide, len(guides)) for draw in draws]

@@ -5,7 +5,7 @@ usually the last hidden state.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -149,8 +149,12 @@ class Result(Struct, frozen=True):
 class StepHandle(Protocol):
     """A step whose forward pass has been launched. Call `draw` first, and `result` last."""
 
-    def draw(self) -> None:
-        """Queue the sampling on the device. Call this before launching the next step."""
+    def draw(self, before_masks: Callable[[], None] | None = None) -> None:
+        """Queue the sampling on the device. Call this before launching the next step.
+
+        If the step has grammars, `before_masks` is called just before their masks are computed.
+        That takes milliseconds without the GIL, so it is the time to give other threads work.
+        """
 
     def has_ended(self) -> bool:
         """Whether `result` would return at once."""

@@ -35,14 +35,15 @@ class LaunchedStep:
         self._is_finite: torch.Tensor | None = None
         self._exported: torch.Tensor | None = None
 
-    def draw(self) -> None:
+    def draw(self, before_masks: Callable[[], None] | None = None) -> None:
         step, features = self._step, self._features
         indices = [draw.sequence_index for draw in step.draws]
         with running_on(self._model.device):
             if indices:
                 lengths = (step.starts + step.counts).tolist() + [h.length for h in step.handed]
                 logits = self._model.head(select_features(features, indices))
-                self._drawn = DrawnTokens(logits, step.draws, [lengths[index] for index in indices])
+                positions = [lengths[index] for index in indices]
+                self._drawn = DrawnTokens(logits, step.draws, positions, before_masks)
                 self._keep_drawn(self._drawn.tokens)
             # A sequence that draws nothing has no logits to check, but NaN KV must not be cached.
             if len(set(indices)) < len(features):
