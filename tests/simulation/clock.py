@@ -20,11 +20,11 @@ class Clock:
 
     def run(self, until, limit_s):
         """Whether `until` came true in time."""
-        deadline = self.now + limit_s
+        deadline, events = self.now + limit_s, self._events
         while not until():
-            if not self._events or self._events[0][0] > deadline:
+            if not events or events[0][0] > deadline:
                 return False
-            self.now, _, action, arguments = heapq.heappop(self._events)
+            self.now, _, action, arguments = heapq.heappop(events)
             self.num_events += 1
             action(*arguments)
         return True
@@ -47,21 +47,20 @@ class Process:
         self.clock.at(when, self._due, action, arguments)
 
     def after(self, delay_s, action, *arguments):
-        self.at(self.clock.now + delay_s, action, *arguments)
+        self.clock.at(self.clock.now + delay_s, self._due, action, arguments)
 
     def stop_for(self, seconds):
         self._stops += 1
         self.clock.after(seconds, self._go_on)
 
     def _due(self, action, arguments):
-        self._backlog.append((action, arguments))
-        self._work()
+        if self._stops:
+            self._backlog.append((action, arguments))
+        elif self.is_alive:
+            action(*arguments)
 
     def _go_on(self):
         self._stops -= 1
-        self._work()
-
-    def _work(self):
         while self._backlog and self.is_alive and not self._stops:
             action, arguments = self._backlog.popleft()
             action(*arguments)

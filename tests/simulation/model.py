@@ -6,6 +6,7 @@ without a cache. With a state group, the hash is carried from step to step in th
 
 from functools import cache
 
+import numba
 import numpy as np
 
 from kvferry.engine.step import Result, Sample
@@ -32,9 +33,11 @@ _STATE = LayerGroup(
     ],
     state=True,
 )
+_NO_HASH = np.uint64(0)
 _STATE_FACTORS = np.arange(1, _STATE.page_bytes(1) // 4, 2, dtype=np.uint64)
 
 
+@cache
 def layer_groups(window=None, sink_tokens=0, has_state=False, is_unequal=False):
     shape = {"buffers": _UNEQUAL} if is_unequal else _SHAPE
     full = LayerGroup(layers=(0, 2), **shape)
@@ -42,14 +45,73 @@ def layer_groups(window=None, sink_tokens=0, has_state=False, is_unequal=False):
     return (full, *[windowed] * bool(window), *[_STATE] * has_state)
 
 
-def _hashes(tokens, state=0):
-    mixed = [state := (state * 0x9E3779B97F4A7C15 + token + 1) % 2**64 for token in tokens]
-    return np.array(mixed, np.uint64)
+# A step touches a few hundred words, so NumPy would spend nearly all its time on call overhead.
+_compiled = numba.njit(cache=True, boundscheck=True)
 
 
-def _rows(group, hashes):
-    """[tokens, words]"""
-    return hashes[:, None] ^ _TAGS[group]
+@_compiled
+def _hashes(tokens, state):
+    """The hash of each prefix of `tokens`, where `state` is the hash of what came before them."""
+    hashes = np.empty(len(tokens), np.uint64)
+    for index, token in enumerate(tokens):
+        state = hashes[index] = state * np.uint64(0x9E3779B97F4A7C15) + np.uint64(token + 1)
+    return hashes
+
+
+@_compiled
+def _locate(pages, offsets, table, position):
+    """A token's page, and where each of its words lies in that page."""
+    number = table[position // len(offsets)]
+    assert number >= 0, "a token in view has no page"
+    return pages[number], offsets[position % len(offsets)]
+
+
+@_compiled
+def _write(pages, offsets, table, start, hashes, group):
+    for index, hashed in enumerate(hashes):
+        page, places = _locate(pages, offsets, table, start + index)
+        for word, place in enumerate(places):
+            page[place] = hashed ^ _TAGS[group, word]
+
+
+@_compiled
+def _matches(pages, offsets, table, positions, hashes, group):
+    for position in positions:
+        page, places = _locate(pages, offsets, table, position)
+        for word, place in enumerate(places):
+            if page[place] != hashes[position] ^ _TAGS[group, word]:
+                return False
+    return True
+
+
+@_compiled
+def _read_hash(pages, offsets, table, position):
+    page, places = _locate(pages, offsets, table, position)
+    return page[places[0]]
+
+
+@_compiled
+def _read_sum(pages, offsets, table, positions):
+    total = np.uint64(0)
+    for position in positions:
+        page, places = _locate(pages, offsets, table, position)
+        for place in places:
+            total += page[place]
+    return total
+
+
+@_compiled
+def _expected_sum(positions, hashes, group):
+    total = np.uint64(0)
+    for position in positions:
+        for tag in _TAGS[group]:
+            total += hashes[position] ^ tag
+    return total
+
+
+@_compiled
+def _is_state_of(state, hashed):
+    return (state == _STATE_FACTORS * hashed).all()
 
 
 @cache
@@ -67,33 +129,30 @@ def _visible(group, num_tokens, with_next=False):
     return np.array(seen + [num_tokens] * with_next, int)
 
 
-def _total(views):
-    return sum(int(rows.sum()) for rows in views)
-
-
 def _draw(features, seed):
     return ((features + (seed or 0)) * 0xD6E8FEB86659FD93 >> 48) % VOCAB_SIZE
 
 
 def reference(groups, prompt, max_tokens, seed=None):
-    groups = [group for group in groups if not group.state]
-    tokens, hashes = [], np.append(_hashes(prompt), np.zeros(max_tokens, np.uint64))
+    groups, tokens = [group for group in groups if not group.state], list(prompt)
     for last in range(len(prompt) - 1, len(prompt) + max_tokens - 1):
-        views = [_rows(g, hashes[_visible(group, last, True)]) for g, group in enumerate(groups)]
-        tokens.append(_draw(_total(views), seed))
-        [hashes[last + 1]] = _hashes(tokens[-1:], int(hashes[last]))
-    return tokens
+        hashes = _hashes(np.array(tokens, np.int64), _NO_HASH)
+        features = sum(
+            _expected_sum(_visible(group, last, True), hashes, g) for g, group in enumerate(groups)
+        )
+        tokens.append(_draw(features, seed))
+    return tokens[len(prompt) :]
 
 
 class HashModel:
     def __init__(self, cache, runs_ahead=False):
         self._cache, self._runs_ahead = cache, runs_ahead
         self._drawn = []
-        self._size = size = cache.tokens_per_page
+        size = cache.tokens_per_page
         page_words = size * _WORDS
         self._groups = [group for group in cache.groups if not group.state]
-        self._offsets = [_word_offsets(group, size) for group in self._groups]
-        self._pages, self._states = [], None
+        self._memories, self._states = [], None
+        """For each attention group, its pages and the offsets of the words in a page."""
         for group, pool in zip(cache.groups, cache.pools, strict=True):
             words = host_array(pool.base, pool.reserved_bytes).view(np.uint64)
             if group.state:
@@ -101,24 +160,23 @@ class HashModel:
                 self._states = words[: len(words) // width * width].reshape(-1, width)
                 continue
             whole = words[: len(words) // page_words * page_words]
-            self._pages.append(whole.reshape(-1, page_words))
+            self._memories.append((whole.reshape(-1, page_words), _word_offsets(group, size)))
 
     def run(self, step):
         token_ids = [self._drawn[~id].token if id < 0 else id for id in step.token_ids.tolist()]
-        spans, offset = list(zip(step.starts.tolist(), step.counts.tolist(), strict=True)), 0
+        token_ids, offset = np.array(token_ids, np.int64), 0
+        spans = list(zip(step.starts.tolist(), step.counts.tolist(), strict=True))
         for row, (start, count) in enumerate(spans):
             tables = [table[row] for table in step.page_tables]
-            state = int(self._read(0, tables[0], np.array([start - 1]))[0, 0]) if start else 0
-            if self._states is not None:
-                recurrent = self._states[tables.pop()[0]]
-                assert (recurrent == _STATE_FACTORS * state).all(), "wrong KV: the state differs"
+            state = np.uint64(_read_hash(*self._memories[0], tables[0], start - 1) if start else 0)
             hashes = _hashes(token_ids[offset : offset + count], state)
             if self._states is not None:
+                recurrent = self._states[tables.pop()[0]]
+                assert _is_state_of(recurrent, state), "wrong KV: the state differs"
                 recurrent[:] = _STATE_FACTORS * hashes[-1]
             offset += count
             for group, table in enumerate(tables):
-                where = self._locate(group, table, np.arange(start, start + count))
-                self._pages[group][where] = _rows(group, hashes)
+                _write(*self._memories[group], table, start, hashes, group)
         features = [self._features(step, row, sum(span) - 1) for row, span in enumerate(spans)]
         features += [int(each.features) for each in step.handed]
         self._drawn = [Sample(_draw(features[d.sequence_index], d.params.seed)) for d in step.draws]
@@ -126,28 +184,18 @@ class HashModel:
 
     def holds(self, sequence, tokens):
         """Whether the sequence's pages have all that the token after `tokens` would read."""
-        hashes, tables = _hashes(tokens), self._cache.pages(sequence)
+        hashes, tables = _hashes(tokens, _NO_HASH), self._cache.pages(sequence)
         if self._states is not None and not self._runs_ahead:  # else only `run` can check it
-            [state] = self._states[tables[-1]]
-            if (state != _STATE_FACTORS * (hashes[-1] if tokens else 0)).any():
+            [page] = tables[-1]
+            if not _is_state_of(self._states[page], hashes[-1] if len(tokens) else _NO_HASH):
                 return False
-        for group, table in enumerate(tables[: len(self._groups)]):
-            positions = _visible(self._cache.groups[group], len(tokens))
-            found = self._read(group, table, positions)
-            if found.tobytes() != _rows(group, hashes[positions]).tobytes():
+        for g, group in enumerate(self._groups):
+            if not _matches(*self._memories[g], tables[g], _visible(group, len(tokens)), hashes, g):
                 return False
         return True
 
     def _features(self, step, row, last):
-        return _total(
-            self._read(g, step.page_tables[g][row], _visible(group, last, True))
+        return sum(
+            _read_sum(*self._memories[g], step.page_tables[g][row], _visible(group, last, True))
             for g, group in enumerate(self._groups)
         )
-
-    def _read(self, group, table, positions):
-        return self._pages[group][self._locate(group, table, positions)]
-
-    def _locate(self, group, table, positions):
-        pages = table[positions // self._size]
-        assert min(pages.tolist(), default=0) >= 0, "a token in view has no page"
-        return pages[:, None], self._offsets[group][positions % self._size]

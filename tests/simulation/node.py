@@ -12,6 +12,7 @@ from kvferry.memory import HOST
 from tests.simulation.clock import Executor, Process
 from tests.simulation.fabric import LateEvent, SimulatedFabric
 from tests.simulation.model import VOCAB_SIZE, HashModel, layer_groups
+from tests.simulation.shortcuts import returning
 from tests.simulation.store import open_store
 
 KEY = b"k" * 32
@@ -51,7 +52,7 @@ class Settings:
 class _CheckedCache(KVCacheManager):
     def commit(self, sequence, num_tokens):
         super().commit(sequence, num_tokens)
-        tokens = np.frombuffer(bytes(sequence.chain.tokens), "<u4")[:num_tokens].tolist()
+        tokens = np.frombuffer(bytes(sequence.chain.tokens), "<u4")[:num_tokens]
         assert self.model.holds(sequence, tokens), "wrong KV was committed"
 
 
@@ -69,7 +70,7 @@ class Node:
         self._is_awake = self._has_news = False
 
         executor = Executor(process, network.delay_s)
-        with mock.patch.object(mover, "ThreadPoolExecutor", return_value=executor):
+        with mock.patch.object(mover, "ThreadPoolExecutor", returning(executor)):
             self.cache = _CheckedCache(
                 settings.groups, _cache_config(settings), HOST, clock=lambda: clock.now
             )
@@ -162,8 +163,9 @@ class Node:
 
     def _check(self, step):
         self.steps.append(step)
-        assert len(step.counts) <= self.settings.max_batch_size, "a step has too many rows"
-        assert step.counts.sum() <= self.settings.max_batch_tokens, "a step has too many tokens"
+        counts = step.counts.tolist()
+        assert len(counts) <= self.settings.max_batch_size, "a step has too many rows"
+        assert sum(counts) <= self.settings.max_batch_tokens, "a step has too many tokens"
 
     def _end(self, result):
         if self._network.happens(self._network.hazards.fail * self.settings.step_faults):

@@ -3,16 +3,15 @@
 import dataclasses
 from collections import Counter
 from contextlib import suppress
-from unittest import mock
 
 from kvferry.cache import Priority
 from kvferry.engine import Order, Request, SamplingParams
 from kvferry.errors import KVFerryError
-from kvferry.memory import host
 from tests.simulation.cluster import Cluster
 from tests.simulation.fabric import Hazards
 from tests.simulation.node import Settings
 from tests.simulation.sharded import simulate_ranks
+from tests.simulation.shortcuts import shortcuts
 
 _NUMS_OF_REQUESTS = [4, 6, 6, 16]
 
@@ -24,8 +23,7 @@ def simulate(seed):
 
 def simulate_cluster(seed, **settings):
     """`settings` replace those that the seed would give each worker."""
-    # Asking the system for its free memory is slow, and no seed may depend on the answer.
-    with mock.patch.object(host, "free_host_bytes", return_value=1 << 40), Cluster(seed) as cluster:
+    with shortcuts(), Cluster(seed) as cluster:
         is_calm = seed % 3 == 0
         settings = {"is_unequal": seed % 4 == 1, "has_store": seed % 5 < 2} | settings
         has_loans = seed % 7 < 3
@@ -74,7 +72,7 @@ def simulate_cluster(seed, **settings):
 
 def simulate_store(seed):
     """Workers forget all the time, so that most prompts come from a store that is being damaged."""
-    with mock.patch.object(host, "free_host_bytes", return_value=1 << 40), Cluster(seed) as cluster:
+    with shortcuts(), Cluster(seed) as cluster:
         rng, settings = cluster.rng, {"has_store": True, "reuse": "partial", "host_bytes": 0}
         prefills, decodes = _deploy(cluster, True, settings)
         for _ in range(2):

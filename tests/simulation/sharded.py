@@ -22,6 +22,7 @@ from tests.simulation.clock import Clock
 from tests.simulation.fabric import TICK_S, Hazards, Network
 from tests.simulation.job import Job
 from tests.simulation.rank import MAX_BUFFERS, MAX_JOBS, MAX_TOKENS, MAX_WORDS, Rank, Shard
+from tests.simulation.shortcuts import shortcuts
 
 _NUM_LAYERS = 5
 _SHAPES = [(1, 1), (1, 1), (2, 1), (2, 1), (1, 2), (1, 3), (2, 2), (4, 1), (2, 3)]
@@ -30,7 +31,8 @@ _LONGEST_FAULT_S = 6
 
 
 def simulate_ranks(seed):
-    return Engines(seed).run()
+    with shortcuts():
+        return Engines(seed).run()
 
 
 class Engines:

@@ -8,6 +8,7 @@ from unittest import mock
 
 from kvferry.engine import saves
 from kvferry.store import KVStore, finder, names, staging, stats, store
+from tests.simulation.shortcuts import returning
 
 _TIMEOUT_S = 0.5
 
@@ -18,7 +19,7 @@ def scaled_down():
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(names, "CHUNK_TOKENS", 12))
         stack.enter_context(mock.patch.object(staging, "_HOST_BUFFER_BYTES", 1024))
-        stack.enter_context(mock.patch.object(stats.Counters, "_report_soon"))
+        stack.enter_context(mock.patch.object(stats.Counters, "_report_soon", returning(None)))
         for module in (names, finder, store, saves):
             stack.enter_context(mock.patch.object(module, "FOLDER_TOKENS", 3))
         yield
@@ -82,11 +83,11 @@ def open_store(medium, memory, process, network, on_progress):
         hangs = network.happens(network.hazards.fail / 4)
         process.after(network.rng.uniform(0, 4 * _TIMEOUT_S if hangs else 0.05), task, *arguments)
 
-    threads = {"return_value": SimpleNamespace(submit=submit)}
+    threads = returning(SimpleNamespace(submit=submit))
     with (
-        mock.patch.object(finder, "open_medium", return_value=medium),
-        mock.patch.object(finder, "ThreadPoolExecutor", **threads),
-        mock.patch.object(store, "ThreadPoolExecutor", **threads),
+        mock.patch.object(finder, "open_medium", returning(medium)),
+        mock.patch.object(finder, "ThreadPoolExecutor", threads),
+        mock.patch.object(store, "ThreadPoolExecutor", threads),
         mock.patch.object(store, "_MAX_THREADS", 1),
     ):
         timing = {"timeout_s": _TIMEOUT_S, "clock": lambda: process.clock.now}

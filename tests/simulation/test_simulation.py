@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.simulation import sabotage
+from tests.simulation import runner, sabotage
 from tests.simulation.scenario import simulate, simulate_cluster, simulate_store
 from tests.simulation.sharded import Engines, simulate_ranks
 
@@ -56,6 +56,14 @@ def test_no_damage_to_the_store_gives_a_wrong_token():
 
 def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(6)] == [simulate(seed) for seed in range(6)]
+
+
+def test_a_range_of_seeds_reports_its_progress_in_order(monkeypatch, capsys):
+    monkeypatch.setattr(runner, "_SEEDS_PER_TASK", 1)
+    monkeypatch.setattr(runner, "_SEEDS_PER_REPORT", 2)
+    assert not runner.main(3, 7)
+    progress = re.findall(r"seeds 3 to (\d+): 0 failed", capsys.readouterr().out)
+    assert progress == ["4", "6"]
 
 
 def simulate_failing_steps(seed):
