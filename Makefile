@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint reference test test-models test-s3 test-vllm test-vllm-gpu
+.PHONY: setup demo lint reference test test-models test-s3 test-simulation test-vllm test-vllm-gpu
 
 setup: .venv/.installed
 
@@ -34,6 +34,10 @@ reference: setup
 # Tries every causal model type in transformers, and rewrites the list in docs/models.md.
 test-models: setup
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.sweep --write
+
+# 100,000 seeds of the simulation, on every core. It takes hours, and prints its progress.
+test-simulation: setup
+	$(BIN)/python -m tests.simulation 0 100000
 
 MICROMAMBA ?= micromamba
 WEED ?= $(CURDIR)/.venv-s3/bin/weed
