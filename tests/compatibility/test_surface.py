@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.compatibility.reference import MISSING, PAGE, reference
 from tests.compatibility.surface import surface
 
 
@@ -14,6 +13,9 @@ def test_public_names_flags_and_routes_are_those_promised():
 
 
 def test_the_reference_is_current_and_describes_every_public_name():
+    # The import needs griffe, which a machine that only runs the GPU tests may lack.
+    from tests.compatibility.reference import MISSING, PAGE, reference
+
     page = reference()
     assert MISSING not in page
     assert PAGE.read_text() == page, "run `make reference`"
