@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint reference test test-models test-s3 test-simulation test-vllm test-vllm-gpu
+.PHONY: setup demo lint bytecode reference
+.PHONY: test test-slow test-soak test-gpu test-models test-s3 test-simulation test-vllm test-vllm-gpu
 
 setup: .venv/.installed
 
@@ -23,8 +24,22 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile kvferry again.
+bytecode: setup
+	$(BIN)/python -m compileall -q src
+
+test: lint bytecode
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+
+test-slow: bytecode
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+test-soak: bytecode
+	KVFERRY_SOAK_REQUESTS=2000 $(BIN)/pytest -s tests/e2e/test_soak.py
+
+# One test at a time, because some of them fill the card.
+test-gpu: bytecode
+	$(BIN)/pytest -m gpu
 
 # Rewrites the two files that list the public names. `make test` fails if either is out of date.
 reference: setup

@@ -1,6 +1,5 @@
 """An object that lives in a process of its own, for tests that need a real peer."""
 
-import multiprocessing
 import os
 import signal
 import time
@@ -8,9 +7,11 @@ import traceback
 
 import psutil
 
-# Importing torch takes seconds, so one server imports it, and forks each peer.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "kvferry.transport", "kvferry.memory.host_kernels"])
+from tests.forks import preloading
+
+_context = preloading(
+    __name__, "hypothesis", "kvferry.handoff", "kvferry.memory.host_kernels", "pytest", "torch"
+)
 
 
 class Remote:

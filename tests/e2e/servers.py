@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import re
 import resource
@@ -21,20 +20,19 @@ import pytest
 
 from kvferry.serve.api import Status
 from kvferry.transport.key import derive_token, load_key
+from tests.forks import preloading
 from tests.serve.clean import is_clean
 
-# Importing torch and transformers is most of a worker's start, so it is done once, in a process
-# from which all others are forked.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        "kvferry.cli",
-        "kvferry.engine.model",
-        "kvferry.serve.launch",
-        "kvferry.serve.worker",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.llama.modeling_llama",
-    ]
+_FORKS = preloading(
+    __name__,
+    "kvferry.cli",
+    "kvferry.engine.model",
+    "kvferry.serve.launch",
+    "kvferry.serve.router.app",
+    "kvferry.serve.worker",
+    "llguidance.hf",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
 )
 _HTTP = httpx.Client(
     timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None, keepalive_expiry=0)

@@ -61,6 +61,7 @@ def run_in_namespace(request):
         subprocess.run([*UNSHARE, *loopback, *test, f"--basetemp={folder}/t"], env=env, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_workers_on_two_nodes_are_replaced_under_load(request):
     if INSIDE not in os.environ:

@@ -19,7 +19,11 @@ TEXTS = [
 
 
 @pytest.fixture(
-    scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+    scope="module",
+    params=[
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow),
+        "distilbert/distilgpt2",
+    ],
 )
 def model(request):
     try:

@@ -1,8 +1,7 @@
 """Steady traffic while clients leave, stall and crowd in, and processes are killed and stopped.
 
 The workers fetch from each other, and share a small store whose objects keep being damaged.
-The full run, with a thousand waiting clients, is
-`KVFERRY_SOAK_REQUESTS=2000 pytest tests/e2e/test_soak.py -s`.
+The full run, with a thousand waiting clients, is `make test-soak`.
 """
 
 import contextlib
@@ -190,8 +189,10 @@ def cases(tiny_model):
     "transport",
     [
         "local",
-        "tcp",
-        pytest.param("nixl", marks=pytest.mark.skipif(not HAS_NIXL, reason="no NIXL")),
+        pytest.param("tcp", marks=pytest.mark.slow),
+        pytest.param(
+            "nixl", marks=[pytest.mark.slow, pytest.mark.skipif(not HAS_NIXL, reason="no NIXL")]
+        ),
     ],
 )
 def test_no_wrong_token_no_hang_and_no_leak(servers, cases, transport, tmp_path):

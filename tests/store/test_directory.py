@@ -1,4 +1,3 @@
-import multiprocessing
 import os
 import stat
 import time
@@ -8,9 +7,11 @@ import pytest
 from kvferry.errors import KVFerryError
 from kvferry.store.directory import Directory
 from kvferry.store.location import open_medium
+from tests.forks import preloading
 from tests.store.ranks import FULL_ATTENTION, objects, prompt
 
 MIB = 1 << 20
+FORKS = preloading("tests.store.ranks")
 
 
 def on_disk(location):
@@ -36,7 +37,7 @@ def write_for_ever(location, has_begun):
 
 
 def test_the_quota_holds_over_processes(location):
-    with multiprocessing.get_context("spawn").Pool(3) as pool:
+    with FORKS.Pool(3) as pool:
         pool.starmap(write_many, [(location, number) for number in range(3)])
     assert 1.5 * MIB < on_disk(location) <= 2 * MIB
 
@@ -60,8 +61,7 @@ def test_a_damaged_counter_is_counted_again(location, counter):
 
 
 def test_a_writer_that_is_killed_leaves_no_object_and_its_file_is_removed(location):
-    spawn = multiprocessing.get_context("spawn")
-    writer = spawn.Process(target=write_for_ever, args=(location, has_begun := spawn.Event()))
+    writer = FORKS.Process(target=write_for_ever, args=(location, has_begun := FORKS.Event()))
     writer.start()
     assert has_begun.wait(60)
     medium = Directory(location, 4 * MIB)
