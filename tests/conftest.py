@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 
 import pytest
@@ -5,6 +7,18 @@ import pytest
 # The interpreter must be chosen before Triton is first imported.
 if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million lasting objects. Keep the garbage collector from walking them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Otherwise Triton's bindings report frozen objects as leaks.
 
 
 def pytest_runtest_setup(item):

@@ -31,6 +31,7 @@ _FORKS = preloading(
     "kvferry.serve.router.app",
     "kvferry.serve.worker",
     "llguidance.hf",
+    "pydantic.type_adapter",  # Typer parses flags with it, where it is installed.
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
 )
