@@ -8,6 +8,10 @@ import pytest
 if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Test processes share cores. An idle OpenMP thread that spins takes a core from the thread that it
+# waits for, which makes a tiny model several times slower. This must be set before torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
