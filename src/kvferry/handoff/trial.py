@@ -31,7 +31,7 @@ def fill_probe(pool: Pool, copier: Copier, memory: KVMemory) -> Probe:
     """Fill `pool` with our probe. This also compiles the kernels before any peer needs them."""
     pool.resize(1)
     noise = copier.host_buffer(PROBE_BYTES)
-    noise.data[:] = np.random.default_rng().bytes(PROBE_BYTES)
+    noise.view(np.uint64)[:] = np.random.PCG64().random_raw(PROBE_BYTES // 8)
     copier.copy([pool.base], [noise.ctypes.data], [PROBE_BYTES]).synchronize()
     buffers = (buffer for layout in memory.layouts for buffer in layout.group.all_buffers)
     for row_bytes in sorted({buffer.row_bytes for buffer in buffers}):
