@@ -45,7 +45,6 @@ def test_without_a_url_it_starts_and_stops_its_own_server(servers, tiny_model):
     assert (row["system"], row["completed"], row["failed"]) == ("kvferry-colocated", 4, 0)
 
 
-@pytest.mark.slow
 def test_bench_api_runs_guided_and_traced_requests(servers, tiny_model):
     flags = "--model", tiny_model, "--device=cpu", "--colocated", "--clients=2", "--rounds=1"
     command = servers.run("bench", "api", "--json", *flags)
