@@ -84,6 +84,8 @@ _SHAPES["mtp"] = _SHAPES["latent"] | {
 }
 DTYPES = dict.fromkeys(_SHAPES, "bfloat16" if ON_GPU else "float32") | {"gated delta": "bfloat16"}
 """By kind. vLLM's kernels on a GPU, and its gated delta rule anywhere, take no float32."""
+if torch.cpu._is_amx_tile_supported():  # Nor do its MLA kernels for a CPU with AMX.
+    DTYPES |= dict.fromkeys(("latent", "mtp"), "bfloat16")
 
 
 SIZED = ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.03"] * ON_GPU

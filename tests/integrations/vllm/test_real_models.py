@@ -59,7 +59,8 @@ def second_answer(server, prompt):
 def prompt_and_answer(pair, start):
     """What one server gives when it runs the same steps as the pair, and so rounds as it does."""
     last, *answer = pair.decode.tokens(start, cache_salt="start", max_tokens=9)
-    if ON_GPU and pair.kind in FULL_ATTENTION:  # prefill runs the last token with the others
+    # Prefill runs the last token with the others, which rounds differently in bfloat16.
+    if DTYPES[pair.kind] == "bfloat16" and pair.kind in FULL_ATTENTION:
         answer = second_answer(pair.decode, [*start, last])
     return [*start, last], answer
 
@@ -77,7 +78,7 @@ def test_the_pair_gives_one_servers_tokens_and_computes_nothing_twice(pair):
     assert decode.num_received() == LENGTH - 1
     if pair.kind in ITEMS_MOVED:
         moved = decode.metric("kvferry_handoff_bytes_total", direction="received")
-        assert moved == ITEMS_MOVED[pair.kind] * (2 if ON_GPU else 4)
+        assert moved == ITEMS_MOVED[pair.kind] * (4 if DTYPES[pair.kind] == "float32" else 2)
     assert "comes by local" in decode.log
     assert "through a socket" not in decode.log
     eventually(lambda: not pair.prefill.holds_blocks() and not decode.holds_blocks())
