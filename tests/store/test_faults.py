@@ -120,7 +120,7 @@ def test_after_a_lookup_has_hung_others_miss_at_once_until_the_store_has_had_a_r
 def test_a_cancelled_save_gives_its_pages_back_at_once_and_stores_nothing(rank, location, hang):
     worker, resume = rank(**FULL_ATTENTION), hang("write")
     job = worker.start_save(prompt(300))
-    eventually(lambda: worker.store._writes._writing)
+    eventually(lambda: worker.store._shared.writes._writing)
     job.cancel()
     assert job.done()
     assert not job.result()

@@ -10,35 +10,25 @@ from msgspec.structs import replace
 from kvferry.store.finder import Hit
 from kvferry.store.format import check_end, read_header
 from kvferry.store.jobs import Job, JobEndedError
-from kvferry.store.medium import DamagedError, Medium
-from kvferry.store.names import Kind, Name, Namer, Schema, list_names
+from kvferry.store.medium import DamagedError
+from kvferry.store.names import Kind, Name, Namer, list_names
 from kvferry.store.pages import CallerPages
 from kvferry.store.reading import Destination, has_any, read_batches
-from kvferry.store.staging import StagingBuffer, StagingBuffers
-from kvferry.store.stats import Counters, Miss
-from kvferry.store.write_tracker import WriteTracker
+from kvferry.store.resources import Resources
+from kvferry.store.staging import StagingBuffer
+from kvferry.store.stats import Miss
 
 
 class Load:
     """One call of `KVStore.load`."""
 
     def __init__(
-        self,
-        medium: Medium,
-        schema: Schema,
-        namer: Namer,
-        pages: CallerPages,
-        buffers: StagingBuffers,
-        writes: WriteTracker,
-        counters: Counters,
-        hit: Hit,
-        start: int,
+        self, shared: Resources, namer: Namer, pages: CallerPages, hit: Hit, start: int
     ) -> None:
-        self._objects = schema.objects(start, hit.saved_at)
         self.failure: tuple[Miss, str] | None = None
-        self._medium, self._schema, self._namer = medium, schema, namer
-        self._total, self._pages, self._start = hit.num_tokens, pages, start
-        self._buffers, self._writes, self._counters = buffers, writes, counters
+        self._shared, self._namer, self._pages = shared, namer, pages
+        self._start, self._total = start, hit.num_tokens
+        self._objects = shared.schema.objects(start, hit.saved_at)
         self._started_ns = time.time_ns()
         self._lock = threading.Lock()
         self._is_loaded = [False] * len(self._objects)
@@ -49,7 +39,7 @@ class Load:
         """How many of the prompt's tokens the pages are known to hold: all up to the first gap."""
         if all(self._is_loaded):
             return self._total
-        if self._schema.has_resume:
+        if self._shared.schema.has_resume:
             return 0
         _, tokens = self._objects[self._is_loaded.index(False)]
         return min(max(tokens.start, self._start), self._total)
@@ -67,7 +57,7 @@ class Load:
         try:
             job.check()
             if index < self._first_failed:
-                with self._buffers.reserved() as staging:
+                with self._shared.buffers.reserved() as staging:
                     self._read(job, *self._objects[index], staging, read)
                 self._is_loaded[index] = True
         except JobEndedError:
@@ -107,15 +97,15 @@ class Load:
         self, job: Job[int], name: Name, staging: StagingBuffer, destinations: list[Destination]
     ) -> None:
         """Copy the missing planes that a shard has. If this raises, their rows hold anything."""
-        with self._medium.open(name.path) as reader:
+        with self._shared.medium.open(name.path) as reader:
             header = read_header(reader, name.path)
-            if header.model_id != self._schema.model_id:
+            if header.model_id != self._shared.schema.model_id:
                 raise DamagedError("it belongs to another model")
             if not has_any(header, destinations):
                 return
             checksum = 0
             for batch in read_batches(reader, header, staging, destinations):
-                self._counters.add(read_bytes=batch.size_bytes)
+                self._shared.counters.add(read_bytes=batch.size_bytes)
                 self._pages.wait()
                 with self._pages.copying(job):
                     checksum += batch.copy()
@@ -128,22 +118,22 @@ class Load:
         never listed.
         """
         used_at_ns = self._started_ns - own.end
-        if has_own := self._medium.touch(own.path, used_at_ns):
+        if has_own := self._shared.medium.touch(own.path, used_at_ns):
             yield own
-        if not (shards := own.shards_among(list_names(self._medium, [own.folder]))):
+        if not (shards := own.shards_among(list_names(self._shared.medium, [own.folder]))):
             raise FileNotFoundError
         first = own.rank * len(shards) // own.num_ranks
         for offset in range(len(shards)):
             name = replace(shards[0], rank=(first + offset) % len(shards))
             if not (has_own and name == own):
-                self._medium.touch(name.path, used_at_ns)
+                self._shared.medium.touch(name.path, used_at_ns)
                 yield name
 
     def _discard(self, name: Name) -> None:
         """Delete a damaged object now. If this were queued, it could delete the replacement."""
-        self._writes.note_damage(name)
+        self._shared.writes.note_damage(name)
         with contextlib.suppress(OSError):
-            self._medium.delete(name.path)
+            self._shared.medium.delete(name.path)
 
     def _fail(self, index: int, cause: Miss, message: str) -> None:
         with self._lock:

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator
 from kvferry.memory.grid import TokenRuns
 from kvferry.store.format import Header, Section, encode_trailer
 from kvferry.store.jobs import Job, JobEndedError
-from kvferry.store.medium import Medium
-from kvferry.store.names import Name, Namer, Schema, list_names
+from kvferry.store.names import Name, Namer, list_names
 from kvferry.store.pages import CallerPages
-from kvferry.store.staging import StagingBuffer, StagingBuffers
-from kvferry.store.stats import Counters
-from kvferry.store.write_tracker import WriteTracker
+from kvferry.store.resources import Resources
+from kvferry.store.staging import StagingBuffer
 
 GRACE_S = 0.25
 """How long an engine lets a save keep pages that a waiting request needs. Without this delay,
@@ -22,20 +20,10 @@ nothing would be saved while the cache is full, which is when the store matters 
 class Save:
     """One call of `KVStore.save`."""
 
-    def __init__(
-        self,
-        medium: Medium,
-        schema: Schema,
-        namer: Namer,
-        pages: CallerPages,
-        buffers: StagingBuffers,
-        writes: WriteTracker,
-        counters: Counters,
-    ) -> None:
+    def __init__(self, shared: Resources, namer: Namer, pages: CallerPages) -> None:
         self.is_complete = False
         self.error: str | None = None
-        self._medium, self._schema, self._namer, self._pages = medium, schema, namer, pages
-        self._buffers, self._writes, self._counters = buffers, writes, counters
+        self._shared, self._namer, self._pages = shared, namer, pages
         self._started_ns = time.time_ns()
         self._lock = threading.Lock()
         self._num_left = 1
@@ -45,17 +33,17 @@ class Save:
 
         def plan() -> None:
             follows_damage = False
-            for kind, tokens in self._schema.objects(0, self._namer.num_tokens):
+            for kind, tokens in self._shared.schema.objects(0, self._namer.num_tokens):
                 job.check()
                 name = self._namer.name(kind, tokens.stop)
-                follows_damage = follows_damage or self._writes.follows_damage(name)
-                is_suspect = follows_damage and not self._writes.is_rewritten(name)
-                if is_suspect or not self._medium.touch(name.path, self._used_at_ns(name)):
+                follows_damage = follows_damage or self._shared.writes.follows_damage(name)
+                is_suspect = follows_damage and not self._shared.writes.is_rewritten(name)
+                if is_suspect or not self._shared.medium.touch(name.path, self._used_at_ns(name)):
                     with self._lock:
                         self._num_left += 1
                     submit(self._attempt, job, self._store, job, name, tokens, is_suspect)
                 else:
-                    self._writes.count_stored()
+                    self._shared.writes.count_stored()
 
         self._attempt(job, plan)
 
@@ -76,20 +64,20 @@ class Save:
 
     def _store(self, job: Job[bool], name: Name, tokens: range, is_suspect: bool) -> None:
         """Write one object, unless it is stored already, perhaps by another number of ranks."""
-        if not self._writes.begin(name, is_suspect=is_suspect):
+        if not self._shared.writes.begin(name, is_suspect=is_suspect):
             return
         is_written = False
         try:
-            listed = [] if is_suspect else list_names(self._medium, [name.folder])
-            shards = name.shards_among(listed)
-            if shards and all(self._medium.touch(s.path, self._used_at_ns(name)) for s in shards):
+            medium, used_at_ns = self._shared.medium, self._used_at_ns(name)
+            shards = name.shards_among([] if is_suspect else list_names(medium, [name.folder]))
+            if shards and all(medium.touch(shard.path, used_at_ns) for shard in shards):
                 return
-            with self._buffers.reserved() as staging:
+            with self._shared.buffers.reserved() as staging:
                 self._write(job, name, tokens, staging)
             is_written = True
-            self._writes.count_stored()
+            self._shared.writes.count_stored()
         finally:
-            self._writes.end(name, is_rewritten=is_suspect and is_written)
+            self._shared.writes.end(name, is_rewritten=is_suspect and is_written)
 
     def _write(self, job: Job[bool], name: Name, tokens: range, staging: StagingBuffer) -> None:
         sources = list(self._pages.rows(name.kind, self._namer.num_tokens, tokens))
@@ -101,7 +89,7 @@ class Save:
             )
             for grid, parts, _ in sources
         )
-        header = Header(name.path, self._schema.model_id, sections)
+        header = Header(name.path, self._shared.schema.model_id, sections)
         opening = header.encode()
 
         def contents() -> Iterator[bytes | memoryview]:
@@ -120,8 +108,8 @@ class Save:
             yield encode_trailer(checksum) + header.seal
 
         size_bytes = len(opening) + header.following_bytes
-        self._medium.write(name.path, size_bytes, contents(), self._used_at_ns(name))
-        self._counters.add(written_objects=1, written_bytes=size_bytes)
+        self._shared.medium.write(name.path, size_bytes, contents(), self._used_at_ns(name))
+        self._shared.counters.add(written_objects=1, written_bytes=size_bytes)
 
     def _used_at_ns(self, name: Name) -> int:
         """The time of use to record. Later objects get an older one, so they are evicted first."""

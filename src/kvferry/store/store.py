@@ -19,6 +19,7 @@ from kvferry.store.jobs import Job
 from kvferry.store.loading import Load
 from kvferry.store.names import FOLDER_TOKENS, Namer, Schema
 from kvferry.store.pages import CallerPages
+from kvferry.store.resources import Resources
 from kvferry.store.saving import Save
 from kvferry.store.staging import StagingBuffers
 from kvferry.store.stats import Miss
@@ -95,10 +96,11 @@ class KVStore(Finder):
         is_local = isinstance(self._medium, Directory)
         count = min(len(os.sched_getaffinity(0)) + 1, _MAX_THREADS) if is_local else _MAX_THREADS
         row_sizes = {grid.row_bytes for grid in self._grids}
-        self._buffers = StagingBuffers(memory.device, 2 * count, row_sizes)
+        buffers = StagingBuffers(memory.device, 2 * count, row_sizes)
+        writes = WriteTracker(clock)
+        self._shared = Resources(self._medium, self._schema, buffers, writes, self._counters)
         self._readers = ThreadPoolExecutor(count, "kvferry-store-read")
         self._writers = ThreadPoolExecutor(count, "kvferry-store-write")
-        self._writes = WriteTracker(clock)
         self._lock = threading.Lock()
         self._loads: set[Job[Any]] = set()
         self._saves: set[Job[Any]] = set()
@@ -140,8 +142,7 @@ class KVStore(Finder):
         if start < hit.num_tokens and start % whole_pages(self._grids):
             raise ValueError(f"opaque pages are loaded whole, so a load cannot start at {start}")
         target = self._pages(pages, range(start, hit.num_tokens), after, is_written=True)
-        parts = self._buffers, self._writes, self._counters
-        load = Load(self._medium, self._schema, namer, target, *parts, hit, start)
+        load = Load(self._shared, namer, target, hit, start)
 
         def on_end(was_late: bool) -> int:
             self._loads.discard(job)
@@ -180,8 +181,7 @@ class KVStore(Finder):
         """
         namer = self._namer(prompt)
         source = self._pages(pages, range(namer.num_tokens), after, is_written=False)
-        parts = self._buffers, self._writes, self._counters
-        save = Save(self._medium, self._schema, namer, source, *parts)
+        save = Save(self._shared, namer, source)
         timeout_s = _SAVE_TIMEOUT_FACTOR * self._timeout_s
         is_too_short = namer.num_tokens < FOLDER_TOKENS
 
@@ -194,7 +194,7 @@ class KVStore(Finder):
                 self._counters.add(cancelled_saves=1)
             return save.is_complete
 
-        is_late = self._deadline(timeout_s, lambda: timeout_s * self._writes.num_stored)
+        is_late = self._deadline(timeout_s, lambda: timeout_s * self._shared.writes.num_stored)
         self._saves.add(job := Job(on_end, self._wake, is_late))
         if is_too_short:
             job.finish()
@@ -212,7 +212,7 @@ class KVStore(Finder):
             job.result()
         for threads in (self._readers, self._writers):
             threads.shutdown(wait=False, cancel_futures=True)
-        self._buffers.close()
+        self._shared.buffers.close()
         super().close()
 
     def _namer(self, prompt: Prompt) -> Namer:
