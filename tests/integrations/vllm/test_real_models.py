@@ -38,6 +38,10 @@ def pair(request, tmp_path_factory):
     with ExitStack() as stack:
         for core, (role, block_size) in enumerate([("kv_producer", "64"), ("kv_consumer", "32")]):
             flags = flags_for(kind, model) + ["--block-size", block_size] * ON_GPU
+            if kind == "mtp" and DTYPES[kind] == "bfloat16":
+                # With a drafter, a prefix hit computes a block again, so it is no baseline.
+                # Prefill instead runs the last token in a step of its own, as one server can.
+                flags += ["--max-num-batched-tokens", str(LENGTH - 1)]
             options = {"core": core, "role": role, "policy": "recompute", "dtype": DTYPES[kind]}
             servers.append(
                 stack.enter_context(Server.vllm(folder / role, model, *flags, **options))
@@ -60,7 +64,7 @@ def prompt_and_answer(pair, start):
     """What one server gives when it runs the same steps as the pair, and so rounds as it does."""
     last, *answer = pair.decode.tokens(start, cache_salt="start", max_tokens=9)
     # Prefill runs the last token with the others, which rounds differently in bfloat16.
-    if DTYPES[pair.kind] == "bfloat16" and pair.kind in FULL_ATTENTION:
+    if DTYPES[pair.kind] == "bfloat16" and pair.kind in FULL_ATTENTION and pair.kind != "mtp":
         answer = second_answer(pair.decode, [*start, last])
     return [*start, last], answer
 
@@ -88,6 +92,8 @@ def test_what_a_hand_off_leaves_in_the_prefix_cache_is_right(pair):
     """The prompt ends within a block, and its window starts within one."""
     prompt = new_prompt("cached", LENGTH + 9)
     pair.decode.tokens(prompt, pair.prefill.prefill(prompt), max_tokens=1)
+    # Both answers then follow a prefix hit, so they come from the same kernels.
+    pair.decode.tokens(prompt, cache_salt="alone", max_tokens=1)
 
     def best_logprobs(**fields):
         fields["return_tokens_as_token_ids"] = True
