@@ -10,7 +10,7 @@ GIB_IN_GB = 2**30 / 1e9
 
 # Each bar has its label, its milliseconds and its colour.
 BARS = [
-    ("Computed by the model (until the first token)", 232, OTHER),  # deployment.md
+    ("Computed by the model (until the first token)", 225, OTHER),  # deployment.md
     ("From the store, on a local disk", 1000 * GIB_IN_GB / 3.43, OURS),  # store.md
     ("From the store, in the page cache", 1000 * GIB_IN_GB / 21.0, OURS),  # store.md
     ("From the cache's tier in host memory", 1000 * GIB_IN_GB / 45.5, OURS),  # cache.md
