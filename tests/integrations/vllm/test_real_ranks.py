@@ -71,7 +71,8 @@ def test_a_used_ticket_is_an_error_under_the_fail_policy(servers):
 def test_recurrent_state_moves_between_unequal_ranks(tmp_path):
     """With one KV head and one block size, both servers' packed attention blocks are alike."""
     model = save_model(tmp_path, "gated delta", num_key_value_heads=1)
-    flags, options = ("--block-size", "384"), {"role": "kv_both", "dtype": DTYPES["gated delta"]}
+    flags = "--block-size", "768"  # vLLM would enlarge a block that cannot hold a rank's state
+    options = {"role": "kv_both", "dtype": DTYPES["gated delta"]}
     with (
         Server.vllm(tmp_path / "tp1", model, *flags, **options) as whole,
         Server.vllm(tmp_path / "tp2", model, *flags, "-tp", "2", num_ranks=2, **options) as split,
