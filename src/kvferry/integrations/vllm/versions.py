@@ -111,7 +111,7 @@ def cache_access() -> Any:
 
     Those versions build the cache from CUDA virtual memory by default, which a peer maps through
     exported file descriptors. vLLM refuses to start if a connector asks for these and the cache is
-    ordinary memory, as with `--kv-cache-memory-bytes`. So ask only once it has chosen the former.
+    ordinary memory, as with `--kv-cache-memory-bytes`. So ask only if it has chosen virtual memory.
     """
     from vllm.config import get_current_vllm_config_or_none
     from vllm.config.kv_transfer import KVCacheAccess
