@@ -4,7 +4,7 @@ import base64
 import importlib.util
 import io
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -59,19 +59,23 @@ def save_llava(folder):
     return str(folder)
 
 
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    model = save_llava(folder := tmp_path_factory.mktemp("pair"))
+@contextmanager
+def serving(folder, *flags):
+    model, options = save_llava(folder), {"dtype": DTYPES["plain"]}
     with ExitStack() as stack:
         prefill, decode = [
             stack.enter_context(
-                Server.vllm(
-                    folder / role, model, *SIZED, core=core, role=role, dtype=DTYPES["plain"]
-                )
+                Server.vllm(folder / role, model, *SIZED, *flags, core=core, role=role, **options)
             )
             for core, role in enumerate(("kv_producer", "kv_consumer"))
         ]
         yield SimpleNamespace(prefill=prefill.ready(), decode=decode.ready())
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("pair")) as servers:
+        yield servers
 
 
 def ask(server, seed, params=None, **fields):
@@ -106,3 +110,10 @@ def test_the_kv_of_an_image_moves_and_gives_one_servers_answer(pair):
 def test_a_ticket_for_another_image_is_a_failed_load(pair):
     assert ask(pair.decode, 3, prefill(pair, 2)).status_code == 500
     assert pair.decode.num_failures("bad_ticket") == 1
+
+
+def test_an_image_that_vllm_names_by_a_counter_is_computed_by_decode(tmp_path):
+    with serving(tmp_path, "--no-enable-prefix-caching", "--mm-processor-cache-gb", "0") as pair:
+        wanted = best_logprobs(ask(pair.decode, 1))  # Decode's counter is now ahead of prefill's.
+        assert best_logprobs(ask(pair.decode, 1, prefill(pair, 1))) == pytest.approx(wanted)
+        assert pair.decode.num_received() == 0

@@ -92,6 +92,18 @@ def test_a_ticket_is_bound_to_all_that_the_kv_depends_on(pair):
     assert decode.holds_only([])
 
 
+def test_a_prompt_with_an_image_that_vllm_has_not_hashed_is_computed_by_decode(engine):
+    hashing, counting = engine(), engine(options={"hashes_media": False})
+    image = {"mm_features": [SimpleNamespace(identifier="renderer0-mm-1-image-0")]}
+    assert counting.prefill("p", 40, **image) is None
+    assert (
+        counting.admit(arrive(counting, "d", 40, hashing.prefill("p", 40, **image), **image)) == 0
+    )
+    settle(counting, hashing)
+    assert not counting.failed
+    assert hand_off(hashing, counting, 40) == 39
+
+
 def test_damaged_tickets_and_those_of_another_key_are_failed_loads(engine, tmp_path):
     (key_file := tmp_path / "key").write_text("another deployment's key")
     prefill, decode = engine(settings={"key_file": str(key_file)}), engine()

@@ -149,6 +149,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             loads=self._kv_transfer_config.is_kv_consumer,
             draft_lookahead=self._vllm_config.num_prefill_lookahead_tokens,
             needs_zeros=self._kv_cache_config.needs_kv_cache_zeroing,
+            hashes_media=_hashes_media(self._vllm_config),
             lookups=self._lookups,
             saves=saves,
         )

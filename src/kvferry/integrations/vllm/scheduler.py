@@ -80,6 +80,7 @@ class SchedulerConnector:
         loads: bool,
         draft_lookahead: int = 0,
         needs_zeros: bool = False,
+        hashes_media: bool = True,
         lookups: Lookups | None = None,
         saves: Saves | None = None,
     ) -> None:
@@ -88,11 +89,12 @@ class SchedulerConnector:
         `sends` and `loads` say whether the `kv_role` includes producer and consumer.
         A drafter's KV for a token depends on the `draft_lookahead` tokens after that token.
         `needs_zeros` says that a new block may have another KV cache group's bytes in it, which can
-        read as NaN. `lookups` and `saves` are given if the server uses a store.
+        read as NaN. `hashes_media` is False if vLLM names images by a counter instead of a hash.
+        `lookups` and `saves` are given if the server uses a store.
         """
         self._key, self._source, self._tables, self._vllm = key, source, tables, vllm
         self._sends, self._loads, self._needs_zeros = sends, loads, needs_zeros
-        self._lookups, self._saves = lookups, saves
+        self._lookups, self._saves, self._hashes_media = lookups, saves, hashes_media
         self._num_left_to_decode = max(1, draft_lookahead - 1)
         """How many of the prompt's last tokens decode computes itself."""
         self._stops_early = draft_lookahead > 1 or any(each.lifetime != "full" for each in tables)
@@ -320,6 +322,8 @@ class SchedulerConnector:
         tokens = (request.prompt_token_ids or [])[: -self._num_left_to_decode]
         if not tokens or request.prompt_embeds is not None:
             return None
+        if request.mm_features and not self._hashes_media:
+            return None  # Each server counts images for itself, so a ticket could not name them.
         if self._stops_early and not _can_truncate(request, len(tokens)):
             return None
         salt, lora = request.cache_salt, request.lora_request
