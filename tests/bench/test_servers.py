@@ -74,7 +74,7 @@ def test_every_server_on_a_gpu_gets_every_case():
 
 
 def test_a_store_is_timed_after_a_restart_and_under_load(tmp_path, capsys):
-    cases = systems_by_case(store_serving.bench_store_serving(tmp_path, rounds=2))
+    cases = systems_by_case(store_serving.bench_store_serving(tmp_path, "cuda:0", rounds=2))
     assert cases == [["no store", "store"]] * 2
     assert "saves given up" in capsys.readouterr().out
 

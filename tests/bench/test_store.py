@@ -14,3 +14,8 @@ def test_the_command_times_loads_and_lookups_and_leaves_nothing(tmp_path, monkey
     assert loads == ["256 tokens, cold", "256 tokens, warm"]
     assert sum(row["case"].startswith("lookup") for row in rows) == 4
     assert not list(tmp_path.iterdir())
+
+
+def test_whole_servers_are_not_timed_on_another_device_than_the_one_asked_for():
+    result = CliRunner().invoke(app, ["bench", "store", "--serve", "--device=cpu"])
+    assert "--serve needs a GPU" in str(result.exception)

@@ -86,6 +86,8 @@ class NixlMover(Mover):
         while state == "PROC":
             state = agent.check_xfer_state(handle)
         agent.release_xfer_handle(handle)
+        if state != "DONE":
+            raise KVFerryError(f"NIXL's transfer ended in the state {state}")
 
     def set_polling(self, is_on: bool) -> None:
         poller, self._poller = self._poller, None

@@ -24,12 +24,12 @@ _METHOD = (
 )
 
 
-async def bench_store_serving(folder: Path, rounds: int) -> Report:
+async def bench_store_serving(folder: Path, device: str, rounds: int) -> Report:
     """A colocated server fills a store and is restarted. Then one with no store joins it."""
     with model_or_shape(None) as (model, title):
 
         def system(name: str, *more: str) -> System:
-            flags = "--colocated", "--device=cuda:0", "--load-format=dummy"
+            flags = "--colocated", f"--device={device}", "--load-format=dummy"
             sizes = f"--cache-size={_CACHE_SIZE}", f"--max-model-len={_PROMPT_TOKENS + 64}"
             return kvferry_system(name, model, *flags, *sizes, *more)
 
@@ -54,7 +54,7 @@ async def bench_store_serving(folder: Path, rounds: int) -> Report:
     given_up = stats["cancelled_saves"] + stats["failed_saves"]
     rows += [plain, storing.plus(written_gb=stats["written_bytes"] / 1e9, saves_given_up=given_up)]
     title = f"Serving {title}, colocated, with and without a store"
-    return Report(title, _METHOD, rows, plotted=("tokens_per_s",), gpu=gpu_name("cuda:0"))
+    return Report(title, _METHOD, rows, plotted=("tokens_per_s",), gpu=gpu_name(device))
 
 
 async def _first_token(driver: Driver, prompt: list[int]) -> Reading:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from typer import Argument, Option
 
 from kvferry.cli.bench.options import SMALL_MODEL, DeviceName, Json, Plot, Repeats, scratch_folder
+from kvferry.errors import KVFerryError
 
 
 def transfer(
@@ -127,7 +128,9 @@ def store(
         Path | None, Argument(help="Work in a temporary folder here. By default in TMPDIR.")
     ] = None,
     device: DeviceName = "auto",
-    tokens: Annotated[int, Option(min=256, max=2**20, help="Tokens to load, of 128 KiB.")] = 8192,
+    tokens: Annotated[
+        int, Option(min=256, max=2**20, help="Without --serve: tokens to load, of 128 KiB.")
+    ] = 8192,
     lookups: Annotated[bool, Option(help="Also time lookups, in 22,000 tiny objects.")] = True,
     serve: Annotated[
         bool, Option("--serve", help="Instead, time servers on a GPU. They write up to 32 GiB.")
@@ -141,9 +144,12 @@ def store(
     from kvferry.bench.store_serving import bench_store_serving
     from kvferry.memory.allocate import pick_device
 
+    place = pick_device(device)
+    if serve and not place.is_cuda:
+        raise KVFerryError("--serve needs a GPU")
     with scratch_folder(directory) as folder:
         if serve:
-            report = asyncio.run(bench_store_serving(Path(folder), repeats))
+            report = asyncio.run(bench_store_serving(Path(folder), str(place), repeats))
         else:
-            report = bench_store(Path(folder), pick_device(device), tokens, lookups, repeats)
+            report = bench_store(Path(folder), place, tokens, lookups, repeats)
         report.show(as_json, plot)
