@@ -51,7 +51,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     requests: int = 0
     """Prompts that have arrived and not ended."""
     waiting: int = 0
-    """Prompts that the scheduler has not yet admitted."""
+    """Prompts that wait for the scheduler to admit them, for the first time or after preemption."""
     preemptions: int = 0
     transport: str | None = None
     transport_reason: str | None = None

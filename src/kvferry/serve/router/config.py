@@ -28,7 +28,7 @@ class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     worker_timeout_s: Seconds = 10.0
     """If a worker sends nothing at all for this long, its requests are retried or fail."""
     restart_wait_s: Seconds = 30.0
-    """How long requests wait for a worker to come back when none can serve them."""
+    """How long requests wait for a worker to come back, counted from the loss of the last one."""
     on_handoff_failure: Literal["recompute", "fail"] = "recompute"
     """Under `fail`, decode workers do not compute prompts for a missing prefill worker."""
     drain_timeout_s: Seconds = 300.0

@@ -136,9 +136,8 @@ def _completion_prompt(
     if not body.echo or body.kv_transfer_params.do_remote_decode:
         return prompt
     if len(tokens) > tokenizer.max_tokens:
-        return (
-            prompt  # The engine will refuse a prompt this long, so do not spend time on its echo.
-        )
+        # The engine will refuse a prompt this long, so do not spend time on its echo.
+        return prompt
     hidden = tokenizer.hidden_tokens(body.skip_special_tokens)
     if isinstance(sent, str):
         prompt.echo = sent
