@@ -23,7 +23,7 @@ class Tier(StrEnum):
     DEVICE = "device"
     """The memory of the manager's device. Every page that a sequence holds is here."""
     HOST = "host"
-    """Host memory, for pages evicted from the device. It is pinned memory if that is a GPU."""
+    """Host memory, for pages evicted from the device. It is pinned if the device is a GPU."""
     DISK = "disk"
     """Scratch files, for pages evicted from the tiers above. They end with the process."""
 

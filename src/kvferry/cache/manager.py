@@ -140,13 +140,14 @@ class KVCacheManager(Unique):
         state starts as a copy of the snapshot that was matched, or else as zeros.
 
         The sequence gets room for `num_tokens` (all its tokens by default), but for no more than
-        `step_tokens` past the match. Its last token is never matched, because the model must run
+        `step_tokens` past the match. Its last token is not matched, because the model must run
         that token for its logits. `max_cached` limits the match to that many tokens, for an engine
         that needs the logits of earlier tokens too.
 
         With `handoff`, a transceiver will write the KV from `num_cached` up to `handoff_tokens`,
-        which by default is all tokens but the last. The sequence is pinned, and windowed groups get
-        no pages for KV that later tokens cannot attend to. `step_tokens` is not allowed then.
+        which by default is all tokens but the last. The match may reach `handoff_tokens`, even if
+        that includes the last token. The sequence is pinned, and windowed groups get no pages for
+        KV that later tokens cannot attend to. `step_tokens` is not allowed then.
         """
         self._lifetime.check()
         limits = read_limits(sequence, num_tokens, step_tokens, handoff, handoff_tokens, max_cached)

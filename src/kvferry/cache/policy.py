@@ -48,7 +48,7 @@ class Adaptive:
     those odds. `g` is measured as traffic goes by, in the cache's own time, so nothing depends on
     the request rate or the page size. Without reuse, or with immediate reuse only, this is LRU.
 
-    Uses are remembered past eviction, or a small cache would never see a second one. A page is
+    Uses are remembered past eviction, or a small cache would never see a second use. A page is
     never used more often than the one before it, so a few sampled pages stand for all of a prompt,
     and the lookups grow with the logarithm of its length.
     """

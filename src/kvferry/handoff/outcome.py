@@ -138,4 +138,4 @@ class Link(Struct, frozen=True):
     reason: str
     """Why this transport was chosen, and why any faster one could not be used."""
     bytes_per_s: float
-    """The speed of a trial copy of a few megabytes. Long copies on a GPU are faster."""
+    """The speed of a trial copy of up to 16 MiB. Long copies on a GPU are faster."""
