@@ -128,6 +128,21 @@ def test_attention_matches_float64(name, device):
     check(CASES[name], device, kernels_for(device))
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_a_number_that_is_not_finite_reaches_the_output(dtype, device):
+    """The engine finds damaged weights and overflows only in a sequence's last hidden state."""
+    case, query, key, value = Case(dtype, num_heads=1, share=1), 0, 1, 2
+    faults = [(query, 19, torch.inf), (key, 3, torch.inf), (value, 3, -torch.inf)]
+    faults += [(part, 19, nan) for part in (query, key, value) for nan in (torch.nan, -torch.nan)]
+    with ScatteredPages([group_of(case)], device, case.tokens_per_page, 1, 20) as pages:
+        for part, token, number in faults:
+            inputs = torch.ones(20, 3, case.head_dim, dtype=getattr(torch, dtype))
+            inputs[token, part, 5] = number
+            step = pages.step({0: (0, 20)})
+            output = attend(case, kernels_for(device), pages.memory, step, inputs)
+            assert not output[-1].isfinite().all(), (part, number)
+
+
 @in_the_interpreter
 @pytest.mark.parametrize(
     "case",

@@ -17,7 +17,14 @@ import torch
 from kvferry.engine.model.batch import NO_WINDOW, DeviceBatch, LayerPages
 from kvferry.engine.model.cpu import intrinsics
 from kvferry.engine.model.cpu.intrinsics import LANES, PATCH_COLUMNS, PATCH_ROWS, larger, pointer
-from kvferry.engine.model.cpu.jit import LOG2_E, exp2, inner, run_on_threads, threaded_kernel
+from kvferry.engine.model.cpu.jit import (
+    FAST_MATH,
+    LOG2_E,
+    exp2,
+    inner,
+    run_on_threads,
+    threaded_kernel,
+)
 from kvferry.engine.model.hooks import ScoreParams
 
 _DTYPE_CODES = {
@@ -213,7 +220,7 @@ def _softmax_step(scores, weighted, old_maximum, old_total):
     return maximum, total
 
 
-@numba.njit(fastmath=True, error_model="numpy")
+@numba.njit(fastmath=FAST_MATH, error_model="numpy")
 def _attend_tile(call, tile, head):
     first_token, count, first_position, table_start = tile
     layer, share, key_dim, value_dim = call.layer, call.share, call.key_dim, call.value_dim

@@ -49,10 +49,10 @@ def prefetch(typing_context, address):
 
 @intrinsic
 def larger(typing_context, a, b):
-    """`max`, in the form that LLVM can vectorise in a loop."""
+    """`max`, in the form that LLVM can vectorise in a loop. It may ignore a NaN."""
 
     def generate(context, builder, signature, arguments):
-        return _call(builder, "llvm.maxnum.f32", _FLOAT, *arguments)
+        return _call(builder, "llvm.maxnum.f32", _FLOAT, *arguments, fastmath=("fast",))
 
     return types.float32(types.float32, types.float32), generate
 
@@ -79,6 +79,11 @@ def widen(typing_context, matrix, row, column, address, dtype, count):
         def from_float16():
             """By hand: without F16C, LLVM's own conversion calls a routine that Numba lacks."""
             fields = builder.and_(shifted(13), words([0x8FFFE000] * width))
+            # Infinity and NaN have every bit of the exponent set, in float32 as in float16.
+            exponent = words([0x0F800000] * width)
+            is_finite = builder.icmp_unsigned("!=", builder.and_(fields, exponent), exponent)
+            widened = builder.or_(fields, words([0x7F800000] * width))
+            fields = builder.select(is_finite, fields, widened)
             return builder.fmul(builder.bitcast(fields, floats), floats([2.0**112] * width))
 
         conversions = {
@@ -205,6 +210,7 @@ def _from(builder, start, count):
     return [builder.add(start, start.type(i)) for i in range(count)]
 
 
-def _call(builder, name, result_type, *arguments):
+def _call(builder, name, result_type, *arguments, fastmath=()):
     signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, arguments, fastmath=fastmath)

@@ -14,14 +14,18 @@ import numba
 import numpy as np
 import torch
 
-from kvferry.engine.model.cpu.intrinsics import larger, pointer
+from kvferry.engine.model.cpu.intrinsics import pointer
 
 LOG2_E = math.log2(math.e)
 _EXP2_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
 
-inner = numba.njit(fastmath=True, error_model="numpy", _nrt=False, forceinline=True)
+FAST_MATH = {"reassoc", "contract", "arcp", "nsz", "afn"}
+"""All of LLVM's fast math except the assumption that no number is NaN or infinite. The engine finds
+damaged weights and overflows only if such numbers reach the output."""
+
+inner = numba.njit(fastmath=FAST_MATH, error_model="numpy", _nrt=False, forceinline=True)
 """Compiles an inlined helper, without the reference counting of arrays that would slow it."""
-kernel = numba.njit(fastmath=True, error_model="numpy", cache=True, nogil=True)
+kernel = numba.njit(fastmath=FAST_MATH, error_model="numpy", cache=True, nogil=True)
 """Compiles a kernel that Python calls."""
 threaded_kernel = numba.cfunc("void(voidptr)", cache=True, error_model="numpy")
 """Compiles a kernel for `run_on_threads`. It takes the address of a record of its arguments."""
@@ -39,7 +43,7 @@ def run_on_threads(function: Any, address: int) -> None:
 @inner
 def exp2(x):
     """2**x for x below 127, to float32's precision. Unlike libm's, it vectorises."""
-    x = larger(x, -127)
+    x = np.float32(-127) if x < -127 else x  # Unlike `larger`, this passes a NaN on.
     whole = np.rint(x)
     fraction = np.float32(0)
     for coefficient in _EXP2_SERIES:
