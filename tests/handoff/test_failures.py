@@ -1,7 +1,9 @@
 """However a hand-off goes wrong, both sides hear, get their pages back, and commit nothing."""
 
+import gc
 import signal
 import socket
+import sys
 import time
 
 import numpy as np
@@ -36,6 +38,17 @@ def test_generation_first_copies_each_chunk_as_it_is_published(rank):
     source.publish(offer, 100, payload=payload)
     receipt = receiver.outcome(intake)
     assert (receipt.num_tokens, receipt.payload, receiver.holds(intake, 10)) == (90, payload, True)
+
+
+def test_a_source_keeps_no_payload_of_a_hand_off_that_has_ended(rank):
+    source, receiver = rank(), rank()
+    data = bytes(1 << 20)
+    num_references = sys.getrefcount(data)
+    ticket, offer = source.offer(20, payload=Payload(data=data))
+    assert receiver.outcome(receiver.fetch(ticket, 20)).payload.data == data
+    assert isinstance(source.outcome(offer), Receipt)
+    gc.collect()
+    assert sys.getrefcount(data) == num_references
 
 
 def test_the_wait_for_prefill_is_not_counted_as_handoff_time(rank):

@@ -338,6 +338,8 @@ class Source:
             del claim.receiver.claims[claim.id]
             last = Abort(claim.id, failure) if failure else Commit(claim.id, offer.payload)
             claim.receiver.connection.send(last)
+        if not offer.is_two_phase:
+            offer.payload = None  # It can be megabytes, and only a sibling could still need it.
         # Forgetting an old ticket is safe: a claim for it waits for an offer that never comes, and
         # fails when the lease ends.
         ending = replace(offer.standing(self._profile.endpoint), failure=failure, has_ended=True)
