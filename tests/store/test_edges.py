@@ -40,6 +40,16 @@ def by_token(kv):
     return kv.transpose(2, 3).flatten(1, 2)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("size_bytes", -1), ("timeout_s", None), ("timeout_s", 0)],
+)
+def test_an_impossible_setting_is_refused_by_name(tmp_path, name, value):
+    memory = KVMemory.from_tensors([torch.zeros(2, 4, 1, 16, 8)])
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        KVStore(tmp_path, memory, "model", **{name: value})
+
+
 def test_opaque_pages_come_back_whole_also_the_last(engine):
     (writer, theirs), (reader, ours) = (engine(tokens_per_page=24, opaque="packed") for _ in "ab")
     assert writer.save(prompt(300), PAGES).result()

@@ -125,8 +125,10 @@ class Finder(Unique):
         on_progress: Callable[[], object] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        if not 0 < timeout_s < math.inf:
-            raise ValueError(f"timeout_s must be a number above 0, not {timeout_s}")
+        if not (isinstance(timeout_s, int | float) and 0 < timeout_s < math.inf):
+            raise ValueError(f"timeout_s must be a number above 0, not {timeout_s!r}")
+        if size_bytes is not None and size_bytes < 0:
+            raise ValueError(f"size_bytes must be at least 0, not {size_bytes}")
         self._schema, self._timeout_s, self._clock = schema, timeout_s, clock
         self._wake = on_progress or (lambda: None)
         self._medium = open_medium(location, size_bytes, timeout_s)
