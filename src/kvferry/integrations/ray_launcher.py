@@ -135,8 +135,18 @@ async def _place(ray: ModuleType, configs: list[WorkerConfig]) -> list[_RayWorke
         needed, present = each * len(configs), resources.get(name, 0)
         if needed > present:
             log.warning("waiting for nodes: %d %ss are needed, Ray has %d", needed, name, present)
-    # An actor has another working directory, so a relative path would not resolve there.
-    model = os.path.abspath(first.model) if os.path.isdir(first.model) else first.model
-    placed = {"device": device, "threads": threads, "model": model, "served_model_name": first.name}
+    placed = {"device": device, "threads": threads, "served_model_name": first.name}
     key = load_key(first.key_file)
-    return [_RayWorker(ray, replace(config, **placed), key) for config in configs]
+    return [_RayWorker(ray, _with_absolute_paths(replace(c, **placed)), key) for c in configs]
+
+
+def _with_absolute_paths(config: WorkerConfig) -> WorkerConfig:
+    """An actor has another working directory, so a relative path would lead elsewhere there."""
+    model = config.model if os.path.isdir(config.model) else None
+    paths = {"model": model, "store": config.store, "disk_cache_dir": config.disk_cache_dir}
+    absolute = {
+        name: os.path.abspath(path)
+        for name, path in paths.items()
+        if path and "://" not in path and not path.startswith("~")
+    }
+    return replace(config, **absolute)
