@@ -24,7 +24,12 @@ def test_a_problem_comes_with_its_way_out(monkeypatch, capsys):
     monkeypatch.setattr("resource.getrlimit", lambda _: (256, 256))
     assert not doctor.run_doctor([], None)
     printed = capsys.readouterr().out
-    assert all(words in printed for words in ("forbidden", "--transport tcp", "ulimit -n"))
+    assert all(words in printed for words in ("forbidden", "--transport tcp", "ulimit -Hn"))
+
+
+def test_a_low_soft_limit_of_open_files_needs_no_advice(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1024, 20_000))
+    assert verdicts()["open files"].verdict == "ok"
 
 
 @pytest.mark.gpu

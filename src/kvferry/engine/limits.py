@@ -46,7 +46,7 @@ def check(request: Request, config: SchedulerConfig, cache: KVCacheManager) -> i
     ):
         if length + needed > limit:
             raise RefusedError(
-                "prompt" if length + bool(needed) > limit else "max_tokens",
+                "prompt" if length >= limit else "max_tokens",
                 f"{what} {limit} tokens, but the request needs {length + needed} ({length} in the "
                 f"prompt and {needed} to generate): shorten it, or raise {flag}",
             )

@@ -146,10 +146,12 @@ def _check_copy(
 
 
 def _check_limits() -> Iterator[Finding]:
-    open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Servers raise their soft limit to the hard one, so only that matters.
+    _, open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= open_files < _MIN_OPEN_FILES:
         detail = f"{open_files}; each client and peer takes one, as does a GPU chunk being shared"
-        yield Finding("note", "open files", detail, f"Run: ulimit -n {_MIN_OPEN_FILES * 16}")
+        advice = f"Have the hard limit (ulimit -Hn) raised to {_MIN_OPEN_FILES * 16}"
+        yield Finding("note", "open files", detail, advice)
     else:
         yield Finding("ok", "open files", str(open_files))
 

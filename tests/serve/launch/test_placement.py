@@ -23,3 +23,8 @@ def test_each_worker_publishes_events_on_an_address_of_its_own(addresses):
 def test_impossible_counts_of_workers_are_refused(counts):
     with pytest.raises(KVFerryError, match="must be from 1 to"):
         worker_configs(WorkerConfig(model="llama"), *counts)
+
+
+def test_colocated_workers_may_be_asked_for_with_no_prefill_worker():
+    configs = worker_configs(WorkerConfig(model="llama"), 0, 2, colocated=True)
+    assert [config.role for config in configs] == ["both", "both"]

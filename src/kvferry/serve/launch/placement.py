@@ -18,14 +18,13 @@ def worker_configs(
     config: WorkerConfig, num_prefill: int = 1, num_decode: int = 1, *, colocated: bool = False
 ) -> list[WorkerConfig]:
     """One config per worker, prefill first. With `colocated`, `num_decode` workers do both."""
-    for flag, count in (("--prefill", num_prefill), ("--decode", num_decode)):
-        if not 1 <= count <= _MAX_WORKERS:
-            raise KVFerryError(
-                f"{flag} must be from 1 to {_MAX_WORKERS}, not {count}; "
-                "--colocated serves without a hand-off"
-            )
     if colocated and num_prefill > 1:
         raise KVFerryError("--colocated has no prefill workers: count its workers with --decode")
+    counts = {"--decode": num_decode} | ({} if colocated else {"--prefill": num_prefill})
+    for flag, count in counts.items():
+        if not 1 <= count <= _MAX_WORKERS:
+            advice = "" if colocated else "; --colocated serves without a hand-off"
+            raise KVFerryError(f"{flag} must be from 1 to {_MAX_WORKERS}, not {count}{advice}")
     roles: list[Role] = ["prefill"] * num_prefill
     roles = ["both"] * num_decode if colocated else roles + ["decode"] * num_decode
     return [
