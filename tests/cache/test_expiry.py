@@ -3,10 +3,12 @@
 import math
 import tracemalloc
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from kvferry.cache import Priority, Sequence
+from kvferry.cache.expiry import ExpiringPriorities
 from tests.cache.contents import (
     assert_clean,
     group,
@@ -71,6 +73,19 @@ def test_each_range_falls_to_the_next_level_at_its_own_time():
     scene = Scene()
     scene.serve(Priority(0, 4, 1), Priority(0, 8, 2, 20), Priority(0, None, 3, 10))
     assert [scene.survivors_at(now_s) for now_s in (9, 10, 20, 999)] == [16, 8, 4, 4]
+
+
+def test_many_ranges_of_one_level_cost_one_visit_to_each_page():
+    scene = Scene()
+    with mock.patch.object(ExpiringPriorities, "add", autospec=True) as add:
+        scene.serve(*(Priority(token, token + 1, 5, 10) for token in range(16)))
+    assert add.call_count == 4
+
+
+def test_of_the_ranges_with_one_level_a_page_has_the_one_that_lasts_longest():
+    scene = Scene()
+    scene.serve(Priority(0, None, 5, 10), Priority(0, 4, 5, 30), Priority(4, 8, 5, 20))
+    assert [scene.survivors_at(now_s) for now_s in (9, 10, 20, 30)] == [16, 8, 4, 0]
 
 
 def test_the_time_counts_from_the_last_release_by_a_sequence_with_that_priority():

@@ -42,6 +42,13 @@ def test_evicted_pages_move_down_and_come_back(host, disk, device, tmp_path):
         assert_clean(manager)
 
 
+def test_the_disk_tiers_folder_may_be_given_as_bytes(tmp_path):
+    disk = {"disk_dir": bytes(tmp_path), "disk_size_bytes": 8 * page_bytes()}
+    with make_manager(HOST, pages=4, **disk) as manager:
+        contents = Contents(manager)
+        assert [contents.serve(prompt(name, 13)) for name in (1, 2, 1)] == [0, 0, 12]
+
+
 def test_a_lower_tier_keeps_its_better_pages():
     manager = tiered(None, host=4)
     serve(manager, prompt(1, 16), priorities=[Priority(0, None, 5)])

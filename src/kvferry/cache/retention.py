@@ -1,5 +1,6 @@
 """Works out the retention of each page that a sequence releases, which orders it for eviction."""
 
+import math
 from collections.abc import Sequence as List
 from itertools import groupby
 
@@ -39,14 +40,22 @@ def _add_expiring(
     times: list[int],
 ) -> None:
     """Apply the priorities that have a duration. `times` are the pages' retentions at level 0."""
-    for priority in sequence.priorities:
-        if priority.duration_s is None or priority.start >= len(sequence):
-            continue
-        until_s, level = cache.expiring.clock() + priority.duration_s, priority.level
-        end = min(priority.end or len(sequence), len(sequence))
-        for index, (page, time) in enumerate(zip(pages, times, strict=True), start):
-            if page is not None and index * cache.tokens_per_page < end:
-                cache.expiring.add(group, index, page, level, level * PRIORITY_STEP + time, until_s)
+    length, now_s = len(sequence), cache.expiring.clock()
+    expiring = [
+        (each.duration_s, each.level, min(each.end or length, length))
+        for each in sequence.priorities
+        if each.duration_s is not None and each.start < length
+    ]
+    # Of the priorities with one level, a page needs only the one that lasts longest. So those come
+    # first, and no page is visited twice for a level.
+    num_done: dict[int, int] = {}
+    for duration_s, level, end in sorted(expiring, reverse=True):
+        first, stop = num_done.get(level, 0), math.ceil(end / cache.tokens_per_page) - start
+        for at in range(first, min(stop, len(pages))):
+            if (page := pages[at]) is not None:
+                retention = level * PRIORITY_STEP + times[at]
+                cache.expiring.add(group, start + at, page, level, retention, now_s + duration_s)
+        num_done[level] = max(first, stop)
 
 
 def _levels(
