@@ -51,6 +51,15 @@ def test_a_source_keeps_no_payload_of_a_hand_off_that_has_ended(rank):
     assert sys.getrefcount(data) == num_references
 
 
+def test_a_late_claim_gets_a_large_payload_once_however_many_chunks_there_are(rank):
+    source, receiver = rank(), rank()
+    ticket, offer = source.offer(64, written=0)
+    payload = Payload(data=bytes(4 << 20))
+    for end in range(1, 65):
+        source.publish(offer, end, payload=payload if end == 64 else None)
+    assert receiver.outcome(receiver.fetch(ticket, 64)).payload == payload
+
+
 def test_the_wait_for_prefill_is_not_counted_as_handoff_time(rank):
     source, receiver = rank(), rank()
     receiver.tx.meet(source.endpoint())

@@ -110,6 +110,18 @@ def datagrams(request, monkeypatch):
         monkeypatch.setattr("kvferry.handoff.source._REPEAT_S", 0.1)
 
 
+def test_the_payloads_that_source_ranks_keep_for_each_other_are_bounded(rank, monkeypatch):
+    monkeypatch.setattr("kvferry.handoff.source._MAX_ENDED_BYTES", 2500)
+    sources, receivers = ([rank(**each) for each in shard(2, 2)] for _ in "ab")
+    for _ in range(4):
+        ticket, payload = ticket_for(sources, 20), Payload(data=bytes(1000))
+        offers = [each.offer(20, ticket=ticket, payload=payload)[1] for each in sources]
+        intakes = [each.fetch(ticket, 20) for each in receivers]
+        for each, handoff in zip(sources + receivers, offers + intakes, strict=True):
+            assert isinstance(each.outcome(handoff), Receipt)
+    assert [len(each.tx._source._ended) for each in sources] == [2, 2]
+
+
 @pytest.mark.usefixtures("datagrams")
 def test_ranks_that_have_no_link_succeed_and_fail_together(rank):
     sources, receivers = ([rank(**each) for each in shard(2, 2)] for _ in "ab")

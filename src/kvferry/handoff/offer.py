@@ -55,6 +55,8 @@ class OpenClaim:
     """For how many prefill chunks the receiver has been sent the pages."""
     num_checksums_sent: int = 0
     """For how many prefill chunks it has been sent the checksums."""
+    sent_payload: Payload | None = None
+    """The payload that a grant has carried. It can be megabytes, so later grants leave it out."""
     done: Done | None = None
 
     def send_ready(self) -> None:
@@ -67,7 +69,9 @@ class OpenClaim:
             checksums = (
                 self._next_checksums() if self.num_checksums_sent == self.num_granted else ()
             )
-            send(Grant(self.id, chunk.end, pages, checksums, self.offer.payload, self.lease))
+            payload = None if self.offer.payload is self.sent_payload else self.offer.payload
+            send(Grant(self.id, chunk.end, pages, checksums, payload, self.lease))
+            self.sent_payload = self.offer.payload
             self.num_granted += 1
 
     def _next_checksums(self) -> tuple[bytes, ...]:

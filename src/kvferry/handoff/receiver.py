@@ -305,6 +305,7 @@ class Receiver:
 
     def _end(self, intake: Intake) -> None:
         intake.state = State.ENDED
+        intake.payload = None  # Otherwise the cycle with its legs would keep this in memory.
         del self._intakes[intake.handoff]
         if intake.stop_waiting is not None:
             intake.stop_waiting()

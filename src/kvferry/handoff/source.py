@@ -34,6 +34,8 @@ from kvferry.memory.page_sums import PageSums
 from kvferry.memory.spans import Ints
 
 MAX_REMEMBERED_TICKETS = 16384
+_MAX_ENDED_BYTES = 32 << 20
+"""The most payload data that is kept with the remembered tickets."""
 PREFILL_TIMEOUT_LEASES = 10
 """An offer fails after this many times `lease_s` in which the engine calls neither `offer` nor
 `publish` for any ticket, or in which the `after` event of one of its prefill chunks has not ended.
@@ -67,6 +69,7 @@ class Source:
         self._by_handoff: dict[HandoffId, Offer] = {}
         self._ended: OrderedDict[bytes, Standing] = OrderedDict()
         """How the latest tickets ended, so that a late or repeated claim is refused at once."""
+        self._ended_bytes = 0
         self._receivers: dict[Connection, ReceiverRank] = {}
         self._engine_active_at = fabric.now()
 
@@ -340,12 +343,8 @@ class Source:
             claim.receiver.connection.send(last)
         if not offer.is_two_phase:
             offer.payload = None  # It can be megabytes, and only a sibling could still need it.
-        # Forgetting an old ticket is safe: a claim for it waits for an offer that never comes, and
-        # fails when the lease ends.
         ending = replace(offer.standing(self._profile.endpoint), failure=failure, has_ended=True)
-        self._ended[offer.ticket_id] = ending
-        if len(self._ended) > MAX_REMEMBERED_TICKETS:
-            self._ended.popitem(last=False)
+        self._remember(ending)
         if failure or offer.is_two_phase:
             self._send_to_siblings(offer, ending)
         del self._offers[offer.ticket_id]
@@ -363,7 +362,19 @@ class Source:
         offer.claims.clear()  # breaks a reference cycle, which would keep the checksums in memory
         self._release(offer)
 
+    def _remember(self, ending: Standing) -> None:
+        self._ended[ending.ticket] = ending
+        self._ended_bytes += _payload_bytes(ending)
+        # Forgetting an old ticket is safe: a claim for it waits for an offer that never comes, and
+        # fails when the lease ends.
+        while len(self._ended) > MAX_REMEMBERED_TICKETS or self._ended_bytes > _MAX_ENDED_BYTES:
+            self._ended_bytes -= _payload_bytes(self._ended.popitem(last=False)[1])
+
     def _release(self, offer: Offer) -> None:
         """Release the pages of an offer that has ended, once no checksum kernel is reading them."""
         if offer.handoff is not None and not offer.num_checksumming:
             self._tracker.release(offer.handoff)
+
+
+def _payload_bytes(standing: Standing) -> int:
+    return len(standing.payload.data) if standing.payload else 0
