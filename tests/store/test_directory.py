@@ -1,3 +1,4 @@
+import fcntl
 import os
 import stat
 import time
@@ -103,3 +104,14 @@ def test_files_are_private_and_a_users_own_are_left_alone(rank, location):
 def test_a_bad_location_is_refused_by_name(place, words):
     with pytest.raises(KVFerryError, match=words):
         open_medium(place, None, 1)
+
+
+def test_a_child_that_inherits_the_counters_file_does_not_keep_the_store_locked(location):
+    quota = Directory(str(location), MIB)._quota
+    with quota.locked():
+        inherited = os.dup(quota._file)  # as a fork duplicates it
+        path = os.readlink(f"/proc/self/fd/{inherited}")
+    with open(inherited), open(path) as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(inherited, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -13,7 +13,7 @@ import torch
 
 from kvferry.errors import KVFerryError
 from kvferry.handoff import Prompt
-from kvferry.memory import KVMemory
+from kvferry.memory import KVMemory, LayerGroup, make_pool
 from kvferry.store import Hit, KVStore, directory, stats
 from tests.remote import eventually
 from tests.store.ranks import FULL_ATTENTION, objects, prompt
@@ -48,6 +48,19 @@ def test_an_impossible_setting_is_refused_by_name(tmp_path, name, value):
     memory = KVMemory.from_tensors([torch.zeros(2, 4, 1, 16, 8)])
     with pytest.raises(ValueError, match=f"{name} must be"):
         KVStore(tmp_path, memory, "model", **{name: value})
+
+
+def test_pages_that_a_pool_does_not_have_yet_are_refused(location):
+    group = LayerGroup(layers=(0,), num_heads=1, head_dim=32, dtype="float32")
+    with make_pool("cpu", 1 << 20, group.page_bytes(16)) as pool:
+        pool.resize(4)
+        with KVStore(location, KVMemory.from_pools([group], [pool], 16), "model") as store:
+            assert store.save(prompt(32), [[2, 3]]).result()
+            hit = store.find(prompt(40)).result()
+            with pytest.raises(KVFerryError, match="page 4 is past the end"):
+                store.load(prompt(40), hit, [[3, 4]])
+            with pytest.raises(KVFerryError, match="page 4 is past the end"):
+                store.save(prompt(32), [[4, 3]])
 
 
 def test_opaque_pages_come_back_whole_also_the_last(engine):

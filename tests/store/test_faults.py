@@ -103,6 +103,22 @@ def test_a_read_that_hangs_is_given_up_and_never_touches_the_pages(rank, hang):
     assert worker.misses == {"too_slow": 1}
 
 
+def test_a_read_that_hangs_is_given_up_while_other_loads_make_progress(rank, hang):
+    now_s = [0.0]
+    worker = rank(**FULL_ATTENTION, clock=lambda: now_s[0])
+    worker.save(prompt(40))
+    hit, _ = worker.store.find(prompt(50)).result(), hang("open")
+    job = worker.store.load(prompt(50), hit, worker.allocate(40))
+
+    def has_ended_a_second_later():
+        now_s[0] += 1
+        worker.store._counters.add(read_bytes=10**9)
+        return job.done()
+
+    eventually(has_ended_a_second_later)
+    assert (job.result(), worker.misses) == (0, {"too_slow": 1})
+
+
 def test_after_a_lookup_has_hung_others_miss_at_once_until_the_store_has_had_a_rest(rank, hang):
     now_s = [0.0]
     worker = rank(**FULL_ATTENTION, clock=lambda: now_s[0])

@@ -32,7 +32,8 @@ class Load:
         self._started_ns = time.time_ns()
         self._lock = threading.Lock()
         self._is_loaded = [False] * len(self._objects)
-        self._num_left = self._first_failed = len(self._objects)
+        self._num_left = self._first_failed = self._num_queued = len(self._objects)
+        self._active_at_s = shared.clock()
 
     @property
     def num_tokens(self) -> int:
@@ -44,6 +45,11 @@ class Load:
         _, tokens = self._objects[self._is_loaded.index(False)]
         return min(max(tokens.start, self._start), self._total)
 
+    @property
+    def stalled_s(self) -> float:
+        """How long its reads have brought nothing, or 0 while some still wait for a thread."""
+        return 0 if self._num_queued else self._shared.clock() - self._active_at_s
+
     def start(self, job: Job[int], submit: Callable[..., object]) -> None:
         """Submit one task for each object to the reader threads."""
         for index in range(len(self._objects)):
@@ -54,6 +60,9 @@ class Load:
     def _load_object(self, index: int, job: Job[int]) -> None:
         """Read one object, unless an earlier one has failed. The last of these ends the job."""
         read: list[Name] = []
+        with self._lock:
+            self._active_at_s = self._shared.clock()
+            self._num_queued -= 1
         try:
             job.check()
             if index < self._first_failed:
@@ -107,6 +116,7 @@ class Load:
             for batch in read_batches(reader, header, staging, destinations):
                 self._shared.counters.add(read_bytes=batch.size_bytes)
                 self._pages.wait()
+                self._active_at_s = self._shared.clock()
                 with self._pages.copying(job):
                     checksum += batch.copy()
             check_end(reader, header, checksum)

@@ -72,6 +72,9 @@ class Quota:
                     self.rescan()
                 yield
             finally:
+                # Closing alone would leave the lock with any child that was forked meanwhile.
+                with contextlib.suppress(OSError):
+                    fcntl.flock(self._file, fcntl.LOCK_UN)
                 os.close(self._file)
 
     def reserve(self, size_bytes: int) -> None:

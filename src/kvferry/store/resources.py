@@ -1,5 +1,7 @@
 """What the loads and saves of one `KVStore` share."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from kvferry.store.medium import Medium
@@ -15,3 +17,4 @@ class Resources(Struct, frozen=True):
     buffers: StagingBuffers
     writes: WriteTracker
     counters: Counters
+    clock: Callable[[], float]

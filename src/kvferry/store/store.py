@@ -12,7 +12,8 @@ from kvferry.handoff.ticket import MAX_RANKS
 from kvferry.memory import Event, KVMemory, PageLayout, page_lists
 from kvferry.memory.arguments import as_int, wrong_type
 from kvferry.memory.device import EndedEvent
-from kvferry.memory.grid import make_grids, whole_pages, with_num_pages
+from kvferry.memory.grid import NoSuchPageError, make_grids, whole_pages, with_num_pages
+from kvferry.memory.pool import find_pool
 from kvferry.store.directory import Directory
 from kvferry.store.finder import DEFAULT_TIMEOUT_S, Finder, Hit
 from kvferry.store.jobs import Job
@@ -45,8 +46,8 @@ class KVStore(Finder):
     - `model_id` is text that changes whenever the weights do, or any setting that changes KV.
     - `size_bytes` is the most that a directory may hold, over all processes. The default is 100
       GiB. It cannot be given for a bucket.
-    - `timeout_s` is how long a lookup may take, and how far a load may fall behind 50 MB/s. A save
-      fails after 15 times as long without progress.
+    - `timeout_s` is how long a lookup may take, and how long a load may stall or fall behind
+      50 MB/s. A save fails after 15 times as long without progress.
     - `rank` and `num_ranks` name this rank's share of the model. Each rank has a `KVStore` of its
       own. Ranks with the same planes may give the same `rank`, so that those are stored once.
     - `all_layouts` is needed only if the ranks differ in their kinds of layer, as pipeline stages
@@ -83,6 +84,10 @@ class KVStore(Finder):
             raise ValueError(f"rank {rank} of {num_ranks}: there can be 1 to {MAX_RANKS} ranks")
         self._memory = memory
         self._grids = make_grids([with_num_pages(layout) for layout in memory.layouts])
+        self._pools = [
+            find_pool(max(each.bases)) if each.num_pages is None else None
+            for each in memory.layouts
+        ]
         self._checker = page_lists.PagesInUse(self._grids)
         super().__init__(
             os.fspath(location),
@@ -98,7 +103,7 @@ class KVStore(Finder):
         row_sizes = {grid.row_bytes for grid in self._grids}
         buffers = StagingBuffers(memory.device, 2 * count, row_sizes)
         writes = WriteTracker(clock)
-        self._shared = Resources(self._medium, self._schema, buffers, writes, self._counters)
+        self._shared = Resources(self._medium, self._schema, buffers, writes, self._counters, clock)
         self._readers = ThreadPoolExecutor(count, "kvferry-store-read")
         self._writers = ThreadPoolExecutor(count, "kvferry-store-write")
         self._lock = threading.Lock()
@@ -155,7 +160,11 @@ class KVStore(Finder):
                 self._counters.miss(self._fault(*failure))
             return num_tokens
 
-        is_late = self._deadline(
+        def is_late() -> bool:
+            # Other loads move the deadline out, so that alone would never end a read that hangs.
+            return is_behind() or load.stalled_s > self._timeout_s
+
+        is_behind = self._deadline(
             self._timeout_s, lambda: self._counters.read_bytes / _MIN_BYTES_PER_S
         )
         self._loads.add(job := Job(on_end, self._wake, is_late))
@@ -229,6 +238,13 @@ class KVStore(Finder):
         with self._lock:
             self._checker.take(0, lists, tokens.stop, tokens, is_written)
             self._checker.free(0)
+        # The checker allows every page that a pool could grow to, but only some have memory now.
+        for grid, listed in zip(self._grids, lists, strict=True):
+            parts = grid.needed(tokens.stop, 0, tokens.stop, tokens.start)
+            if parts and (pool := self._pools[grid.group]):
+                page = int(grid.pages_of(listed, parts).max())
+                if grid.addresses.max() + page * grid.page_stride >= pool.base + pool.size_bytes:
+                    raise NoSuchPageError(f"page {page} is past the end of its pool")
         return CallerPages(
             self._memory, list(zip(self._grids, lists, strict=True)), after or EndedEvent()
         )
