@@ -5,7 +5,7 @@ import pytest
 
 from kvferry.serve.api import IndexSlots, WorkerStatus
 from kvferry.serve.api.body import decode_body
-from kvferry.serve.router.formats import COMPLETIONS
+from kvferry.serve.router.formats import CHAT, COMPLETIONS
 from kvferry.serve.router.http_client import WorkerLost
 from kvferry.serve.router.jobs import split_request
 from kvferry.serve.router.worker import Worker
@@ -45,3 +45,10 @@ def test_a_job_takes_room_for_its_state_and_none_for_what_a_window_hides(shape, 
     assert worker.has_room(job)
     worker.load.num_tokens += 1
     assert not worker.has_room(job)
+
+
+def test_no_number_of_choices_overflows_the_load():
+    body = decode_body(json.dumps({"messages": [], "n": 10**400}).encode())
+    (job,) = split_request(CHAT, body, None)
+    assert float(job.expected_tokens) < 1e6
+    assert job.decode_body(None)["n"] == body.raw["n"], "the worker refuses it, by its own limit"

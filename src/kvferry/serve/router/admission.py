@@ -76,8 +76,8 @@ class Admission:
         # A retry has queued once already. A job that is too long only needs a worker to refuse it.
         if len(self._waiting) > 1 and (is_retry or self._is_too_long(job)):
             self._waiting.move_to_end(entry, last=False)
-        self.advance()
         try:
+            self.advance()
             yield await asyncio.shield(entry.route)
         finally:
             self._waiting.pop(entry, None)

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from kvferry.serve.api import RESPONSES, ApiError, Body, split_prompts
-from kvferry.serve.api.limits import MAX_BODY_BYTES
+from kvferry.serve.api.limits import MAX_BODY_BYTES, MAX_CHOICES
 from kvferry.serve.api.requests import is_prompt_list, pack_tokens
 from kvferry.serve.router.formats import CHAT, COMPLETIONS, FORMATS
 from kvferry.serve.router.prefixes import PromptSketch
@@ -87,7 +87,8 @@ class Job(Struct, frozen=True):
 
     @property
     def num_sequences(self) -> int:
-        return _count(self.body, "n") or 1
+        """The request's `n`, capped so that no value can overflow the sums of a worker's load."""
+        return min(_count(self.body, "n") or 1, MAX_CHOICES)
 
     @property
     def max_tokens(self) -> int | None:
