@@ -93,7 +93,7 @@ def test_a_ticket_is_bound_to_all_that_the_kv_depends_on(pair):
 
 
 def test_a_prompt_with_an_image_that_vllm_has_not_hashed_is_computed_by_decode(engine):
-    hashing, counting = engine(), engine(options={"hashes_media": False})
+    hashing, counting = engine(), engine(options={"media_id": None})
     image = {"mm_features": [SimpleNamespace(identifier="renderer0-mm-1-image-0")]}
     assert counting.prefill("p", 40, **image) is None
     assert (
@@ -102,6 +102,15 @@ def test_a_prompt_with_an_image_that_vllm_has_not_hashed_is_computed_by_decode(e
     settle(counting, hashing)
     assert not counting.failed
     assert hand_off(hashing, counting, 40) == 39
+
+
+def test_other_settings_for_images_stop_only_the_hand_offs_of_images(engine):
+    prefill, decode = engine(), engine(options={"media_id": "not normalized"})
+    assert hand_off(prefill, decode, 40) == 39
+    image = {"mm_features": [SimpleNamespace(identifier="a cat")]}
+    decode.admit(arrive(decode, "image", 40, prefill.prefill("p", 40, **image), **image))
+    settle(decode, prefill)
+    assert (decode.failed, decode.causes) == ({"image"}, [Cause.BAD_TICKET])
 
 
 def test_damaged_tickets_and_those_of_another_key_are_failed_loads(engine, tmp_path):

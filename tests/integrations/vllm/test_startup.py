@@ -12,7 +12,7 @@ import pytest
 
 from kvferry.errors import KVFerryError
 from kvferry.integrations import vllm as package
-from kvferry.integrations.vllm.identity import identify_for_store, identify_model
+from kvferry.integrations.vllm.identity import identify_for_store, identify_media, identify_model
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import total_heads
 from kvferry.integrations.vllm.support import check_config, check_tables, why_no_store
@@ -272,6 +272,15 @@ def test_one_changed_weight_or_setting_makes_another_model(checkpoint):
     (checkpoint / "b.safetensors").write_bytes(b"b" * 999 + b"c")
     identities.add(identify_model(config(checkpoint), None))
     assert len(identities) == len(changes) + 1
+
+
+def test_images_are_known_by_their_hashes_and_by_the_settings_that_process_them():
+    def media_id(cache_gb=4, **kwargs):
+        media = SimpleNamespace(mm_processor_cache_gb=cache_gb, mm_processor_kwargs=kwargs)
+        return identify_media(config(multimodal_config=media))
+
+    assert media_id(a=1, b=2) == media_id(b=2, a=1) != media_id()
+    assert media_id(cache_gb=0) is None
 
 
 def test_weights_that_are_not_in_files_need_a_name():

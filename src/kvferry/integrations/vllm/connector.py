@@ -31,6 +31,7 @@ from kvferry.integrations.vllm import ranks, versions
 from kvferry.integrations.vllm.commands import Command, StoreReport
 from kvferry.integrations.vllm.cores import on_all_cores
 from kvferry.integrations.vllm.host_cache import MappableCache
+from kvferry.integrations.vllm.identity import identify_media
 from kvferry.integrations.vllm.scheduler import SchedulerConnector
 from kvferry.integrations.vllm.settings import Settings
 from kvferry.integrations.vllm.sharding import has_drafter_kv
@@ -131,13 +132,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """Create the scheduler connector, whose tickets must name every rank's endpoint."""
         workers = [metadata[pp_and_tp_rank] for pp_and_tp_rank in sorted(metadata)]
         key, endpoints = load_key(self._settings.key_file), [each.endpoint for each in workers]
-        saves = None
+        media_id, saves = identify_media(self._vllm_config), None
         # The ranks have checked this too, but vLLM may change the scheduler's config after that.
         if self._settings.store and (reason := why_no_store(self._vllm_config, self._tables)):
             log.warning("the store is not used with %s", reason)
         elif schema := workers[0].schema:
             config, adapters = self._vllm_config, Adapters(self._settings.store_timeout_s)
-            prompts = Prompts(adapters, config.num_prefill_lookahead_tokens, _hashes_media(config))
+            prompts = Prompts(adapters, config.num_prefill_lookahead_tokens, media_id is not None)
             self._lookups = Lookups(self._settings, schema, prompts)
             saves = Saves(self._tables, prompts, self, len(workers))
         self._scheduler = SchedulerConnector(
@@ -149,7 +150,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             loads=self._kv_transfer_config.is_kv_consumer,
             draft_lookahead=self._vllm_config.num_prefill_lookahead_tokens,
             needs_zeros=self._kv_cache_config.needs_kv_cache_zeroing,
-            hashes_media=_hashes_media(self._vllm_config),
+            media_id=media_id,
             lookups=self._lookups,
             saves=saves,
         )
@@ -343,14 +344,6 @@ def _read_settings(config: VllmConfig) -> Settings:
     """Raise `KVFerryError` if the configuration is unsupported or a setting is invalid."""
     check_config(config, current_platform.device_name)
     return Settings.read(config.kv_transfer_config.kv_connector_extra_config)
-
-
-def _hashes_media(config: VllmConfig) -> bool:
-    """vLLM hashes images and other media only if its prefix cache or processor cache is on."""
-    media = config.model_config.multimodal_config
-    return bool(
-        config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)
-    )
 
 
 def _log_through_vllm() -> None:

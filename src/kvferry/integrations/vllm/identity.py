@@ -47,6 +47,18 @@ def identify_model(config: VllmConfig, weights_id: str | None) -> str:
     return "/".join(map(str, (model.architecture, *precision, digest, weights_id)))
 
 
+def identify_media(config: VllmConfig) -> str | None:
+    """Return text that differs whenever the server's settings would change an image's KV.
+
+    vLLM's hash of an image leaves those out. Return None if vLLM does not hash media at all, which
+    is when both its prefix cache and its processor's cache are off.
+    """
+    media = config.model_config.multimodal_config
+    if not (config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)):
+        return None
+    return json.dumps(_media_settings(config), default=str, sort_keys=True)
+
+
 def identify_for_store(
     config: VllmConfig, model_id: str, weights_id: str | None, vllm_version: str
 ) -> str:
@@ -56,9 +68,7 @@ def identify_for_store(
     which may change what the cache's bytes mean, the drafter, and further settings that affect KV.
     """
     model, drafter = config.model_config, config.speculative_config
-    media = model.multimodal_config
-    settings: list[object] = [model.disable_sliding_window]
-    settings += [getattr(media, name, None) or None for name in _MEDIA_SETTINGS]
+    settings: list[object] = [model.disable_sliding_window, *_media_settings(config)]
     is_dummy = config.load_config.load_format == "dummy"
     if is_dummy:  # random weights depend on the sharding, and on the device's generator
         settings += [config.parallel_config.tensor_parallel_size, config.device_config.device_type]
@@ -71,6 +81,11 @@ def identify_for_store(
                 settings.append(hash_files(_weight_files(draft_model, config)))
     digest = hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()[:16]
     return f"{model_id}/vllm-{'.'.join(vllm_version.split('.')[:2])}/{digest}"
+
+
+def _media_settings(config: VllmConfig) -> list[object]:
+    media = config.model_config.multimodal_config
+    return [getattr(media, name, None) or None for name in _MEDIA_SETTINGS]
 
 
 def _without_provenance(value: object) -> object:

@@ -80,7 +80,7 @@ class SchedulerConnector:
         loads: bool,
         draft_lookahead: int = 0,
         needs_zeros: bool = False,
-        hashes_media: bool = True,
+        media_id: str | None = "",
         lookups: Lookups | None = None,
         saves: Saves | None = None,
     ) -> None:
@@ -89,12 +89,12 @@ class SchedulerConnector:
         `sends` and `loads` say whether the `kv_role` includes producer and consumer.
         A drafter's KV for a token depends on the `draft_lookahead` tokens after that token.
         `needs_zeros` says that a new block may have another KV cache group's bytes in it, which can
-        read as NaN. `hashes_media` is False if vLLM names images by a counter instead of a hash.
-        `lookups` and `saves` are given if the server uses a store.
+        read as NaN. `media_id` is the result of `identify_media`. `lookups` and `saves` are given
+        if the server uses a store.
         """
         self._key, self._source, self._tables, self._vllm = key, source, tables, vllm
         self._sends, self._loads, self._needs_zeros = sends, loads, needs_zeros
-        self._lookups, self._saves, self._hashes_media = lookups, saves, hashes_media
+        self._lookups, self._saves, self._media_id = lookups, saves, media_id
         self._num_left_to_decode = max(1, draft_lookahead - 1)
         """How many of the prompt's last tokens decode computes itself."""
         self._stops_early = draft_lookahead > 1 or any(each.lifetime != "full" for each in tables)
@@ -322,13 +322,14 @@ class SchedulerConnector:
         tokens = (request.prompt_token_ids or [])[: -self._num_left_to_decode]
         if not tokens or request.prompt_embeds is not None:
             return None
-        if request.mm_features and not self._hashes_media:
+        if request.mm_features and self._media_id is None:
             return None  # Each server counts images for itself, so a ticket could not name them.
         if self._stops_early and not _can_truncate(request, len(tokens)):
             return None
         salt, lora = request.cache_salt, request.lora_request
         if request.mm_features:  # different images have the same placeholder tokens
-            salt = repr((salt, [feature.identifier for feature in request.mm_features]))
+            hashes = [feature.identifier for feature in request.mm_features]
+            salt = repr((salt, self._media_id, hashes))
         return Prompt(tokens, salt, lora.lora_name if lora else None)
 
     def _blocks_to_move(self, blocks: Sequence[list[int]], num_tokens: int) -> list[list[int]]:
