@@ -82,6 +82,15 @@ def test_one_altered_tensor_changes_the_id(edit, tiny, folder):
     assert model_id(folder) != model_id(tiny("llama"))
 
 
+def test_a_trained_buffer_changes_the_id(tiny, tmp_path):
+    def raise_the_routers_bias(weights):
+        next(each for name, each in weights.items() if "e_score_correction" in name).add_(1)
+
+    folder = shutil.copytree(tiny("deepseek_v3"), tmp_path / "copy")
+    edit_weights(folder, raise_the_routers_bias)
+    assert model_id(folder) != model_id(tiny("deepseek_v3"))
+
+
 def test_the_dtype_and_the_config_change_the_id(tiny, folder):
     edit_config(folder, rope_parameters={"rope_type": "default", "rope_theta": 5.0})
     ids = {model_id(tiny("llama"), dtype=dtype) for dtype in ("float32", "bfloat16", "float16")}

@@ -103,7 +103,8 @@ def load_model(
         else:
             module = with_shared_weights(facts, shared)
         module.eval().requires_grad_(False)
-        identity = (facts.model_type, facts.dtype, facts.config_digest[:16], _fingerprint(module))
+        fingerprint = _fingerprint(_weights(module, load_format))
+        identity = (facts.model_type, facts.dtype, facts.config_digest[:16], fingerprint)
         with refusing(facts.name, facts.model_type):
             _adapt(module, facts, device)
             check_model(module, facts, torch.device(str(device)))
@@ -142,19 +143,26 @@ def _fuse_state_update(mixer: torch.nn.Module, trial: Trial) -> bool:
     return fuse_state_update(mixer, trial)
 
 
-def _fingerprint(module: torch.nn.Module) -> str:
+def _weights(module: torch.nn.Module, load_format: str) -> list[torch.Tensor]:
+    """The parameters, and the buffers that a checkpoint sets, such as DeepSeek-V3's router bias."""
+    saved = () if load_format == "dummy" else module.state_dict()
+    buffers = [each for name, each in sorted(module.named_buffers()) if name in saved]
+    return [each for _, each in sorted(module.named_parameters())] + buffers
+
+
+def _fingerprint(weights: list[torch.Tensor]) -> str:
     """Hash every bit of every weight, on the device that the weights are on.
 
     Each slice of a weight is summed with odd random multipliers, modulo 2**64, and the totals are
     hashed. That catches mistakes, but does not stop a deliberate forgery.
     """
-    weights = [weight for _, weight in sorted(module.named_parameters())]
     odd = np.random.PCG64(0).random_raw(_FINGERPRINT_WORDS) | np.uint64(1)
     multipliers = torch.from_numpy(odd.view(np.int64)).to(weights[0].device)
     products = torch.empty_like(multipliers)
     sums = []
     for weight in weights:
-        words = weight.reshape(-1).view(torch.int16 if weight.itemsize == 2 else torch.int32)
+        word = {1: torch.int8, 2: torch.int16}.get(weight.itemsize, torch.int32)
+        words = weight.reshape(-1).view(word)
         for part in words.split(_FINGERPRINT_WORDS):
             sums.append(products[: len(part)].copy_(part).mul_(multipliers[: len(part)]).sum())
     return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()[:32]
