@@ -226,6 +226,14 @@ def test_a_row_that_is_not_finite_is_reported_alone_whether_it_draws_or_not(tiny
         assert finish(runner.launch(step)).broken_sequences == {0, 2}
 
 
+def test_a_step_size_that_is_not_finite_is_reported_from_mamba_2s_scan(tiny, device):
+    with running(tiny("nemotron_h"), device) as (runner, pages), torch.inference_mode():
+        weights = runner._model.module.named_parameters()
+        next(weight for name, weight in weights if name.endswith("dt_bias"))[0] = torch.nan
+        step = pages.step({0: (0, 3)}, [1, 2, 3], [Draw(0, GREEDY)])
+        assert finish(runner.launch(step)).broken_sequences == {0}
+
+
 def test_a_seeded_draw_ignores_the_batch_and_the_chunking(tiny, device):
     params = [SamplingParams(temperature=2, top_p=0.9, seed=seed) for seed in range(8)]
     with running(tiny("llama"), device) as (runner, pages):

@@ -198,7 +198,8 @@ def _scan(
         out_of = tl.load(c + group_row, is_dim, other=0.0).to(tl.float32)
         step = tl.load(dt + slot).to(tl.float32) + bias
         step = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))  # softplus
-        step = tl.minimum(tl.maximum(step, min_dt), max_dt)
+        # Unlike `tl.minimum` and `tl.maximum`, this passes a NaN on.
+        step = tl.where(step < min_dt, min_dt, tl.where(step > max_dt, max_dt, step))
         state = state * tl.exp(step * rate) + (step * inputs)[:, None] * into[None, :]
         result = tl.sum(state * out_of[None, :], 1) + skipped * inputs
         tl.store(output + slot * HEAD_DIM + rows, result, is_row)
