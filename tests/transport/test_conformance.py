@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 from contextlib import ExitStack, closing
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -216,6 +217,20 @@ def test_a_pool_that_shrinks_and_regrows_is_never_read_through_its_old_chunks(pa
         assert np.array_equal(pair.ours.read(pair.base, SIZE), pattern(SIZE, seed))
     pair.theirs.resize(pair.far, 1)
     eventually(lambda: pair.theirs.retired_bytes(pair.far) == 0)  # with no transfer to prompt it
+
+
+def test_a_pool_that_regrew_just_before_a_transfer_did_not_change_during_it(pair, monkeypatch):
+    """News of the change may reach the reader only after the transfer has been submitted."""
+    pair.allocate()
+    pair.succeed(READ, [(0, 0, SIZE)])
+    peer = pair.ours.agent._remote("them").peer
+    start = peer.start
+    monkeypatch.setattr(
+        peer, "start", lambda work, *args: Mock() if work == peer.refresh else start(work, *args)
+    )
+    pair.theirs.resize(pair.far, 1)
+    pair.theirs.resize(pair.far, 3)
+    pair.succeed(READ, [(0, 0, SIZE)])
 
 
 def test_reloading_a_peer_replaces_its_region_map_whole(pair):

@@ -123,6 +123,8 @@ class Peer(ABC):
         self.detours: list[str] = []
         """The reasons why some of the peer's memory is copied by a slower path than usual."""
         self._home = backend.home
+        self._geometry_before = self.geometry
+        """The peer's memory when the current copy began."""
         self._stream_port = 0
         self._one_at_a_time = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -167,12 +169,12 @@ class Peer(ABC):
                     copy.local_device, copy.local, "local", op is TransferOp.READ
                 )
             if copy.remote.size_bytes:
-                before = self.geometry
+                self._geometry_before = self.geometry
                 checksum += await self._copy(op is TransferOp.WRITE, copy)
                 if self._is_stale():
                     await self.refresh()
                 # If a host pool shrank during the copy, we read zeros and got no error.
-                if self.geometry is not before:
+                if self.geometry is not (before := self._geometry_before):
                     self.geometry.check_kept(before, copy.remote_device, copy.remote)
         if notify is not None:
             await self.link.ask(notify, Ok)
@@ -227,6 +229,12 @@ class Peer(ABC):
         if reason not in self.detours:
             self.detours.append(reason)
             logger.warning("copies with a `%s` peer take a slower path: %s", self.transport, reason)
+
+    async def _refresh_before_copy(self) -> Described:
+        """Refresh before any bytes move. A change found here did not happen during the copy."""
+        described = await self.refresh()
+        self._geometry_before = self.geometry
+        return described
 
     async def refresh(
         self, staging_device: Device | None = None, timeout_s: float = 0

@@ -44,7 +44,7 @@ class StreamPeer(Peer):
         # Check the whole copy first. Otherwise the owner could refuse one stripe after the others
         # had already moved their bytes.
         if count > 1:
-            await self.refresh()
+            await self._refresh_before_copy()
             self.geometry.check(copy.remote_device, copy.remote, "remote")
         parts = list(copy.parts(min(-(-size_bytes // count), messages.MAX_SPAN_BYTES)))
         return await run_concurrently(

@@ -51,7 +51,7 @@ class NixlPeer(Peer):
     async def _copy(self, write: bool, copy: Copy) -> int:
         home = self._home
         # There is no board across hosts, so we must ask whether the geometry has changed.
-        if hazard := (await self.refresh()).hazard:
+        if hazard := (await self._refresh_before_copy()).hazard:
             self._note_detour(hazard)  # the owner checks each part that it stages
         self.geometry.check(copy.remote_device, copy.remote, "remote")
         descs = None if hazard else await home.loop.work(self._direct_descs, copy)
