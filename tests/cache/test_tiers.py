@@ -42,8 +42,10 @@ def test_evicted_pages_move_down_and_come_back(host, disk, device, tmp_path):
         assert_clean(manager)
 
 
-def test_the_disk_tiers_folder_may_be_given_as_bytes(tmp_path):
-    disk = {"disk_dir": bytes(tmp_path), "disk_size_bytes": 8 * page_bytes()}
+@pytest.mark.parametrize("folder", ["~", b"~"])
+def test_the_disk_tiers_folder_may_start_at_home_or_be_bytes(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    disk = {"disk_dir": folder, "disk_size_bytes": 8 * page_bytes()}
     with make_manager(HOST, pages=4, **disk) as manager:
         contents = Contents(manager)
         assert [contents.serve(prompt(name, 13)) for name in (1, 2, 1)] == [0, 0, 12]

@@ -18,7 +18,7 @@ class ScratchFile:
     retired_bytes = 0
 
     def __init__(self, directory: str | None, page_bytes: int, chunk_size: int) -> None:
-        directory = directory and os.fsdecode(directory)
+        directory = directory and os.path.expanduser(os.fsdecode(directory))
         try:
             self._file = tempfile.TemporaryFile(  # noqa: SIM115 (open until close)
                 buffering=0, prefix="kvferry-", dir=directory
