@@ -50,10 +50,11 @@ def test_an_impossible_setting_is_refused_by_name(tmp_path, name, value):
         KVStore(tmp_path, memory, "model", **{name: value})
 
 
-def test_pages_that_a_pool_does_not_have_yet_are_refused(location):
-    group = LayerGroup(layers=(0,), num_heads=1, head_dim=32, dtype="float32")
-    with make_pool("cpu", 1 << 20, group.page_bytes(16)) as pool:
-        pool.resize(4)
+@pytest.mark.parametrize("num_chunks", [6, 7], ids=["none of the page", "two thirds of it"])
+def test_pages_that_a_pool_does_not_have_yet_are_refused(location, num_chunks):
+    group = LayerGroup(layers=(0,), num_heads=1, head_dim=48, dtype="float32")
+    with make_pool("cpu", 1 << 20, 4096) as pool:
+        pool.resize(num_chunks)  # a page is one and a half chunks
         with KVStore(location, KVMemory.from_pools([group], [pool], 16), "model") as store:
             assert store.save(prompt(32), [[2, 3]]).result()
             hit = store.find(prompt(40)).result()

@@ -55,6 +55,11 @@ class Grid:
         most = MAX_ADDRESS // max(self.page_stride, 1)
         self.num_pages = most if layout.num_pages is None else min(layout.num_pages, most)
 
+    def end_of(self, page: int) -> int:
+        """The address just past the last byte that any plane has in this page."""
+        last_row = page * self.page_stride + (self.rows_per_page - 1) * self.token_stride
+        return int(self.addresses.max()) + last_row + self.row_bytes
+
     def name(self, plane: int) -> str:
         """Describe a plane for an error message."""
         group, (layer, place) = self.layout.group, divmod(plane, len(self._heads))

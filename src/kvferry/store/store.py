@@ -243,7 +243,7 @@ class KVStore(Finder):
             parts = grid.needed(tokens.stop, 0, tokens.stop, tokens.start)
             if parts and (pool := self._pools[grid.group]):
                 page = int(grid.pages_of(listed, parts).max())
-                if grid.addresses.max() + page * grid.page_stride >= pool.base + pool.size_bytes:
+                if grid.end_of(page) > pool.base + pool.size_bytes:
                     raise NoSuchPageError(f"page {page} is past the end of its pool")
         return CallerPages(
             self._memory, list(zip(self._grids, lists, strict=True)), after or EndedEvent()
