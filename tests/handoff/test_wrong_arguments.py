@@ -207,9 +207,9 @@ def test_an_id_that_went_through_an_array_still_cancels(pair, number):
     assert source.poll().failed[offer].cause is Cause.CANCELLED
 
 
-def test_verbs_out_of_order_are_refused(pair):
+def test_calls_out_of_order_are_refused(pair):
     source, receiver = pair
-    ticket, _ = source.offer(40)
+    ticket, offer = source.offer(40)
     with pytest.raises(ValueError, match="on offer already"):
         source.tx.offer(ticket)
     with pytest.raises(ValueError, match="does not name this transceiver"):
@@ -225,6 +225,7 @@ def test_verbs_out_of_order_are_refused(pair):
     assert is_received(receiver, intake)
     with pytest.warns(RuntimeWarning, match="has been received already"):
         receiver.tx.receive(intake, [[0, 1, 2]])
+    assert isinstance(source.outcome(offer), Receipt)  # A receiver can finish before its source.
     assert "used already" in source.outcome(source.tx.offer(ticket)).detail
 
 
