@@ -28,3 +28,9 @@ def test_impossible_counts_of_workers_are_refused(counts):
 def test_colocated_workers_may_be_asked_for_with_no_prefill_worker():
     configs = worker_configs(WorkerConfig(model="llama"), 0, 2, colocated=True)
     assert [config.role for config in configs] == ["both", "both"]
+
+
+@pytest.mark.parametrize("num_prefill", [-1, 2])
+def test_colocated_workers_refuse_a_count_of_prefill_workers(num_prefill):
+    with pytest.raises(KVFerryError, match="--colocated has no prefill workers"):
+        worker_configs(WorkerConfig(model="llama"), num_prefill, colocated=True)

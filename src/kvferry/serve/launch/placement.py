@@ -18,7 +18,7 @@ def worker_configs(
     config: WorkerConfig, num_prefill: int = 1, num_decode: int = 1, *, colocated: bool = False
 ) -> list[WorkerConfig]:
     """One config per worker, prefill first. With `colocated`, `num_decode` workers do both."""
-    if colocated and num_prefill > 1:
+    if colocated and num_prefill not in (0, 1):
         raise KVFerryError("--colocated has no prefill workers: count its workers with --decode")
     counts = {"--decode": num_decode} | ({} if colocated else {"--prefill": num_prefill})
     for flag, count in counts.items():
