@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -48,6 +49,13 @@ def test_an_impossible_setting_is_refused_by_name(tmp_path, name, value):
     memory = KVMemory.from_tensors([torch.zeros(2, 4, 1, 16, 8)])
     with pytest.raises(ValueError, match=f"{name} must be"):
         KVStore(tmp_path, memory, "model", **{name: value})
+
+
+def test_a_timeout_may_be_a_numpy_number(location):
+    memory = KVMemory.from_tensors([torch.zeros(2, 4, 1, 16, 8)])
+    with KVStore(location, memory, "model", timeout_s=np.float32(10)) as store:
+        assert store.save(prompt(32), [[2, 3]]).result()
+        assert store.find(prompt(40)).result().num_tokens == 32
 
 
 @pytest.mark.parametrize("num_chunks", [6, 7], ids=["none of the page", "two thirds of it"])

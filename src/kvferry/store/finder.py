@@ -125,13 +125,13 @@ class Finder(Unique):
         on_progress: Callable[[], object] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        if not (isinstance(timeout_s, int | float) and 0 < timeout_s < math.inf):
+        if not (hasattr(timeout_s, "__float__") and 0 < timeout_s < math.inf):
             raise ValueError(f"timeout_s must be a number above 0, not {timeout_s!r}")
         if size_bytes is not None and size_bytes < 0:
             raise ValueError(f"size_bytes must be at least 0, not {size_bytes}")
-        self._schema, self._timeout_s, self._clock = schema, timeout_s, clock
+        self._schema, self._timeout_s, self._clock = schema, float(timeout_s), clock
         self._wake = on_progress or (lambda: None)
-        self._medium = open_medium(location, size_bytes, timeout_s)
+        self._medium = open_medium(location, size_bytes, self._timeout_s)
         self._counters = Counters(self._medium, schema.model_id)
         self._finders = ThreadPoolExecutor(_NUM_THREADS, "kvferry-store-find")
         self._back_off = -math.inf, Miss.TOO_SLOW
