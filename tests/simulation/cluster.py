@@ -175,7 +175,12 @@ class Cluster:
         """Soon no transceiver holds anything, and no two workers have more than one link."""
 
         def find_left():
-            ends = self.network.links()
+            # If both of its workers died at once, nobody is left to mark a link as closed.
+            ends = [
+                end
+                for end in self.network.links()
+                if end.process.is_alive or end.peer.process.is_alive
+            ]
             pairs = {frozenset((end.fabric, end.peer.fabric)) for end in ends}
             left = [kind for n in self._living() for kind in leftovers(n.transceiver, n.fabric)]
             return left + ["spare links"] * (len(ends) > len(pairs))

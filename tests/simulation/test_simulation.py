@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 
 from tests.simulation import runner, sabotage
+from tests.simulation.cluster import Cluster
+from tests.simulation.node import Settings
 from tests.simulation.scenario import simulate, simulate_cluster, simulate_store
 from tests.simulation.sharded import Engines, simulate_ranks
 
@@ -52,6 +54,18 @@ def test_every_rank_ends_each_hand_off_once_with_the_right_kv_or_a_failure():
 
 def test_no_damage_to_the_store_gives_a_wrong_token():
     assert run(simulate_store, range(20))["store.tokens"] > 250
+
+
+def test_links_between_two_dead_workers_are_not_taken_for_a_leak():
+    with Cluster() as cluster:
+        one, other = (cluster.start(name, Settings()) for name in "ab")
+        one.fabric.dial(other.fabric.endpoint)
+        other.fabric.dial(one.fabric.endpoint)
+        with pytest.raises(AssertionError, match="spare links"):
+            cluster.check_quiet()
+        one.kill()
+        other.kill()
+        cluster.check_quiet()
 
 
 def test_a_seed_replays_exactly():
