@@ -20,7 +20,7 @@ class End:
         self.has_transport = False
         self._network, self._clock = fabric.network, fabric.process.clock
         self._inbox = deque()
-        self._is_broken = False
+        self.is_broken = False
         self._up_at = self._last_at = 0.0
         fabric.ends.append(self)
 
@@ -46,7 +46,7 @@ class End:
     def send(self, message):
         data = msgspec.msgpack.encode(message)
         self._network.tap("sent", self.fabric, self.peer.fabric, message)
-        if self.is_open and not self._is_broken:
+        if self.is_open and not self.is_broken:
             self.peer._put(data)
 
     def close(self, reason):
@@ -61,8 +61,8 @@ class End:
 
     def cut(self):
         """Some of the last messages are lost, as are those that a dying process had yet to send."""
-        for end in () if self._is_broken else (self, self.peer):
-            end._is_broken = True
+        for end in () if self.is_broken else (self, self.peer):
+            end.is_broken = True
             while end._inbox and end._inbox[-1][0] >= self._clock.now:
                 if self._network.happens(0.3):
                     break

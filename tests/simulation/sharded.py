@@ -97,6 +97,8 @@ class Engines:
         payload = Payload(rng.randrange(99), (1, 2)) if length and rng.random() < 0.6 else None
         job = Job(self.clock, sources, receivers, kv, common, start, payload)
         self.jobs[job.id] = job
+        if any(end.is_broken for rank in receivers for end in rank.fabric.ends):
+            job.note_loss()  # its claim may go to a link whose cut has not been noticed yet
 
         ends = sorted([*rng.choices(range(length + 1), k=rng.choice([0, 0, 1, 3])), length])
         carrier, spread_s = rng.choice(job.sources), rng.choice([0.001, 0.2])

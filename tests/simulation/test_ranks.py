@@ -8,6 +8,7 @@ from tests.simulation.job import PROMPT_S
 from tests.simulation.sharded import Engines
 
 CALM_SEEDS = range(0, 50, 5)
+BRISK_SEEDS = range(1, 50, 5)
 
 
 @pytest.mark.parametrize("shapes", [[(1, 1), (1, 1)], [(2, 1), (1, 2)]])
@@ -35,6 +36,19 @@ def test_the_death_of_a_source_rank_with_no_reader_fails_the_others_after_a_leas
     living = [part for part in job.parts if part.rank.process.is_alive]
     assert {part.outcome.cause for part in living} == {Cause.LEASE_EXPIRED}
     assert all(2 < part.ended_at - started_at < 2 + 2 * PROMPT_S for part in living)
+
+
+def test_a_claim_that_is_lost_in_a_link_just_cut_costs_the_source_a_lease():
+    outcomes = []
+    for seed in BRISK_SEEDS:
+        engines = Engines(seed, [(1, 1), (1, 1)])
+        engines.hand_off()
+        engines.settle(must_succeed=True)
+        engines.network.cut()
+        job = engines.hand_off()
+        engines.settle(must_succeed=False)
+        outcomes.append(tuple(part.outcome.cause for part in job.parts if part.has_failed))
+    assert (Cause.LEASE_EXPIRED, Cause.PEER_LOST) in outcomes
 
 
 def test_a_receiver_that_saw_the_lease_succeeds_though_its_source_never_hears_of_it():
