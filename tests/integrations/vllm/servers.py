@@ -69,6 +69,9 @@ class Server:
         own_cores = (cores[(core + rank) % len(cores)] for rank in range(num_ranks))
         env = {**command.env, "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, own_cores))}
         env |= {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        if ON_GPU and "--enable-lora" in flags:
+            # By default LoRA's kernel sums in any order, so even one server's tokens can vary.
+            env["VLLM_BATCH_INVARIANT"] = "1"
         flags = ("--served-model-name", "model", *flags)
         flags += ("--max-model-len", "2048", "--max-num-seqs", "8")
         flags += ("--worker-extension-cls", "tests.integrations.vllm.damage.Damage")
