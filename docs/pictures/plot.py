@@ -10,12 +10,12 @@ GIB_IN_GB = 2**30 / 1e9
 
 # Each bar has its label, its milliseconds and its colour.
 BARS = [
-    ("Computed by the model (until the first token)", 225, OTHER),  # deployment.md
-    ("From the store, on a local disk", 1000 * GIB_IN_GB / 3.43, OURS),  # store.md
-    ("From the store, in the page cache", 1000 * GIB_IN_GB / 21.0, OURS),  # store.md
-    ("From the cache's tier in host memory", 1000 * GIB_IN_GB / 45.5, OURS),  # cache.md
-    ("From another process on the GPU, by NIXL alone", 3.05, OTHER),  # handoff.md
-    ("From another process on the GPU, by a hand-off", 1.84, OURS),  # handoff.md
+    ("Computed by the model (until the first token)", 229, OTHER),  # deployment.md
+    ("From the store, on a local disk", 1000 * GIB_IN_GB / 3.04, OURS),  # store.md
+    ("From the store, in the page cache", 1000 * GIB_IN_GB / 19.0, OURS),  # store.md
+    ("From the cache's tier in host memory", 1000 * GIB_IN_GB / 47.0, OURS),  # cache.md
+    ("From another process on the GPU, by NIXL alone", 3.15, OTHER),  # handoff.md
+    ("From another process on the GPU, by a hand-off", 1.96, OURS),  # handoff.md
 ]
 
 labels, times_ms, colours = zip(*BARS, strict=True)
