@@ -428,7 +428,9 @@ def test_a_forked_child_is_refused_and_leaves_its_parents_agent_alone(backend):
 
 
 @each_backend
-def test_a_program_may_end_with_transfers_under_way(backend):
+def test_a_program_may_end_with_transfers_under_way(backend, monkeypatch):
+    # If the owner's agent closes first, NIXL may log the transfer that it could not start.
+    monkeypatch.setenv("NIXL_LOG_LEVEL", "FATAL")
     script = """
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     print(submit().wait(60).name)
